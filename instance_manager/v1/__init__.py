@@ -1,0 +1,1 @@
+"""Messages and gRPC stubs, generated from proto/ by tools/generate_protos.py."""

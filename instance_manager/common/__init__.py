@@ -1,0 +1,1 @@
+"""Small helpers that the server, the agent and the client share."""

@@ -1,0 +1,71 @@
+"""gRPC settings that both ends must agree on."""
+
+import ipaddress
+import os
+from typing import Final
+
+from instance_manager.common.credentials import Credentials
+from instance_manager.common.errors import InvalidInput
+
+# gRPC reads these once, as it loads. Its own log lines would break our one-line errors, and its
+# fork handlers make process launches fail now and then.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+import grpc
+
+MAX_MESSAGE_BYTES: Final = 64 * 2**20
+
+_Options = tuple[tuple[str, int], ...]
+
+_BOTH_ENDS: Final[_Options] = (
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    # A frozen peer goes unnoticed for a minute or more unless all of these are set.
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+SERVER_OPTIONS: Final[_Options] = (
+    *_BOTH_ENDS,
+    # By default a second server binds the same port and silently takes half of the connections.
+    ("grpc.so_reuseport", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    # The defaults cancel calls when thousands of agents reconnect at once.
+    ("grpc.server.max_pending_requests", 50_000),
+    ("grpc.server.max_pending_requests_hard_limit", 100_000),
+)
+CHANNEL_OPTIONS: Final[_Options] = (
+    *_BOTH_ENDS,
+    # A proxy meant for the internet must not be handed our tokens.
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 2_000),
+    ("grpc.use_local_subchannel_pool", 1),
+)
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65_535:
+        raise InvalidInput(f"{address!r} is not an address; write HOST:PORT, as in 127.0.0.1:7070")
+    return host.strip("[]"), int(port)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def channel_security(credentials: Credentials, address: str) -> grpc.ChannelCredentials | None:
+    """TLS settings for the address, or None where the token may travel in the clear."""
+    if credentials.ca:
+        return grpc.ssl_channel_credentials(credentials.ca.encode())
+    # Without a CA of the cluster's own, the system's authorities must vouch for the server.
+    return None if is_loopback(split_address(address)[0]) else grpc.ssl_channel_credentials()
+
+
+def call_metadata(credentials: Credentials) -> tuple[tuple[str, str], ...]:
+    return (("authorization", f"Bearer {credentials.token}"),)

@@ -1,0 +1,51 @@
+"""The credentials file: where the servers are, how to trust them, and the caller's token."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import platformdirs
+import yaml
+
+from instance_manager.common.errors import InvalidInput
+
+CREDENTIALS_VARIABLE = "GIM_CREDENTIALS"
+
+
+@dataclass(frozen=True)
+class Credentials:
+    addresses: tuple[str, ...]
+    token: str = field(repr=False)
+    # The certificate authority in PEM; empty for a server on loopback, which needs no TLS.
+    ca: str = ""
+
+    def to_yaml(self) -> str:
+        content = {"addresses": list(self.addresses), "token": self.token, "ca": self.ca}
+        return yaml.safe_dump({key: value for key, value in content.items() if value})
+
+
+def default_data_dir() -> Path:
+    return platformdirs.user_data_path("gim")
+
+
+def load_credentials(path: str | os.PathLike[str] | None = None) -> Credentials:
+    """Read the given file, else the one that GIM_CREDENTIALS names, else the local server's."""
+    path = Path(path or os.environ.get(CREDENTIALS_VARIABLE) or default_data_dir() / "admin.yaml")
+    try:
+        content = yaml.safe_load(path.expanduser().read_bytes())
+    except OSError as error:
+        raise InvalidInput(
+            f"cannot read the credentials {path}: {error.strerror}; start a server with `gim up`, "
+            f"or point {CREDENTIALS_VARIABLE} at a server's credentials file"
+        ) from error
+    except yaml.YAMLError:
+        content = None  # The parser's message would quote the token.
+    match content:
+        case {"addresses": [_, *_] as addresses, "token": str(token), **rest} if (
+            token.isascii() and token.isprintable() and rest.keys() <= {"ca"}
+        ):
+            return Credentials(tuple(map(str, addresses)), token, str(rest.get("ca") or ""))
+    raise InvalidInput(
+        f"{path} is not a credentials file (YAML with a list of `addresses`, a `token`, and "
+        "perhaps a `ca`); copy it again from the server's data folder"
+    )

@@ -207,6 +207,7 @@ class Assignment(google.protobuf.message.Message):
     ACTION_FIELD_NUMBER: builtins.int
     WORKLOAD_ID_FIELD_NUMBER: builtins.int
     CLAIM_FIELD_NUMBER: builtins.int
+    STOP_OVER_CLAIM_FIELD_NUMBER: builtins.int
     COMMAND_FIELD_NUMBER: builtins.int
     ENVIRONMENT_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
@@ -214,18 +215,27 @@ class Assignment(google.protobuf.message.Message):
     TIME_LIMIT_SECONDS_FIELD_NUMBER: builtins.int
     GRACE_SECONDS_FIELD_NUMBER: builtins.int
     PORT_VARIABLES_FIELD_NUMBER: builtins.int
+    READINESS_FIELD_NUMBER: builtins.int
+    GPU_INDEXES_FIELD_NUMBER: builtins.int
     attempt_id: builtins.str
     action: global___Assignment.Action.ValueType
     workload_id: builtins.str
+    stop_over_claim: builtins.bool
+    """Stop it, as a failure, if it uses more memory on a GPU than it claimed there."""
     owner: builtins.str
     owner_is_admin: builtins.bool
     time_limit_seconds: builtins.float
     grace_seconds: builtins.float
+    gpu_indexes: builtins.bool
+    """Put indexes in CUDA_VISIBLE_DEVICES, in PCI order, for programs that cannot read UUIDs there."""
     @property
     def claim(self) -> instance_manager.v1.workload_pb2.Claim: ...
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The fields from here on are sent only with START."""
+        """The fields from here on are sent only with START.
+        Empty for a lease, which runs nothing: it is RUNNING at once and, after STOP, has ended when
+        the processes that appeared on its GPUs are gone.
+        """
 
     @property
     def environment(self) -> instance_manager.v1.workload_pb2.Environment:
@@ -233,7 +243,11 @@ class Assignment(google.protobuf.message.Message):
 
     @property
     def port_variables(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """If any: pick one free TCP port, put it in each of these variables, and report it."""
+        """Pick a different free TCP port for each of these variables, and report them in this order."""
+
+    @property
+    def readiness(self) -> instance_manager.v1.workload_pb2.Readiness:
+        """Tried on the first port variable's port. If unset, the attempt is ready while it runs."""
 
     def __init__(
         self,
@@ -242,6 +256,7 @@ class Assignment(google.protobuf.message.Message):
         action: global___Assignment.Action.ValueType = ...,
         workload_id: builtins.str = ...,
         claim: instance_manager.v1.workload_pb2.Claim | None = ...,
+        stop_over_claim: builtins.bool = ...,
         command: collections.abc.Iterable[builtins.str] | None = ...,
         environment: instance_manager.v1.workload_pb2.Environment | None = ...,
         owner: builtins.str = ...,
@@ -249,9 +264,11 @@ class Assignment(google.protobuf.message.Message):
         time_limit_seconds: builtins.float = ...,
         grace_seconds: builtins.float = ...,
         port_variables: collections.abc.Iterable[builtins.str] | None = ...,
+        readiness: instance_manager.v1.workload_pb2.Readiness | None = ...,
+        gpu_indexes: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["claim", b"claim", "environment", b"environment"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["action", b"action", "attempt_id", b"attempt_id", "claim", b"claim", "command", b"command", "environment", b"environment", "grace_seconds", b"grace_seconds", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "port_variables", b"port_variables", "time_limit_seconds", b"time_limit_seconds", "workload_id", b"workload_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["claim", b"claim", "environment", b"environment", "readiness", b"readiness"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["action", b"action", "attempt_id", b"attempt_id", "claim", b"claim", "command", b"command", "environment", b"environment", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "port_variables", b"port_variables", "readiness", b"readiness", "stop_over_claim", b"stop_over_claim", "time_limit_seconds", b"time_limit_seconds", "workload_id", b"workload_id"]) -> None: ...
 
 global___Assignment = Assignment
 
@@ -286,22 +303,25 @@ class AttemptStatus(google.protobuf.message.Message):
     ATTEMPT_ID_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     READY_FIELD_NUMBER: builtins.int
-    PORT_FIELD_NUMBER: builtins.int
+    PORTS_FIELD_NUMBER: builtins.int
     STARTED_AT_FIELD_NUMBER: builtins.int
     EXIT_FIELD_NUMBER: builtins.int
     DETAIL_FIELD_NUMBER: builtins.int
     LOG_TAIL_FIELD_NUMBER: builtins.int
     LOG_TAIL_OFFSET_FIELD_NUMBER: builtins.int
+    OVER_CLAIM_FIELD_NUMBER: builtins.int
     attempt_id: builtins.str
     state: instance_manager.v1.workload_pb2.Part.State.ValueType
     """ENDED only once the whole process tree is gone."""
     ready: builtins.bool
-    port: builtins.int
     started_at: builtins.float
     detail: builtins.str
     log_tail: builtins.bytes
     """With ENDED: the last bytes of the output, at most 16 KiB, and the offset at which they start."""
     log_tail_offset: builtins.int
+    over_claim: builtins.bool
+    @property
+    def ports(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def exit(self) -> instance_manager.v1.workload_pb2.Exit: ...
     def __init__(
@@ -310,15 +330,16 @@ class AttemptStatus(google.protobuf.message.Message):
         attempt_id: builtins.str = ...,
         state: instance_manager.v1.workload_pb2.Part.State.ValueType = ...,
         ready: builtins.bool = ...,
-        port: builtins.int = ...,
+        ports: collections.abc.Iterable[builtins.int] | None = ...,
         started_at: builtins.float = ...,
         exit: instance_manager.v1.workload_pb2.Exit | None = ...,
         detail: builtins.str = ...,
         log_tail: builtins.bytes = ...,
         log_tail_offset: builtins.int = ...,
+        over_claim: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["exit", b"exit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "detail", b"detail", "exit", b"exit", "log_tail", b"log_tail", "log_tail_offset", b"log_tail_offset", "port", b"port", "ready", b"ready", "started_at", b"started_at", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "detail", b"detail", "exit", b"exit", "log_tail", b"log_tail", "log_tail_offset", b"log_tail_offset", "over_claim", b"over_claim", "ports", b"ports", "ready", b"ready", "started_at", b"started_at", "state", b"state"]) -> None: ...
 
 global___AttemptStatus = AttemptStatus
 

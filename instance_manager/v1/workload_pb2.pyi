@@ -58,6 +58,24 @@ class Resources(google.protobuf.message.Message):
 global___Resources = Resources
 
 @typing.final
+class Readiness(google.protobuf.message.Message):
+    """How to tell that a service's replica can take requests. It is tried on the lead part's port."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HTTP_PATH_FIELD_NUMBER: builtins.int
+    http_path: builtins.str
+    """A path that must answer GET with 200 to 399. If empty, accepting a TCP connection is enough."""
+    def __init__(
+        self,
+        *,
+        http_path: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["http_path", b"http_path"]) -> None: ...
+
+global___Readiness = Readiness
+
+@typing.final
 class WorkloadSpec(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -281,20 +299,26 @@ class Part(google.protobuf.message.Message):
     CLAIM_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     READY_FIELD_NUMBER: builtins.int
-    PORT_FIELD_NUMBER: builtins.int
+    PORTS_FIELD_NUMBER: builtins.int
     STARTED_AT_FIELD_NUMBER: builtins.int
     EXIT_FIELD_NUMBER: builtins.int
     DETAIL_FIELD_NUMBER: builtins.int
+    OVER_CLAIM_FIELD_NUMBER: builtins.int
     node: builtins.str
     state: global___Part.State.ValueType
     ready: builtins.bool
     """Running, and passing its readiness check if it has one."""
-    port: builtins.int
     started_at: builtins.float
     detail: builtins.str
     """What the agent has to say, such as why the part has not started or is not ready."""
+    over_claim: builtins.bool
+    """It has been seen using more memory on some GPU than it claimed there."""
     @property
     def claim(self) -> global___Claim: ...
+    @property
+    def ports(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The port that the spec asks for, if it does, then the one on which a gang meets, if it is one."""
+
     @property
     def exit(self) -> global___Exit: ...
     def __init__(
@@ -304,13 +328,14 @@ class Part(google.protobuf.message.Message):
         claim: global___Claim | None = ...,
         state: global___Part.State.ValueType = ...,
         ready: builtins.bool = ...,
-        port: builtins.int = ...,
+        ports: collections.abc.Iterable[builtins.int] | None = ...,
         started_at: builtins.float = ...,
         exit: global___Exit | None = ...,
         detail: builtins.str = ...,
+        over_claim: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["claim", b"claim", "exit", b"exit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["claim", b"claim", "detail", b"detail", "exit", b"exit", "node", b"node", "port", b"port", "ready", b"ready", "started_at", b"started_at", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["claim", b"claim", "detail", b"detail", "exit", b"exit", "node", b"node", "over_claim", b"over_claim", "ports", b"ports", "ready", b"ready", "started_at", b"started_at", "state", b"state"]) -> None: ...
 
 global___Part = Part
 

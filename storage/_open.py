@@ -1,0 +1,45 @@
+"""Choosing a back end by URL."""
+
+from urllib.parse import unquote
+
+from storage._contract import Storage
+from storage._errors import UnusableStore
+from storage._memory import InMemoryStorage
+from storage._sqlite import SqliteStorage
+from storage._urls import FEED_OPTIONS, SECONDS, parse_options, split_url
+
+
+def open_storage(url: str) -> Storage:
+    """Open the store at `url`, creating it if it is new. docs/store.md lists the options.
+
+    memory://
+    sqlite:///var/lib/gim/store.db   (absolute, with three slashes or four)
+    sqlite://./store.db              (relative to the working directory)
+    redis://[USER:PASSWORD@]HOST[:PORT][/DB]   (rediss:// for TLS)
+    redis+sentinel://[USER:PASSWORD@]HOST[:PORT],HOST[:PORT]/NAME[/DB]
+    """
+    parts = split_url(url)
+    if parts.scheme == "memory":
+        if parts.location:
+            raise UnusableStore("A store in memory has no name or path; write just memory://.")
+        return InMemoryStorage(**parse_options(parts, FEED_OPTIONS))
+    if parts.scheme == "sqlite":
+        options = parse_options(parts, {**FEED_OPTIONS, "timeout": SECONDS})
+        return SqliteStorage(_sqlite_path(unquote(parts.location)), **options)
+    if parts.scheme in ("redis", "rediss", "redis+sentinel", "rediss+sentinel"):
+        from storage._redis import RedisStorage
+
+        return RedisStorage(url)
+    raise UnusableStore(
+        f"There is no store of the kind {parts.scheme}://; use memory://, sqlite://, redis://, "
+        "rediss://, redis+sentinel:// or rediss+sentinel://."
+    )
+
+
+def _sqlite_path(location: str) -> str:
+    if not location.startswith(("/", "./", "../")) or "\0" in location:
+        raise UnusableStore(
+            "The SQLite URL has no clear path; write sqlite:///ABSOLUTE/PATH "
+            "or sqlite://./RELATIVE/PATH."
+        )
+    return "/" + location.lstrip("/") if location.startswith("/") else location

@@ -1,0 +1,117 @@
+"""What a Redis URL says."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Final
+from urllib.parse import unquote
+
+from storage._errors import UnusableStore
+from storage._limits import FEED_BYTES, FEED_COMMITS
+from storage._urls import COUNT, FEED_OPTIONS, SECONDS, Option, parse_options, split_url
+
+
+@dataclass(frozen=True)
+class Settings:
+    addresses: list[tuple[str, int]]
+    primary_name: str | None  # With Sentinel only.
+    db: int
+    tls: bool
+    username: str | None
+    password: str | None = field(repr=False)
+    prefix: str = "gim"
+    timeout: float = 5
+    wait_replicas: int = 0
+    wait_timeout: float = 1
+    feed_commits: int = FEED_COMMITS
+    feed_bytes: int = FEED_BYTES
+    ssl_ca_certs: str | None = None
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    sentinel_username: str | None = None
+    sentinel_password: str | None = field(default=None, repr=False)
+
+    @property
+    def server(self) -> str:
+        """The server, as messages name it."""
+        addresses = ", ".join(f"{host}:{port}" for host, port in self.addresses)
+        if self.primary_name:
+            return f"Redis {self.primary_name!r} (Sentinel at {addresses})"
+        return f"Redis at {addresses}"
+
+
+def _prefix(text: str) -> str:
+    if not re.fullmatch(r"[\w.:-]{1,128}", text, re.ASCII):
+        raise ValueError
+    return text
+
+
+def _readable_path(text: str) -> str:
+    with Path(text).open("rb"):
+        return text
+
+
+def _secret_in_file(path: str) -> str:
+    return Path(path).read_text(encoding="utf-8-sig").rstrip("\r\n")
+
+
+_FILE: Final[Option] = (_readable_path, "the path of a readable file")
+_SECRET_FILE: Final[Option] = (_secret_in_file, "the path of a readable text file")
+_OPTIONS: Final[dict[str, Option]] = {
+    **FEED_OPTIONS,
+    "prefix": (_prefix, "up to 128 letters, digits and the signs _ . : -"),
+    "timeout": SECONDS,
+    "wait_replicas": COUNT,
+    "wait_timeout": SECONDS,
+    "password_file": _SECRET_FILE,
+}
+_TLS_OPTIONS: Final = {"ssl_ca_certs": _FILE, "ssl_certfile": _FILE, "ssl_keyfile": _FILE}
+_SENTINEL_OPTIONS: Final[dict[str, Option]] = {
+    "sentinel_username": (str, "a name"),
+    "sentinel_password_file": _SECRET_FILE,
+}
+_ADDRESS: Final = re.compile(r"(?:\[(?P<v6>[\w:.%]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d{1,5}))?")
+
+
+def parse_settings(url: str) -> Settings:
+    parts = split_url(url)
+    scheme = re.fullmatch(r"redis(s)?(\+sentinel)?", parts.scheme)
+    if not scheme:
+        raise UnusableStore(f"{parts.scheme}:// is not a Redis URL; write redis://HOST:PORT.")
+    tls, sentinel = bool(scheme[1]), bool(scheme[2])
+    known = _OPTIONS | (_TLS_OPTIONS if tls else {}) | (_SENTINEL_OPTIONS if sentinel else {})
+    options = parse_options(parts, known)
+
+    login, _, place = parts.location.rpartition("@")
+    username, _, password = login.partition(":")
+    if password and "password_file" in options:
+        raise UnusableStore("The Redis URL has both a password and password_file; keep one.")
+    addresses, primary_name, db = _parse_place(place, sentinel)
+    return Settings(
+        addresses,
+        primary_name,
+        db,
+        tls,
+        username=unquote(username) or None,
+        password=options.pop("password_file", unquote(password)) or None,
+        sentinel_password=options.pop("sentinel_password_file", None),
+        **options,
+    )
+
+
+def _parse_place(place: str, sentinel: bool) -> tuple[list[tuple[str, int]], str | None, int]:
+    """Split what follows the login into addresses, the primary's name and the database."""
+    form = "HOST[:PORT],HOST[:PORT]/NAME[/DB]" if sentinel else "HOST[:PORT][/DB]"
+    malformed = UnusableStore(f"The Redis URL is malformed; write [USER:PASSWORD@]{form}.")
+    pattern = r"([^/]+)/([^/]+)" if sentinel else r"([^/,]+)()"
+    match = re.fullmatch(pattern + r"(?:/(\d{1,9}))?/?", place)
+    if not match:
+        raise malformed
+    addresses = []
+    for text in match[1].split(","):
+        address = _ADDRESS.fullmatch(text)
+        if not address or int(address["port"] or 0) > 65535:
+            raise malformed
+        port = int(address["port"] or (26379 if sentinel else 6379))
+        addresses.append((address["v6"] or address["host"], port))
+    return addresses, unquote(match[2]) or None, int(match[3] or 0)

@@ -1,0 +1,182 @@
+"""The store in one SQLite file, which several processes on one machine may share."""
+
+import os
+import sqlite3
+import threading
+from collections.abc import Collection, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Final, NamedTuple
+
+from storage._contract import Storage
+from storage._errors import StoreUnavailable, behind_error, not_empty_error
+from storage._history import failed_conditions, version_after_reset
+from storage._limits import FEED_BYTES, FEED_COMMITS, PAGE_BYTES, PAGE_COMMITS
+from storage._packing import pack, unpack
+from storage._sqlite_file import SqliteFile
+from storage._types import (
+    ABSENT,
+    Change,
+    CommitResult,
+    Condition,
+    RawWrite,
+    Tables,
+    VersionedValue,
+    Wanted,
+)
+
+# Commits made through this object wake a watcher at once; all others are found by polling.
+_POLL_SECONDS: Final = 0.05
+_PUT: Final = """INSERT INTO entries VALUES (?, ?, ?, ?)
+    ON CONFLICT (tbl, key) DO UPDATE SET version = excluded.version, value = excluded.value"""
+_SET_HEAD: Final = "UPDATE head SET version = ?, reset_at = ?, feed_start = ?, feed_bytes = ?"
+
+
+class _Head(NamedTuple):
+    version: int
+    reset_at: int
+    feed_start: int  # The feed holds every commit after this version.
+    feed_bytes: int
+
+
+class SqliteStorage(Storage):
+    """A store whose commits are on disk before they are acknowledged.
+
+    The file is created if missing. A commit waits up to `timeout` seconds for other writers.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        timeout: float = 30,
+        feed_commits: int = FEED_COMMITS,
+        feed_bytes: int = FEED_BYTES,
+    ) -> None:
+        self._file = SqliteFile(Path(path), timeout)
+        self._timeout = timeout
+        self._max_feed_commits = feed_commits
+        self._max_feed_bytes = feed_bytes
+        # Threads queue here, since SQLite's own lock makes them sleep and retry.
+        self._write_lock = threading.Lock()
+        self._moved = threading.Condition()
+        self._announced = 0
+
+    def get_version(self) -> int:
+        with self._file.transaction() as db:
+            return _head(db).version
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _commit(
+        self, writes: Sequence[RawWrite], size: int, conditions: Sequence[Condition]
+    ) -> CommitResult:
+        packed = pack(writes)
+        if not self._write_lock.acquire(timeout=self._timeout):
+            raise StoreUnavailable("The store is busy with earlier commits; try again.")
+        try:
+            with self._file.transaction(write=True) as db:
+                head = _head(db)
+                lookups = partial(_entry_version, db), partial(_table_version, db)
+                if failed := failed_conditions(conditions, head.version, head.reset_at, *lookups):
+                    return CommitResult(False, head.version, failed)
+                version = head.version + 1
+                _apply(db, writes, version)
+                db.execute("INSERT INTO feed VALUES (?, ?, ?)", (version, size, packed))
+                start, held = self._trim(db, version, head.feed_start, head.feed_bytes + size)
+                db.execute(_SET_HEAD, _Head(version, head.reset_at, start, held))
+        finally:
+            self._write_lock.release()
+        with self._moved:
+            self._announced = max(self._announced, version)
+            self._moved.notify_all()
+        return CommitResult(True, version)
+
+    def _trim(self, db: sqlite3.Connection, version: int, start: int, held: int) -> tuple[int, int]:
+        """Drop the oldest commits until the feed fits, and return its new start and size."""
+        while version - start > 1 and (
+            version - start > self._max_feed_commits or held > self._max_feed_bytes
+        ):
+            start += 1
+            held -= db.execute("SELECT size FROM feed WHERE version = ?", (start,)).fetchone()[0]
+            db.execute("DELETE FROM feed WHERE version = ?", (start,))
+        return start, held
+
+    def _read(self, wanted: Wanted | None) -> tuple[Tables, int]:
+        with self._file.transaction() as db:
+            if wanted is None:
+                wanted = {name: None for (name,) in db.execute("SELECT DISTINCT tbl FROM entries")}
+            found = {table: _entries(db, table, keys) for table, keys in wanted.items()}
+            return found, _head(db).version
+
+    def _changes(self, since: int, tables: Collection[str] | None) -> tuple[list[Change], int]:
+        with self._file.transaction() as db:
+            head = _head(db)
+            if not head.feed_start <= since <= head.version:
+                raise behind_error(since, head.version)
+            if since == head.version:
+                return [], since
+            commits, page_bytes = [], 0
+            query = "SELECT version, size, writes FROM feed WHERE version > ? ORDER BY 1 LIMIT ?"
+            with closing(db.execute(query, (since, PAGE_COMMITS))) as rows:
+                for version, size, packed in rows:
+                    commits.append((version, packed))
+                    page_bytes += size
+                    if page_bytes >= PAGE_BYTES:
+                        break
+        return unpack(commits, tables), since + len(commits)
+
+    def _wait(self, since: int, timeout: float) -> None:
+        with self._moved:
+            if self._announced <= since:
+                self._moved.wait(min(timeout, _POLL_SECONDS))
+
+    def _restore(self, tables: Tables, version: int, extra: Sequence[RawWrite]) -> int:
+        with self._file.transaction(write=True) as db:
+            if db.execute("SELECT 1 FROM entries LIMIT 1").fetchall():
+                raise not_empty_error()
+            version = version_after_reset(max(version, _head(db).version))
+            for table, entries in tables.items():
+                rows = ((table, key, entry.version, entry.value) for key, entry in entries.items())
+                db.executemany(_PUT, rows)
+            _apply(db, extra, version)
+            db.execute("DELETE FROM feed")
+            db.execute(_SET_HEAD, _Head(version, version, version, 0))
+        return version
+
+
+def _head(db: sqlite3.Connection) -> _Head:
+    query = "SELECT version, reset_at, feed_start, feed_bytes FROM head"
+    return _Head._make(db.execute(query).fetchone())
+
+
+def _entry_version(db: sqlite3.Connection, table: str, key: str) -> int:
+    query = "SELECT version FROM entries WHERE tbl = ? AND key = ?"
+    row = db.execute(query, (table, key)).fetchone()
+    return int(row[0]) if row else ABSENT
+
+
+def _table_version(db: sqlite3.Connection, table: str) -> int:
+    row = db.execute("SELECT version FROM tables WHERE name = ?", (table,)).fetchone()
+    return int(row[0]) if row else 0
+
+
+def _entries(
+    db: sqlite3.Connection, table: str, keys: Collection[str] | None
+) -> dict[str, VersionedValue]:
+    query = "SELECT key, value, version FROM entries WHERE tbl = ?"
+    if keys is None:
+        rows = db.execute(query, (table,)).fetchall()
+    else:
+        rows = [row for key in keys for row in db.execute(f"{query} AND key = ?", (table, key))]
+    return {key: VersionedValue(value, version) for key, value, version in rows}
+
+
+def _apply(db: sqlite3.Connection, writes: Sequence[RawWrite], version: int) -> None:
+    puts = [(table, key, version, value) for table, key, value in writes if value is not None]
+    deletions = [(table, key) for table, key, value in writes if value is None]
+    db.executemany(_PUT, puts)
+    db.executemany("DELETE FROM entries WHERE tbl = ? AND key = ?", deletions)
+    db.executemany("REPLACE INTO tables VALUES (?, ?)", {(write[0], version) for write in writes})

@@ -1,0 +1,87 @@
+"""Fixtures that give any test a store on each back end."""
+
+import importlib.util
+import itertools
+import uuid
+from urllib.parse import quote
+
+import pytest
+
+from storage import open_storage
+from tests.support.redis import (
+    DURABLE,
+    RedisServer,
+    have_redis_server,
+    require_redis_server,
+    use_fakeredis,
+)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "ray: compares with Ray itself; skipped without it")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("ray") and importlib.util.find_spec("ray") is None:
+        pytest.skip("needs Ray: pip install --group ray")
+
+
+@pytest.fixture(scope="session")
+def shared_redis(tmp_path_factory):
+    """One real server for all the tests that only need a key prefix of their own."""
+    require_redis_server()
+    server = RedisServer(tmp_path_factory.mktemp("redis"), *DURABLE)
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def redis_url(shared_redis):
+    """The URL of a new store on a real Redis. Add further options with `&`."""
+    return f"{shared_redis.url}?prefix={uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def start_redis(tmp_path):
+    """Start a real server of the test's own, from lines of redis.conf."""
+    require_redis_server()
+    servers = []
+
+    def start(*config, **options):
+        servers.append(RedisServer(tmp_path / f"redis-{len(servers)}", *config, **options))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.kill()
+
+
+@pytest.fixture(params=["memory", "sqlite", "redis"])
+def new_storage(request, tmp_path, monkeypatch):
+    """Open new stores, with URL options as keywords, on each back end in turn."""
+    if request.param == "redis":
+        real = have_redis_server()
+        server = request.getfixturevalue("shared_redis").url if real else use_fakeredis(monkeypatch)
+    numbers = itertools.count()
+    opened = []
+
+    def new(**options):
+        if request.param == "redis":
+            place, options["prefix"] = server, uuid.uuid4().hex
+        elif request.param == "sqlite":
+            place = f"sqlite://{quote(str(tmp_path))}/store-{next(numbers)}.db"
+        else:
+            place = "memory://"
+        query = "&".join(f"{name}={value}" for name, value in options.items())
+        opened.append(open_storage(f"{place}?{query}"))
+        return opened[-1]
+
+    yield new
+    for store in opened:
+        store.close()
+
+
+@pytest.fixture
+def storage(new_storage):
+    """An empty store on each back end in turn."""
+    return new_storage()

@@ -122,6 +122,8 @@ class SqliteFile:
             is_new = self._is_new(db)
             if db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
                 raise sqlite3.DatabaseError("it fails SQLite's integrity check")
+            if not is_new:
+                db.execute("SELECT 1 FROM head, tables, entries, feed LIMIT 0")
         with closing(self._connect()) as db:
             if is_new:
                 db.execute("BEGIN IMMEDIATE")

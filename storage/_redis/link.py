@@ -11,6 +11,7 @@ from redis.retry import Retry
 from redis.sentinel import Sentinel
 
 from storage._errors import (
+    OutcomeUnknown,
     StorageError,
     StoreFull,
     StoreUnavailable,
@@ -84,6 +85,9 @@ _ERRORS: Final[tuple[tuple[tuple[str, ...], type[StorageError], str], ...]] = (
 )
 _OTHER: Final = "is not available ({error}); check that it is running and reachable"
 
+# Errors that are Redis's own answer, though redis-py files the last two under connection errors.
+_REFUSALS: Final = (redis.ResponseError, redis.AuthenticationError, redis.BusyLoadingError)
+
 
 class ReplyLost(StoreUnavailable):
     """A command was sent and may have run."""
@@ -111,15 +115,9 @@ class Connection:
             raise ScriptMissing from None
         except (redis.RedisError, OSError) as error:
             explained = _explain(error, self._settings)
-            if isinstance(explained, StoreUnavailable):
-                self.drop()
-                if not isinstance(error, redis.ResponseError):
-                    explained = ReplyLost(*explained.args)
-            raise explained from None
-
-    def drop(self) -> None:
-        """Disconnect, so that the next use looks the primary up again."""
-        self._raw.disconnect()
+            if isinstance(error, _REFUSALS):
+                raise explained from None
+            raise ReplyLost(*explained.args) from None
 
 
 class Link:
@@ -143,19 +141,28 @@ class Link:
             raise _explain(error, self._settings) from None
         try:
             yield Connection(raw, self._settings)
+        except (StoreUnavailable, OutcomeUnknown):
+            # The primary may have been replaced: make every connection look it up again.
+            raw.disconnect()
+            self._drop_idle()
+            raise
+        except BaseException as error:
+            if not isinstance(error, StorageError):
+                raw.disconnect()  # An interrupt may have left a reply unread.
+            raise
         finally:
             if self.closed:
                 raw.disconnect()
             self._pool.release(raw)
 
-    def drop_idle(self) -> None:
-        self._pool.disconnect(inuse_connections=False)
-
     def close(self) -> None:
         self.closed = True
-        self.drop_idle()
+        self._drop_idle()
         for sentinel in self._sentinels:
             sentinel.close()
+
+    def _drop_idle(self) -> None:
+        self._pool.disconnect(inuse_connections=False)
 
     def _make_client(self) -> Any:
         settings = self._settings

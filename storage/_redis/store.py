@@ -158,7 +158,6 @@ class RedisStorage(Storage):
 
     def _resolve(self, writer_key: str, token: int, sent_at: float) -> int:
         """Return the version of a commit whose reply was lost, or 0 if it will never have one."""
-        self._link.drop_idle()  # They may all lead to a primary that is gone.
         deadline = time.monotonic() + self._settings.timeout
         while True:
             try:
@@ -189,9 +188,6 @@ class RedisStorage(Storage):
         with suppress(StorageError):
             confirmed = connection.call("WAIT", wanted, _milliseconds(seconds), blocks_for=seconds)
         if confirmed < wanted:
-            # A primary that was replaced looks just like this, so look it up again.
-            connection.drop()
-            self._link.drop_idle()
             raise OutcomeUnknown(
                 f"{self._settings.server} applied a commit, but only {confirmed} of {wanted} "
                 "replicas confirmed it, so a failover may lose it; check the replicas."

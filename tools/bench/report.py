@@ -1,0 +1,51 @@
+"""The table that every benchmark prints."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Row:
+    """One of our figures beside a peer's from the same run, both in `unit`."""
+
+    name: str
+    ours: float
+    peer_name: str
+    peer: float
+    unit: str
+    ratio: float
+    target: str  # What `ratio` must be, in words: "at least 1.5x".
+    met: bool
+
+
+def format_table(rows: Sequence[Row]) -> str:
+    cells = [("Measure", "Ours", "Peer", "Peer's", "Ratio", "Target", "Met")]
+    cells += [
+        (
+            row.name,
+            _figure(row.ours, row.unit),
+            row.peer_name,
+            _figure(row.peer, row.unit),
+            f"{row.ratio:.2f}x",
+            row.target,
+            "yes" if row.met else "NO",
+        )
+        for row in rows
+    ]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+
+
+def main(measure: Callable[[bool], list[Row]]) -> None:
+    """Run a benchmark from the command line, and exit with 1 if it misses a target."""
+    parser = argparse.ArgumentParser(description=sys.modules[measure.__module__].__doc__)
+    parser.add_argument("--quick", action="store_true", help="a shorter, less exact run")
+    rows = measure(parser.parse_args().quick)
+    print(format_table(rows))
+    sys.exit(0 if all(row.met for row in rows) else 1)
+
+
+def _figure(number: float, unit: str) -> str:
+    return f"{number:,.0f} {unit}" if abs(number) >= 100 else f"{number:.3g} {unit}"

@@ -1,90 +1,22 @@
 """Connections to Redis. redis-py's own retries are off: they would apply a commit twice."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, Final
+import os
+from contextlib import suppress
+from typing import Any, Final, Self
 
+import hiredis
 import redis
-from redis import exceptions
 from redis.backoff import NoBackoff
+from redis.exceptions import NoScriptError
 from redis.retry import Retry
 from redis.sentinel import Sentinel
 
-from storage._errors import (
-    OutcomeUnknown,
-    StorageError,
-    StoreFull,
-    StoreUnavailable,
-    UnusableStore,
-    closed_error,
-    newer_format_error,
-    not_empty_error,
-)
+from storage._errors import OutcomeUnknown, StorageError, StoreUnavailable, closed_error
+from storage._redis.errors import explain
 from storage._redis.settings import Settings
-from storage._types import FORMAT
 
-# As many as there are threads: a cap would only turn a busy moment into an error.
-_MAX_CONNECTIONS: Final = 2**20
-
-# Checked in order, against the error's class name and text. GIM_ errors come from our scripts.
-_ERRORS: Final[tuple[tuple[tuple[str, ...], type[StorageError], str], ...]] = (
-    (
-        ("GIM_EVICTS",),
-        UnusableStore,
-        "may evict the store's keys; set its maxmemory-policy to noeviction",
-    ),
-    (("GIM_OLD",), UnusableStore, "is too old; upgrade it to Redis 7.0 or later"),
-    (
-        ("GIM_FOREIGN", "WRONGTYPE", "ID specified in XADD"),
-        UnusableStore,
-        "holds damaged or another program's data under the prefix {prefix!r}; "
-        "use another prefix, and restore a backup there if it was a store",
-    ),
-    (
-        ("GIM_STAGING",),
-        StoreUnavailable,
-        "lost part of the restore to a failover or to another restore; run it again",
-    ),
-    (
-        ("GIM_REPLICA", "ReadOnlyError", "READONLY", "MASTERDOWN"),
-        StoreUnavailable,
-        "is a replica; connect to the primary, or wait for the failover to end",
-    ),
-    (
-        ("AuthenticationError", "AuthenticationWrong", "WRONGPASS", "NOAUTH"),
-        UnusableStore,
-        "refused the login; check the user name and password",
-    ),
-    (
-        ("GIM_DENIED", "NoPermissionError", "The user executing the script", "ACL failure"),
-        UnusableStore,
-        "denies this user a command or key ({error}); grant the ACL in docs/store.md",
-    ),
-    (
-        ("OutOfMemoryError", "OOM command"),
-        StoreFull,
-        "has reached maxmemory; raise it or delete entries",
-    ),
-    (("MISCONF",), StoreFull, "cannot write to its disk; free some space there and try again"),
-    (
-        ("NOREPLICAS",),
-        StoreUnavailable,
-        "has fewer replicas than its min-replicas-to-write; bring one back",
-    ),
-    (
-        ("CERTIFICATE_VERIFY_FAILED",),
-        UnusableStore,
-        "has a certificate that is not trusted ({error}); check the host name and ssl_ca_certs",
-    ),
-    (("DB index",), UnusableStore, "has no database of that number; check the URL"),
-    (
-        ("MasterNotFoundError",),
-        StoreUnavailable,
-        "has no primary that a Sentinel will name; check the name, the Sentinels and their login",
-    ),
-)
-_OTHER: Final = "is not available ({error}); check that it is running and reachable"
-
+# redis-py counts every connection ever made against this cap.
+_MAX_CONNECTIONS: Final = 2**62
 # Errors that are Redis's own answer, though redis-py files the last two under connection errors.
 _REFUSALS: Final = (redis.ResponseError, redis.AuthenticationError, redis.BusyLoadingError)
 
@@ -93,79 +25,90 @@ class ReplyLost(StoreUnavailable):
     """A command was sent and may have run."""
 
 
-class ScriptMissing(StoreUnavailable):
+class ScriptMissing(Exception):
     """Redis has forgotten the script, as it does on a restart."""
 
 
 class Connection:
     """One connection, so that a series of commands is known to reach one server."""
 
-    def __init__(self, raw: Any, settings: Settings) -> None:
+    def __init__(self, link: "Link", raw: Any) -> None:
+        self._link = link
         self._raw = raw
-        self._settings = settings
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, StoreUnavailable | OutcomeUnknown):
+            # The primary may have been replaced: make every connection look it up again.
+            self._raw.disconnect()
+            self._link.drop_idle()
+        elif error is None or isinstance(error, StorageError):
+            self._link.give_back(self._raw)
+        else:
+            self._raw.disconnect()  # An interrupt may have left a reply unread.
 
     def call(self, *command: str | bytes | int, blocks_for: float = 0) -> Any:
         """Send a command and return its reply, allowing it `blocks_for` seconds more than usual."""
         try:
-            self._raw.send_command(*command)
+            request = hiredis.pack_command(command)  # type: ignore[arg-type]
+            self._raw.send_packed_command([request])
             if blocks_for:
                 self._raw.can_read(timeout=blocks_for)
             return self._raw.read_response()
-        except exceptions.NoScriptError:
+        except NoScriptError:
             raise ScriptMissing from None
+        except _REFUSALS as error:
+            raise explain(error, self._link.settings) from None
         except (redis.RedisError, OSError) as error:
-            explained = _explain(error, self._settings)
-            if isinstance(error, _REFUSALS):
-                raise explained from None
-            raise ReplyLost(*explained.args) from None
+            raise ReplyLost(*explain(error, self._link.settings).args) from None
 
 
 class Link:
-    """The pool of connections to the primary."""
+    """The connections to the primary. redis-py's pool would add a tenth to a commit's time."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self.settings = settings
         self.closed = False
+        self._idle: list[Any] = []
         self._sentinels: list[Any] = []
         self._client = self._make_client()
-        self._pool = self._client.connection_pool
 
-    @contextmanager
-    def connection(self) -> Iterator[Connection]:
-        """Lend a live connection. If this raises on entry, no command was sent."""
+    def connection(self) -> Connection:
+        """Lend a live connection. If this raises, no command was sent."""
         if self.closed:
             raise closed_error()
-        try:
-            raw = self._pool.get_connection()
-        except (redis.RedisError, OSError) as error:
-            raise _explain(error, self._settings) from None
-        try:
-            yield Connection(raw, self._settings)
-        except (StoreUnavailable, OutcomeUnknown):
-            # The primary may have been replaced: make every connection look it up again.
-            raw.disconnect()
-            self._drop_idle()
-            raise
-        except BaseException as error:
-            if not isinstance(error, StorageError):
-                raw.disconnect()  # An interrupt may have left a reply unread.
-            raise
-        finally:
-            if self.closed:
+        with suppress(IndexError):
+            while not _is_usable(raw := self._idle.pop()):
                 raw.disconnect()
-            self._pool.release(raw)
+            return Connection(self, raw)
+        raw = self._client.connection_pool.make_connection()
+        try:
+            raw.connect()
+        except (redis.RedisError, OSError) as error:
+            raw.disconnect()
+            raise explain(error, self.settings) from None
+        return Connection(self, raw)
+
+    def give_back(self, raw: Any) -> None:
+        self._idle.append(raw)
+        if self.closed:
+            self.drop_idle()
+
+    def drop_idle(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().disconnect()
 
     def close(self) -> None:
         self.closed = True
-        self._drop_idle()
+        self.drop_idle()
         for sentinel in self._sentinels:
             sentinel.close()
 
-    def _drop_idle(self) -> None:
-        self._pool.disconnect(inuse_connections=False)
-
     def _make_client(self) -> Any:
-        settings = self._settings
+        settings = self.settings
         shared: dict[str, Any] = {
             "protocol": 2,
             "retry": Retry(NoBackoff(), 0),
@@ -201,20 +144,9 @@ class Link:
         return sentinel.master_for(settings.primary_name)
 
 
-def _explain(error: Exception, settings: Settings) -> StorageError:
-    text = " ".join(str(error).partition(" script: ")[0].split()).rstrip(".")
-    code, _, detail = text.partition(" ")
-    if code == "GIM_NEWER":
-        what = f"The store {settings.prefix!r} on {settings.server}"
-        return newer_format_error(what, detail, FORMAT)
-    if code == "GIM_NOT_EMPTY":
-        return not_empty_error()
-    described = f"{type(error).__name__} {text}"
-    kind, message = next(
-        (row[1:] for row in _ERRORS if any(sign in described for sign in row[0])),
-        (StoreUnavailable, _OTHER),
-    )
-    shown = detail if code.startswith("GIM_") else text
-    if settings.password:  # A server that does not know a command echoes its arguments.
-        shown = shown.replace(settings.password, "***")
-    return kind(f"{settings.server} {message.format(error=shown, prefix=settings.prefix)}.")
+def _is_usable(raw: Any) -> bool:
+    """An idle connection is no use after a fork, or once the server has hung up."""
+    try:
+        return raw.pid == os.getpid() and not raw.can_read()
+    except (redis.RedisError, OSError):
+        return False

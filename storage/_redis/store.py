@@ -10,10 +10,9 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any, Final
 
 from storage._contract import Storage
@@ -121,40 +120,39 @@ class RedisStorage(Storage):
     ) -> CommitResult:
         settings = self._settings
         request: list[_Argument] = [settings.feed_commits, settings.feed_bytes, size, pack(writes)]
-        encoded = [*chain.from_iterable(map(_encode_condition, conditions))]
-        with self._writer() as writer:
-            # A forked child inherits the idle writers, and must not share their keys.
-            key = f"{self._prefix}writer:{writer.id}:{os.getpid()}"
-            for _ in range(_TRIES):
-                writer.token += 1
-                sent_at = time.time()
-                try:
-                    with self._link.connection() as connection:
-                        version, failed = self._run(
-                            connection, scripts.COMMIT, writer.token, *request, *encoded, keys=[key]
-                        )
-                        if not failed:
-                            self._await_replicas(connection)
-                        return CommitResult(
-                            not failed, version, tuple(conditions[i] for i in failed)
-                        )
-                except ReplyLost:
-                    if version := self._resolve(key, writer.token, sent_at):
-                        return CommitResult(True, version)
-        raise StoreUnavailable(
-            f"{settings.server} keeps losing the commit on the way; check the network."
-        )
-
-    @contextmanager
-    def _writer(self) -> Iterator[_Writer]:
+        for condition in conditions:
+            request += _encode_condition(condition)
         try:
             writer = self._idle_writers.pop()
         except IndexError:
             writer = _Writer()
         try:
-            yield writer
+            version, failed = self._apply_once(writer, request)
         finally:
             self._idle_writers.append(writer)
+        return CommitResult(not failed, version, tuple([conditions[at] for at in failed]))
+
+    def _apply_once(self, writer: _Writer, request: list[_Argument]) -> tuple[int, list[int]]:
+        """Send a commit until it is answered. Return the version and the failed positions."""
+        # A forked child inherits the idle writers, and must not share their keys.
+        key = f"{self._prefix}writer:{writer.id}:{os.getpid()}"
+        for _ in range(_TRIES):
+            writer.token += 1
+            sent_at = time.time()
+            try:
+                with self._link.connection() as connection:
+                    version, failed = self._run(
+                        connection, scripts.COMMIT, writer.token, *request, keys=[key]
+                    )
+                    if not failed:
+                        self._await_replicas(connection)
+                    return version, failed
+            except ReplyLost:
+                if version := self._resolve(key, writer.token, sent_at):
+                    return version, []
+        raise StoreUnavailable(
+            f"{self._settings.server} keeps losing the commit on the way; check the network."
+        )
 
     def _resolve(self, writer_key: str, token: int, sent_at: float) -> int:
         """Return the version of a commit whose reply was lost, or 0 if it will never have one."""

@@ -1,0 +1,1 @@
+"""The node agent: it reports its machine, and runs the attempts that the server assigns to it."""

@@ -1,0 +1,209 @@
+"""The control stream to the server, and getting it back whenever it breaks."""
+
+import asyncio
+import contextlib
+import logging
+import random
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any, Final
+
+from instance_manager.agent import children
+from instance_manager.agent.attempts import Attempts
+from instance_manager.agent.log_calls import send_log
+from instance_manager.agent.machine import Machine
+from instance_manager.agent.settings import AgentSettings
+from instance_manager.common import channels
+from instance_manager.common.credentials import Credentials, load_credentials
+from instance_manager.common.errors import GimError
+from instance_manager.v1.agent_pb2 import AgentMessage, Heartbeat, Hello, LogRequest, Welcome
+from instance_manager.v1.agent_pb2_grpc import AgentServiceStub
+from instance_manager.v1.node_pb2 import Inventory
+
+# isort: split
+import grpc
+
+_log: Final = logging.getLogger(__name__)
+
+WELCOME_SECONDS: Final = 10
+# Answers that trying again will not change. They are fatal until the agent has once joined.
+_REFUSALS: Final = frozenset(
+    {
+        grpc.StatusCode.UNAUTHENTICATED,
+        grpc.StatusCode.PERMISSION_DENIED,
+        grpc.StatusCode.ALREADY_EXISTS,
+        grpc.StatusCode.INVALID_ARGUMENT,
+        grpc.StatusCode.FAILED_PRECONDITION,
+    }
+)
+_FIRST_PAUSE_SECONDS: Final = 0.05
+_LONGEST_PAUSE_SECONDS: Final = 2.0
+# A stream that breaks sooner than this does not reset the back-off.
+_STEADY_SECONDS: Final = 1.0
+# What writing to a call that has ended raises.
+_CALL_ENDED: Final = (grpc.RpcError, asyncio.InvalidStateError)
+
+
+class _Broken(Exception):
+    def __init__(self, code: grpc.StatusCode, details: str | None) -> None:
+        super().__init__(" ".join((details or code.name).split()))
+        self.code = code
+
+
+class Connection:
+    def __init__(
+        self,
+        settings: AgentSettings,
+        node_key: str,
+        machine: Machine,
+        attempts: Attempts,
+        changed: asyncio.Event,
+        on_joined: Callable[[Inventory], None],
+    ) -> None:
+        self._settings = settings
+        self._node_key = node_key
+        self._machine = machine
+        self._attempts = attempts
+        self._changed = changed
+        self._on_joined = on_joined
+        self._run_id = secrets.token_hex(16)
+        self._has_joined = False
+        # What has been logged since the last Welcome: an outage is worth one line, not one a try.
+        self._logged: set[object] = set()
+
+    async def run(self, credentials: Credentials) -> None:
+        """Stay connected until cancelled."""
+        pause = _FIRST_PAUSE_SECONDS
+        while True:
+            for address in credentials.addresses:
+                began = time.monotonic()
+                try:
+                    await self._connect(credentials, address)
+                except _Broken as broken:
+                    self._judge(broken, address)
+                if time.monotonic() - began > _STEADY_SECONDS:
+                    pause = _FIRST_PAUSE_SECONDS
+            await asyncio.sleep(pause * random.uniform(0.5, 1))
+            pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
+            try:
+                credentials = await asyncio.to_thread(read_credentials, self._settings)
+            except GimError as error:
+                self._log_once(str(error), f"keeping the credentials read before: {error}")
+
+    def _judge(self, broken: _Broken, address: str) -> None:
+        if broken.code in _REFUSALS and not self._has_joined:
+            raise GimError(f"the server at {address} refused this agent: {broken}")
+        if broken.code in _REFUSALS or broken.code == grpc.StatusCode.ABORTED:
+            self._log_once(broken.code, f"{address} refused this agent, which will retry: {broken}")
+        # gRPC says INTERNAL when a refusal overtakes our Hello. The next try tells the truth.
+        elif broken.code == grpc.StatusCode.INTERNAL and broken.code not in self._logged:
+            self._logged.add(broken.code)
+        else:
+            self._log_once("outage", f"no server answers at {address}; still trying ({broken})")
+
+    def _log_once(self, topic: object, line: str) -> None:
+        if topic not in self._logged:
+            self._logged.add(topic)
+            _log.warning("%s", line)
+
+    async def _connect(self, credentials: Credentials, address: str) -> None:
+        await self._machine.face(address)
+        async with open_channel(grpc.aio, credentials, address) as channel:
+            stub: Any = AgentServiceStub(channel)
+            metadata = channels.call_metadata(credentials)
+            call = stub.Connect(metadata=metadata)
+            inventory = self._machine.inventory
+            welcome = await self._greet(call, inventory)
+            self._attempts.join(welcome.cluster_id)
+            self._logged.clear()
+            _log.info("joined the server at %s as %s", address, self._settings.node_name)
+            if not self._has_joined:
+                self._has_joined = True
+                self._on_joined(inventory)
+            helpers = {asyncio.create_task(self._send(call, inventory, welcome.heartbeat_seconds))}
+            try:
+                while True:
+                    message = await _read(call)
+                    if message.HasField("assignments"):
+                        await self._attempts.apply(message.assignments)
+                    elif message.HasField("log_request"):
+                        log_call = stub.SendLog(metadata=metadata)
+                        helper = asyncio.create_task(self._send_log(log_call, message.log_request))
+                        helpers.add(helper)
+                        helper.add_done_callback(helpers.discard)
+            finally:
+                self._attempts.leave()
+                for helper in helpers:
+                    helper.cancel()
+
+    async def _greet(self, call: Any, inventory: Inventory) -> Welcome:
+        hello = Hello(
+            node_name=self._settings.node_name,
+            node_key=self._node_key,
+            inventory=inventory,
+            cluster_id=self._attempts.pinned_cluster,
+            run_id=self._run_id,
+        )
+        try:
+            async with asyncio.timeout(WELCOME_SECONDS):
+                with contextlib.suppress(*_CALL_ENDED):
+                    await call.write(AgentMessage(hello=hello))
+                welcome: Welcome = (await _read(call)).welcome
+        except TimeoutError:
+            raise _Broken(grpc.StatusCode.DEADLINE_EXCEEDED, "it is silent") from None
+        if not welcome.cluster_id:
+            raise _Broken(grpc.StatusCode.UNKNOWN, "it sent no Welcome")
+        if self._attempts.pinned_cluster not in ("", welcome.cluster_id):
+            raise _Broken(
+                grpc.StatusCode.FAILED_PRECONDITION,
+                "this node still runs another cluster's work; start that cluster's server",
+            )
+        return welcome
+
+    async def _send(self, call: Any, inventory: Inventory, heartbeat_seconds: float) -> None:
+        """Send the latest state at each change. Changes made during a write go out as one."""
+        report, next_beat = None, 0.0
+        with contextlib.suppress(*_CALL_ENDED):
+            while True:
+                self._changed.clear()
+                if inventory != self._machine.inventory:
+                    inventory = self._machine.inventory
+                    await call.write(AgentMessage(inventory=inventory))
+                if report != (report := self._attempts.report()):
+                    await call.write(AgentMessage(report=report))
+                if time.monotonic() >= next_beat:
+                    next_beat = time.monotonic() + max(heartbeat_seconds, 0.01)
+                    await call.write(AgentMessage(heartbeat=Heartbeat(gpus=self._machine.usage)))
+                await children.wait_at_most(next_beat - time.monotonic(), self._changed)
+
+    async def _send_log(self, call: Any, request: LogRequest) -> None:
+        try:
+            with contextlib.suppress(*_CALL_ENDED):
+                await send_log(call, request, self._attempts)
+        except OSError as error:
+            _log.warning("cannot read the output of %s: %s", request.attempt_id, error)
+
+
+def read_credentials(settings: AgentSettings) -> Credentials:
+    credentials = load_credentials(settings.credentials)
+    for address in credentials.addresses:
+        channels.split_address(address)
+    return credentials
+
+
+def open_channel(flavour: Any, credentials: Credentials, address: str) -> Any:
+    """A channel of `grpc` or of `grpc.aio`."""
+    if security := channels.channel_security(credentials, address):
+        return flavour.secure_channel(address, security, channels.CHANNEL_OPTIONS)
+    return flavour.insecure_channel(address, channels.CHANNEL_OPTIONS)
+
+
+async def _read(call: Any) -> Any:
+    try:
+        message = await call.read()
+    except grpc.aio.AioRpcError as error:
+        raise _Broken(error.code(), error.details()) from None
+    if message is grpc.aio.EOF:
+        raise _Broken(grpc.StatusCode.UNAVAILABLE, "it closed the stream")
+    return message

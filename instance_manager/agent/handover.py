@@ -1,0 +1,75 @@
+"""What passes between the agent and a supervisor.
+
+A supervisor may outlive several versions of the agent, so the files here only ever gain fields
+that have defaults.
+"""
+
+import json
+from pathlib import Path
+from typing import Any, Final, NamedTuple, TypeVar
+
+from instance_manager.common.files import write_private
+
+CANNOT_START: Final = 126
+NOT_FOUND: Final = 127
+
+
+class Order(NamedTuple):
+    """What to run. It holds secrets, so it travels in memory and is never written to disk."""
+
+    folder: str
+    command: list[str]
+    variables: dict[str, str]
+    working_dir: str
+    scratch_dir: str
+    # The user, group and further groups to switch to; None keeps the agent's own.
+    account: tuple[int, int, list[int]] | None
+    mark: int
+    time_limit_seconds: float
+    grace_seconds: float
+    log_cap_bytes: int
+
+
+class Start(NamedTuple):
+    """Written by the supervisor before the command can run. Processes are (PID, start in ticks)."""
+
+    at: float
+    supervisor: tuple[int, int]
+    command: tuple[int, int]
+
+
+class Outcome(NamedTuple):
+    """Written once the whole process tree is gone. The fields are those of the Exit message."""
+
+    at: float
+    code: int | None = None
+    reason: str = ""
+    timed_out: bool = False
+
+
+_Saved = TypeVar("_Saved")
+
+
+def save(path: Path, value: Any) -> None:
+    """Write a named tuple durably."""
+    write_private(path, json.dumps(value._asdict()).encode())
+
+
+def load(path: Path, kind: type[_Saved]) -> _Saved | None:
+    """Read a named tuple, leaving out the fields of a newer version. None if absent or damaged."""
+    try:
+        fields = json.loads(path.read_bytes())
+        return kind(**{name: fields[name] for name in kind.__annotations__ if name in fields})
+    except (FileNotFoundError, ValueError, TypeError):
+        return None
+
+
+class AttemptFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # A FIFO that the supervisor alone reads. Whether it has a reader tells whether the
+        # supervisor lives, and a line written to it is the reason to stop, so no PID is involved.
+        self.control = path / "control"
+        self.start = path / "start.json"
+        self.outcome = path / "outcome.json"
+        self.record = path / "record.json"

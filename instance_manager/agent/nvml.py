@@ -1,0 +1,196 @@
+"""The probe: a program that answers each line of input with a reading of the NVIDIA driver.
+
+Driver calls can hang for good or crash, which is why they are made here and not in the agent.
+"""
+
+import json
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, Final
+
+import pynvml
+
+from instance_manager.agent.readings import Card, Device, Reading
+
+_NO_DRIVER: Final = {
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "no NVIDIA driver is installed (no libnvidia-ml.so.1)",
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "the NVIDIA driver is not loaded",
+}
+_PCIE_LINKS: Final = {
+    pynvml.NVML_TOPOLOGY_INTERNAL: "PCIE_SWITCH",
+    pynvml.NVML_TOPOLOGY_SINGLE: "PCIE_SWITCH",
+    pynvml.NVML_TOPOLOGY_MULTIPLE: "PCIE_SWITCH",
+    pynvml.NVML_TOPOLOGY_HOSTBRIDGE: "NUMA_NODE",
+    pynvml.NVML_TOPOLOGY_NODE: "NUMA_NODE",
+    pynvml.NVML_TOPOLOGY_SYSTEM: "SYSTEM",
+}
+# NVML has no flag for these. They are known by name, and by reporting no memory of their own.
+_UNIFIED_MODELS: Final = re.compile(r"\b(GB10|Orin|Thor|Tegra)\b", re.IGNORECASE)
+_MOST_EVENTS: Final = 1000
+
+
+def _ask(function: Callable[..., Any], *arguments: Any) -> Any:
+    """One field, or None. A lost GPU is an error, since it voids all that was read of it."""
+    try:
+        return function(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
+            raise
+    except UnicodeDecodeError:
+        pass
+    return None
+
+
+def _processes(handle: Any) -> list[tuple[int, int | None]] | None:
+    compute = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+    if compute is None:
+        return None
+    graphics = _ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
+    # A process that does both is listed twice, each time with all of its memory.
+    return list({each.pid: each.usedGpuMemory for each in (*graphics, *compute)}.items())
+
+
+def _device(handle: Any, uuid: str) -> Device:
+    model = _ask(pynvml.nvmlDeviceGetName, handle)
+    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    memory = memory or _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    milliwatts = _ask(pynvml.nvmlDeviceGetPowerUsage, handle)
+    usage = {
+        "utilization_percent": rates and rates.gpu,
+        "temperature_celsius": _ask(
+            pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU
+        ),
+        "power_watts": milliwatts and milliwatts / 1000,
+        "memory_used_bytes": memory and memory.used,
+    }
+    has_memory = memory and 0 < memory.total < 2**60
+    return Device(
+        uuid=uuid,
+        model=model,
+        memory_bytes=memory.total - getattr(memory, "reserved", 0) if has_memory else None,
+        unified_memory=not has_memory and bool(_UNIFIED_MODELS.search(model or "")),
+        processes=_processes(handle),
+        usage={name: value for name, value in usage.items() if value is not None and value < 2**60},
+    )
+
+
+def _devices(handle: Any, uuid: str) -> list[Device]:
+    mode = _ask(pynvml.nvmlDeviceGetMigMode, handle)
+    if not mode or mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
+        return [_device(handle, uuid)]
+    positions = range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0)
+    slices = (_ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, at) for at in positions)
+    return [
+        _device(each, slice_uuid)
+        for each in slices
+        if each and (slice_uuid := _ask(pynvml.nvmlDeviceGetUUID, each))
+    ]
+
+
+def _remap_trouble(handle: Any) -> str | None:
+    if (rows := _ask(pynvml.nvmlDeviceGetRemappedRows, handle)) is None:
+        return None
+    _, _, pending, failed = rows
+    if failed:
+        return "a row of its memory failed to remap"
+    return "a row of its memory waits for a reset to remap" if pending else ""
+
+
+def _link(one: Any, other: Any) -> str:
+    try:
+        # Asked of the pair, because behind an NVSwitch a link's far end is the switch.
+        status = _ask(pynvml.nvmlDeviceGetP2PStatus, one, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+        if status == pynvml.NVML_P2P_STATUS_OK:
+            return "NVLINK"
+        level = _ask(pynvml.nvmlDeviceGetTopologyCommonAncestor, one, other)
+    except pynvml.NVMLError:
+        level = None
+    return _PCIE_LINKS.get(level, "LINK_UNKNOWN")
+
+
+class _Driver:
+    def __init__(self) -> None:
+        pynvml.nvmlInit()
+        self._events = _ask(pynvml.nvmlEventSetCreate)
+        self._handles: dict[str, Any] = {}
+        self._links: dict[str, dict[str, str]] = defaultdict(dict)
+
+    def read(self) -> Reading:
+        count = pynvml.nvmlDeviceGetCount()
+        cards, errors = [], []
+        for index in range(count):
+            try:
+                cards.append(self._card(index))
+            except pynvml.NVMLError as error:
+                errors.append(error)
+        # When nothing answers, the driver is the likelier culprit.
+        if errors and not cards and errors[0].value != pynvml.NVML_ERROR_GPU_IS_LOST:
+            raise errors[0]
+        xids = self._xids()
+        for card in cards:
+            card["xids"] = xids[card["uuid"]]
+        return Reading(cards=cards, count=count)
+
+    def _card(self, index: int) -> Card:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        uuid = _uuid(handle)
+        if uuid not in self._handles:
+            self._meet(uuid, handle)
+        pci = _ask(pynvml.nvmlDeviceGetPciInfo, handle)
+        errors = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
+        return Card(
+            uuid=uuid,
+            index=index,
+            pci_address=pci and f"{pci.domain:08x}:{pci.bus:02x}:{pci.device:02x}",
+            devices=_devices(handle, uuid),
+            links=self._links[uuid],
+            uncorrected_errors=_ask(pynvml.nvmlDeviceGetTotalEccErrors, handle, *errors),
+            remap_trouble=_remap_trouble(handle),
+            xids=[],
+        )
+
+    def _meet(self, uuid: str, handle: Any) -> None:
+        if self._events:
+            kinds = pynvml.nvmlEventTypeXidCriticalError
+            _ask(pynvml.nvmlDeviceRegisterEvents, handle, kinds, self._events)
+        for other, other_handle in self._handles.items():
+            self._links[uuid][other] = self._links[other][uuid] = _link(handle, other_handle)
+        self._handles[uuid] = handle
+
+    def _xids(self) -> dict[str, list[int]]:
+        xids: dict[str, list[int]] = defaultdict(list)
+        try:
+            for _ in range(_MOST_EVENTS if self._events else 0):
+                event = pynvml.nvmlEventSetWait(self._events, 0)
+                xids[_uuid(event.device)].append(event.eventData)
+        except pynvml.NVMLError:
+            pass  # A timeout is how NVML says that there are no more.
+        return xids
+
+
+def _uuid(handle: Any) -> str:
+    try:
+        uuid: str = pynvml.nvmlDeviceGetUUID(handle)
+    except UnicodeDecodeError:
+        uuid = ""
+    if not uuid:
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN)
+    return uuid
+
+
+def _serve() -> None:
+    driver = None
+    try:
+        for _ in sys.stdin:
+            driver = driver or _Driver()
+            print(json.dumps(driver.read()), flush=True)
+    except pynvml.NVMLError as error:
+        reason = _NO_DRIVER.get(error.value, f"the NVIDIA driver fails: {error}")
+        print(json.dumps(Reading(error=reason, no_driver=error.value in _NO_DRIVER)), flush=True)
+
+
+if __name__ == "__main__":
+    _serve()

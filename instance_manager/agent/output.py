@@ -1,0 +1,57 @@
+"""An attempt's output on disk: a few segment files, each named for its first offset."""
+
+import contextlib
+from pathlib import Path
+from typing import Final
+
+# At the cap the oldest segment goes, so at least three quarters of the cap are always kept.
+_SEGMENTS: Final = 4
+
+
+def segments(folder: Path) -> list[tuple[int, Path]]:
+    return sorted((int(path.suffix[1:]), path) for path in folder.glob("output.*"))
+
+
+def read(folder: Path, offset: int, limit: int) -> tuple[int, bytes]:
+    """Up to `limit` bytes, from the first kept at or after `offset`, and where they start."""
+    for start, path in segments(folder):
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as segment:
+            position = max(start, offset)
+            if position - start < path.stat().st_size:
+                segment.seek(position - start)
+                return position, segment.read(limit)
+    return offset, b""
+
+
+def tail(folder: Path, limit: int) -> tuple[int, bytes]:
+    """The last bytes of an output that has ended, and where they start."""
+    end = max((start + path.stat().st_size for start, path in segments(folder)), default=0)
+    start, data = read(folder, max(0, end - limit), limit)
+    while more := read(folder, start + len(data), limit)[1]:
+        data += more
+    return start, data
+
+
+class OutputWriter:
+    def __init__(self, folder: Path, cap_bytes: int) -> None:
+        self._folder = folder
+        self._segment_bytes = max(1, cap_bytes // _SEGMENTS)
+        self._offset = 0
+        self._segment = (folder / "output.0").open("wb", buffering=0)
+
+    def write(self, data: bytes) -> None:
+        # A full disk costs the output, never the work.
+        with contextlib.suppress(OSError):
+            while data:
+                if self._segment.tell() == self._segment_bytes:
+                    self._start_segment()
+                written = self._segment.write(data[: self._segment_bytes - self._segment.tell()])
+                self._offset += written
+                data = data[written:]
+
+    def _start_segment(self) -> None:
+        full = self._segment
+        self._segment = (self._folder / f"output.{self._offset}").open("wb", buffering=0)
+        full.close()
+        for _, path in segments(self._folder)[:-_SEGMENTS]:
+            path.unlink()

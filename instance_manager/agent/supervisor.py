@@ -1,0 +1,187 @@
+"""The small process that stays with one attempt, whatever becomes of the agent.
+
+It keeps the output and the exit code and enforces the time limit. As a subreaper it inherits every
+orphan of the command, so having no children left proves that the whole tree is gone.
+
+Run as a program, this module is the launcher: it forks a supervisor for each order that the agent
+sends. That spares each attempt an interpreter's start-up, and since all code is loaded by then,
+upgrading the package disturbs nothing.
+"""
+
+import contextlib
+import ctypes
+import json
+import math
+import os
+import select
+import signal
+import socket
+import time
+from pathlib import Path
+from typing import Final
+
+from instance_manager.agent import handover, processes
+from instance_manager.agent.command import become_command
+from instance_manager.agent.handover import AttemptFolder, Order, Outcome, Start
+from instance_manager.agent.output import OutputWriter
+from instance_manager.common.units import format_duration
+
+_PR_SET_NAME: Final = 15
+_PR_SET_CHILD_SUBREAPER: Final = 36
+_READ_BYTES: Final = 2**20
+# SIGKILL is repeated, because a process may fork between being listed and being killed.
+_KILL_INTERVAL_SECONDS: Final = 0.1
+
+_prctl: Final = ctypes.CDLL(None).prctl
+
+
+class _Supervisor:
+    def __init__(self, order: Order, control: int) -> None:
+        self._order = order
+        self._control = control
+        self._folder = AttemptFolder(Path(order.folder))
+        self._log = OutputWriter(self._folder.path, order.log_cap_bytes)
+        self._output, self._output_end = os.pipe()
+        self._signals, signals_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(signals_end, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
+        self._pid = 0
+        self._code: int | None = None
+        self._reason = ""
+        self._timed_out = False
+        self._stopping = False
+        # When the time limit ends or, once stopping, when SIGKILL is due.
+        self._deadline = math.inf
+
+    def start(self) -> bool:
+        """Start the command. False if it could not be."""
+        (go, go_end), (failure, failure_end) = os.pipe(), os.pipe()
+        self._pid = os.fork()
+        if not self._pid:
+            os.close(self._control)
+            os.close(go_end)
+            become_command(self._order, self._output_end, go, failure_end)
+        os.close(failure_end)
+        command, supervisor, *_ = processes.lineage(self._pid)
+        # With no such file the agent knows that the command never ran. It needs no fsync: after a
+        # reboot the agent assumes that it did.
+        start = Start(time.time(), supervisor[:2], command[:2])
+        self._folder.start.write_text(json.dumps(start._asdict()))
+        os.write(go_end, b"!")
+        if refusal := os.read(failure, _READ_BYTES):
+            self._reason = Outcome(*json.loads(refusal)).reason
+        if self._order.time_limit_seconds:
+            self._deadline = time.monotonic() + self._order.time_limit_seconds
+        return not refusal
+
+    def watch(self) -> None:
+        while self._reap():
+            if self._code is not None:
+                self._stop()  # What the command left behind would go on holding its GPUs.
+            if time.monotonic() >= self._deadline:
+                self._pass_deadline()
+            wait = min(max(0, self._deadline - time.monotonic()), 3600)
+            ready = select.select([self._output, self._control, self._signals], [], [], wait)[0]
+            if self._output in ready:
+                self._log.write(os.read(self._output, _READ_BYTES))
+            if self._control in ready:
+                self._stop(os.read(self._control, _READ_BYTES).decode().partition("\n")[0])
+            if self._signals in ready and signal.SIGTERM in os.read(self._signals, _READ_BYTES):
+                self._stop("its supervisor was told to terminate")
+        if select.select([self._output], [], [], 0)[0]:
+            self._log.write(os.read(self._output, _READ_BYTES))
+
+    def finish(self) -> None:
+        with contextlib.suppress(OSError):
+            Path(self._order.scratch_dir).rmdir()  # One that holds results is left for its owner.
+        code = self._code
+        if code == 0 and self._reason and not self._timed_out:
+            code = 128 + signal.SIGTERM  # Cut short: a tidy exit must not pass for success.
+        outcome = Outcome(time.time(), code, self._reason, self._timed_out)
+        while self._folder.path.exists():
+            try:
+                return handover.save(self._folder.outcome, outcome)
+            except OSError:
+                time.sleep(1)  # The disk is full, and the exit code exists nowhere else.
+        return None
+
+    def _reap(self) -> bool:
+        """Collect the children that have exited, and tell whether any remain."""
+        try:
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if child[0] == self._pid and self._code is None:
+                    code = os.waitstatus_to_exitcode(child[1])
+                    self._code = code if code >= 0 else 128 - code
+        except ChildProcessError:
+            return False
+        return True
+
+    def _stop(self, reason: str = "") -> None:
+        if not self._stopping:
+            self._stopping = True
+            self._reason = self._reason or reason
+            self._deadline = time.monotonic() + self._order.grace_seconds
+            self._signal_tree(signal.SIGTERM, signal.SIGCONT)
+
+    def _pass_deadline(self) -> None:
+        if self._stopping:
+            self._signal_tree(signal.SIGKILL)
+            self._deadline = time.monotonic() + _KILL_INTERVAL_SECONDS
+        else:
+            self._timed_out = True
+            limit = format_duration(self._order.time_limit_seconds)
+            self._stop(f"it reached its time limit of {limit}")
+
+    def _signal_tree(self, *signals: signal.Signals) -> None:
+        tree = processes.descendants(os.getpid())
+        # A signal to a group also reaches a child forked this instant. The group's number cannot
+        # be reused until the command has been reaped.
+        if self._code is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                for number in signals:
+                    os.killpg(self._pid, number)
+                tree = {process for process in tree if process.group != self._pid}
+        for process in tree:
+            processes.send(process, *signals)
+
+
+def _supervise(order_file: int, control: int, started: int) -> None:
+    os.setsid()
+    _prctl(_PR_SET_NAME, b"gim-supervisor", 0, 0, 0)
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    # Whoever reads the agent's output must see it end when the agent does.
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for standard in range(3):
+        os.dup2(nothing, standard)
+    for descriptor in (control, started):
+        os.set_inheritable(descriptor, False)
+    with os.fdopen(order_file, "rb") as file:
+        supervisor = _Supervisor(Order(**json.load(file)), control)
+    if supervisor.start():
+        with contextlib.suppress(BrokenPipeError):
+            os.write(started, b"!")
+    os.close(started)
+    supervisor.watch()
+    supervisor.finish()
+
+
+def _serve_orders() -> None:
+    """Fork a supervisor for each message on standard input, until the agent closes it."""
+    _prctl(_PR_SET_NAME, b"gim-launcher", 0, 0, 0)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    os.get_exec_path()  # It imports a module on first use, which a new owner may not get to read.
+    agent = socket.socket(fileno=0)
+    while descriptors := socket.recv_fds(agent, 1, 3)[1]:
+        if not os.fork():
+            try:
+                _supervise(*descriptors)
+            finally:
+                os._exit(0)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+if __name__ == "__main__":
+    _serve_orders()

@@ -1,0 +1,254 @@
+"""A scripted server on loopback, and real agent processes to connect to it."""
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from instance_manager.agent import handover, processes
+from instance_manager.agent.records import Records
+from instance_manager.common import channels
+from instance_manager.common.credentials import Credentials
+from instance_manager.v1 import agent_pb2 as pb
+from instance_manager.v1 import agent_pb2_grpc
+from instance_manager.v1.workload_pb2 import Claim, GpuClaim, Part
+
+# isort: split
+import grpc
+
+TOKEN = "the-agents-token"
+
+_AGENT = """
+import asyncio, json, logging, sys
+from pathlib import Path
+from instance_manager.agent.daemon import run_agent
+from instance_manager.agent.settings import AgentSettings
+from instance_manager.common.errors import GimError
+logging.basicConfig(format="%(message)s")
+data_dir, credentials, options = sys.argv[1:]
+options = json.loads(options)
+options["artifact_dirs"] = [Path(each) for each in options.get("artifact_dirs", ())]
+try:
+    asyncio.run(run_agent(AgentSettings(Path(data_dir), Path(credentials), **options)))
+except GimError as error:
+    sys.exit(str(error))
+except KeyboardInterrupt:
+    pass
+"""
+
+
+def until(condition, seconds=20):
+    """Wait for the condition's result to be true, and return it."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+    return result
+
+
+def is_alive(pid):
+    return processes.find(pid) is not None
+
+
+def job(attempt_id, script, *, gpus=(), memory=0, **fields):
+    """An assignment that runs a shell script or an argument list; None makes it a lease."""
+    fields = {"owner": "no-such-account", "owner_is_admin": True, "grace_seconds": 10, **fields}
+    return pb.Assignment(
+        attempt_id=attempt_id,
+        command=["sh", "-c", script] if isinstance(script, str) else script,
+        claim=Claim(gpus=[GpuClaim(uuid=uuid, memory_bytes=memory) for uuid in gpus]),
+        **fields,
+    )
+
+
+def keep(attempt_id):
+    return pb.Assignment(attempt_id=attempt_id, action=pb.Assignment.KEEP)
+
+
+def stop(attempt_id):
+    return pb.Assignment(attempt_id=attempt_id, action=pb.Assignment.STOP)
+
+
+class ScriptedServer(agent_pb2_grpc.AgentServiceServicer):
+    """Sends what a test tells it to, and remembers what the agent says."""
+
+    def __init__(self, folder):
+        self.cluster_id = "cluster-one"
+        self.refusal = None
+        self.version = 0
+        self.hellos, self.inventories, self.heartbeats, self.reports = [], [], [], []
+        self.finished_logs = set()
+        self._logs = {}
+        self._outbox = None
+        self._server = grpc.server(ThreadPoolExecutor(16), options=channels.SERVER_OPTIONS)
+        agent_pb2_grpc.add_AgentServiceServicer_to_server(self, self._server)
+        self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+        self._server.start()
+        self.credentials = folder / "agent.yaml"
+        self.write_credentials()
+
+    def write_credentials(self, token=TOKEN, addresses=None):
+        self.credentials.write_text(Credentials(addresses or (self.address,), token).to_yaml())
+
+    def close(self):
+        self._server.stop(0).wait()
+
+    def Connect(self, requests, context):
+        if ("authorization", f"Bearer {TOKEN}") not in context.invocation_metadata():
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is unknown")
+        hello = next(requests).hello
+        self.hellos.append(hello)
+        if refusal := self.refusal:
+            context.abort(*refusal)
+        yield pb.ServerMessage(
+            welcome=pb.Welcome(cluster_id=self.cluster_id, heartbeat_seconds=0.05)
+        )
+        if hello.node_name:
+            self.inventories.append(hello.inventory)
+            outbox = queue.SimpleQueue()
+            threading.Thread(target=self._listen, args=(requests, outbox), daemon=True).start()
+            yield from iter(outbox.get, None)
+
+    def _listen(self, requests, outbox):
+        lists = {
+            "report": self.reports,
+            "inventory": self.inventories,
+            "heartbeat": self.heartbeats,
+        }
+        with contextlib.suppress(grpc.RpcError):
+            for message in requests:
+                kind = message.WhichOneof("message")
+                lists[kind].append(getattr(message, kind))
+                if kind == "report":
+                    self._outbox = outbox
+        outbox.put(None)
+
+    def SendLog(self, requests, context):
+        first = next(requests)
+        messages, wanted = self._logs[first.request_id]
+        messages.append(first)
+        for message in requests:
+            messages.append(message)
+            if len(messages) > wanted:
+                break
+        self.finished_logs.add(first.request_id)
+        return pb.SendLogReply()
+
+    def hang_up(self):
+        outbox, self._outbox = self._outbox, None
+        if outbox:
+            outbox.put(None)
+
+    def connected(self):
+        until(lambda: self._outbox)
+
+    def send(self, *assignments, version):
+        message = pb.Assignments(version=version, assignments=assignments)
+        until(lambda: self._outbox).put(pb.ServerMessage(assignments=message))
+
+    def assign(self, *assignments):
+        """Send the next set, and wait until the agent has applied it."""
+        self.version += 1
+        self.send(*assignments, version=self.version)
+        until(lambda: self.reports[-1].applied_version == self.version)
+
+    def beats(self, count):
+        wanted = len(self.heartbeats) + count
+        until(lambda: len(self.heartbeats) >= wanted)
+
+    @property
+    def inventory(self):
+        return self.inventories[-1]
+
+    @property
+    def uuids(self):
+        return [gpu.uuid for gpu in self.inventory.gpus]
+
+    def status(self, attempt_id):
+        return next((s for s in self.reports[-1].attempts if s.attempt_id == attempt_id), None)
+
+    def when(self, attempt_id, condition):
+        return until(lambda: (s := self.status(attempt_id)) and condition(s) and s)
+
+    def running(self, attempt_id):
+        return self.when(attempt_id, lambda status: status.state == Part.RUNNING)
+
+    def ended(self, attempt_id):
+        return self.when(attempt_id, lambda status: status.state == Part.ENDED)
+
+    def run(self, assignment):
+        self.assign(assignment)
+        return self.ended(assignment.attempt_id)
+
+    def ask_log(self, attempt_id, most_messages=10**6, **fields):
+        """The request's id, and the list that its messages will arrive in."""
+        request_id = f"request-{len(self._logs)}"
+        self._logs[request_id] = (messages := [], most_messages)
+        request = pb.LogRequest(request_id=request_id, attempt_id=attempt_id, **fields)
+        until(lambda: self._outbox).put(pb.ServerMessage(log_request=request))
+        return request_id, messages
+
+    def log(self, attempt_id, **fields):
+        request_id, messages = self.ask_log(attempt_id, **fields)
+        until(lambda: request_id in self.finished_logs)
+        return messages
+
+    def first_line(self, attempt_id):
+        _, messages = self.ask_log(attempt_id, most_messages=1, follow=True)
+        until(lambda: len(messages) > 1)
+        return messages[1].data.decode().partition("\n")[0]
+
+
+class AgentProcess:
+    """An agent in a process of its own. `options` are fields of AgentSettings."""
+
+    def __init__(self, data_dir, credentials, variables=None, **options):
+        self.data_dir = Path(data_dir)
+        self.credentials = credentials
+        self.options = options
+        self.variables = {"HF_HUB_CACHE": f"{data_dir}-hub", **(variables or {})}
+        self.process = None
+        self._errors = Path(f"{data_dir}.stderr")
+
+    def start(self):
+        arguments = [self.data_dir, self.credentials, json.dumps(self.options)]
+        with self._errors.open("w") as errors:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _AGENT, *arguments],
+                env=os.environ | self.variables,
+                stderr=errors,
+            )
+        return self
+
+    @property
+    def error_lines(self):
+        return self._errors.read_text().splitlines()
+
+    def child(self, name):
+        family = processes.descendants(self.process.pid)
+        return next((process for process in family if process.name == name), None)
+
+    def supervisor(self, attempt_id):
+        start = handover.load(Records(self.data_dir).folder(attempt_id).start, handover.Start)
+        return start.supervisor[0]
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def close(self):
+        """End the agent and everything that it started."""
+        family = processes.descendants(self.process.pid) if self.process.poll() is None else set()
+        self.kill()
+        for path in self.data_dir.glob("unfinished/*.json"):
+            with contextlib.suppress(ValueError):
+                family |= processes.marked(json.loads(path.read_text())["mark"], None)
+        for process in family:
+            processes.send(process, signal.SIGKILL)

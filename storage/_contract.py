@@ -120,11 +120,9 @@ class Storage(ABC):
         result = self.commit([(table, key, value)], conditions)
         return StoreStatus(result.success, result.version)
 
-    def get(
-        self, table: str, keys: Collection[str] | None
-    ) -> tuple[dict[str, VersionedValue], int]:
+    def get(self, table: str, keys: Iterable[str] | None) -> tuple[dict[str, VersionedValue], int]:
         """Return these entries and the store's version. As in Ray, no keys means all keys."""
-        tables, version = self.read({table: keys or None})
+        tables, version = self.read({table: list(keys) if keys else None})
         return tables[table], version
 
     def get_all(self, table: str) -> tuple[dict[str, VersionedValue], int]:

@@ -52,7 +52,7 @@ class Connection:
     def call(self, *command: str | bytes | int, blocks_for: float = 0) -> Any:
         """Send a command and return its reply, allowing it `blocks_for` seconds more than usual."""
         try:
-            request = hiredis.pack_command(command)  # type: ignore[arg-type]
+            request = hiredis.pack_command(command)  # type: ignore[arg-type, unused-ignore]
             self._raw.send_packed_command([request])
             if blocks_for:
                 self._raw.can_read(timeout=blocks_for)
@@ -66,7 +66,7 @@ class Connection:
 
 
 class Link:
-    """The connections to the primary. redis-py's pool would add a tenth to a commit's time."""
+    """The connections to the primary. redis-py's own pool is too slow for every commit."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings

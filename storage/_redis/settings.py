@@ -70,7 +70,11 @@ _SENTINEL_OPTIONS: Final[dict[str, Option]] = {
     "sentinel_username": (str, "a name"),
     "sentinel_password_file": _SECRET_FILE,
 }
-_ADDRESS: Final = re.compile(r"(?:\[(?P<v6>[\w:.%]+)\]|(?P<host>[\w.-]+))(?::(?P<port>\d{1,5}))?")
+_ADDRESS: Final = re.compile(
+    r"(?:\[(?P<v6>[\w:.%]{2,63})\]|(?P<host>[\w-]{1,63}(?:\.[\w-]{1,63})*\.?))"
+    r"(?::(?P<port>\d{1,5}))?",
+    re.ASCII,
+)
 
 
 def parse_settings(url: str) -> Settings:
@@ -86,6 +90,8 @@ def parse_settings(url: str) -> Settings:
     username, _, password = login.partition(":")
     if password and "password_file" in options:
         raise UnusableStore("The Redis URL has both a password and password_file; keep one.")
+    if "ssl_keyfile" in options and "ssl_certfile" not in options:
+        raise UnusableStore("The Redis URL has ssl_keyfile without ssl_certfile; give both.")
     addresses, primary_name, db = _parse_place(place, sentinel)
     return Settings(
         addresses,

@@ -207,6 +207,11 @@ def test_batch_update_deletes_after_putting(storage):
     assert storage.get("t", []) == ({"b": (b"2", 1)}, 1)
 
 
+def test_get_takes_keys_from_an_iterator(storage):
+    storage.batch_update("t", {"a": b"1", "b": b"2"})
+    assert storage.get("t", iter(["a", "missing"])) == ({"a": (b"1", 1)}, 1)
+
+
 def test_the_largest_key_and_value_are_accepted(storage):
     name, value = "ü" * (MAX_KEY_BYTES // 2), b"x" * MAX_VALUE_BYTES
     storage.update(name, name, value)

@@ -46,6 +46,8 @@ def test_each_way_to_write_a_path_opens_the_same_private_file(url, tmp_path, mon
         ("sqlite://store.db", "no clear path"),
         ("sqlite://", "no clear path"),
         ("redis://", "malformed"),
+        ("redis://127.0.0..1", "malformed"),
+        ("rediss://127.0.0.1:1?ssl_keyfile=/dev/null", "without ssl_certfile"),
         ("redis://user:hunter2", "malformed"),
         ("redis://:hunter2@127.0.0.1:99999", "malformed"),
         ("redis://:hunter2@127.0.0.1:1/zero", "malformed"),

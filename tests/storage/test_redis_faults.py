@@ -69,6 +69,17 @@ def test_a_commit_that_cannot_be_settled_has_an_unknown_outcome(store, proxy):
     assert store.get_all("t") == ({"k": (b"", 2)}, 2)
 
 
+def test_a_frozen_redis_leaves_the_outcome_unknown_and_applies_the_commit_once(start_redis):
+    server = start_redis()
+    with open_storage(f"{server.url}?timeout=0.5") as store:
+        store.commit([])
+        server.process.send_signal(signal.SIGSTOP)
+        with pytest.raises(OutcomeUnknown):
+            store.update("t", "k", b"")
+        server.process.send_signal(signal.SIGCONT)
+        assert store.changes(1, timeout=30) == ([(2, "t", "k", b"")], 2)
+
+
 def test_commits_fail_plainly_while_redis_is_down_and_work_once_it_is_back(start_redis):
     server = start_redis(*DURABLE)
     with open_storage(server.url) as store:
@@ -179,7 +190,7 @@ def test_a_sentinel_failover_that_loses_commits_reuses_no_version(start_redis, t
         wait_until(lambda: replica.client.hexists("{gim}:table:t", "k"))
         wait_until(lambda: sentinel.client.sentinel_slaves("main"))
         replica.client.config_set("masterauth", "wrong")  # Keeps it from catching up.
-        primary.client.client_kill_filter(_type="replica")
+        primary.client.client_kill_filter(_type="slave")
         lost = store.update("t", "k", b"lost").version
         watching = pool.submit(wait_until, lambda: watch(lost))
 

@@ -34,8 +34,10 @@ def measure(quick: bool) -> list[Row]:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         server = RedisServer(folder / "redis", *DURABLE)
         stack.callback(server.kill)
+        # A short feed fills at once, so commits pay for trimming it as in a long-lived store.
+        store = stack.enter_context(open_storage(f"{server.url}?feed_commits=100"))
         writers = [
-            _store_writer(stack.enter_context(open_storage(server.url))),
+            _store_writer(store),
             lambda: server.client.hset("bare", "key", VALUE),
             _etcd_writer(stack.enter_context(_etcd(folder / "etcd"))),
         ]

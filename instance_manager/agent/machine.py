@@ -86,7 +86,7 @@ class Machine:
         folders = (artifacts.hub_cache(), *self._settings.artifact_dirs)
         self._set(artifacts=await asyncio.to_thread(artifacts.find_artifacts, folders))
 
-    async def read_gpus(self, holders: Callable[[], list[Holder]]) -> Reading:
+    async def read_gpus(self, holders: Callable[[], list[Holder]], *, save: bool) -> Reading:
         """Take one reading into the inventory."""
         asked_at, earlier_holders = time.monotonic(), holders()
         reading = await self._probe.read()
@@ -94,6 +94,8 @@ class Machine:
             self._fail(reading)
             return reading
         self._cards = cards.update(self._cards, reading["cards"])
+        if save:
+            await self._save_cards()  # Before a fault is told, so that it keeps its id.
         self.cuda_indexes = cards.cuda_indexes(self._cards, reading["count"])
         offered = cards.offered(self._cards, self._settings, self._ram_bytes)
         self._devices = [device for gpu, device in offered if not gpu.unavailable]
@@ -171,8 +173,7 @@ class Machine:
     ) -> None:
         while True:
             self._read_now.clear()
-            reading = await self.read_gpus(holders)
-            await self._save_cards()
+            reading = await self.read_gpus(holders, save=True)
             read.set()
             for attempt_id, reason in self._occupancy.over_claims.items():
                 await on_over_claim(attempt_id, reason)

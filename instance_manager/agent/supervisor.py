@@ -174,11 +174,13 @@ def _serve_orders() -> None:
     os.get_exec_path()  # It imports a module on first use, which a new owner may not get to read.
     agent = socket.socket(fileno=0)
     while descriptors := socket.recv_fds(agent, 1, 3)[1]:
-        if not os.fork():
-            try:
-                _supervise(*descriptors)
-            finally:
-                os._exit(0)
+        # If the fork fails, the agent sees the descriptors close and fails that attempt alone.
+        with contextlib.suppress(OSError):
+            if not os.fork():
+                try:
+                    _supervise(*descriptors)
+                finally:
+                    os._exit(0)
         for descriptor in descriptors:
             os.close(descriptor)
 

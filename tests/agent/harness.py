@@ -122,12 +122,15 @@ class ScriptedServer(agent_pb2_grpc.AgentServiceServicer):
             "inventory": self.inventories,
             "heartbeat": self.heartbeats,
         }
+        reported = False
         with contextlib.suppress(grpc.RpcError):
             for message in requests:
                 kind = message.WhichOneof("message")
                 lists[kind].append(getattr(message, kind))
-                if kind == "report":
-                    self._outbox = outbox
+                if kind == "report" and not reported:
+                    self._outbox, reported = outbox, True
+        if self._outbox is outbox:
+            self._outbox = None
         outbox.put(None)
 
     def SendLog(self, requests, context):
@@ -148,6 +151,14 @@ class ScriptedServer(agent_pb2_grpc.AgentServiceServicer):
 
     def connected(self):
         until(lambda: self._outbox)
+
+    def restart(self, agent, meanwhile=lambda: None):
+        """Kill the agent, start it again, and wait for its first report."""
+        agent.kill()
+        until(lambda: not self._outbox)
+        meanwhile()
+        agent.start()
+        self.connected()
 
     def send(self, *assignments, version):
         message = pb.Assignments(version=version, assignments=assignments)

@@ -1,0 +1,138 @@
+"""What an agent would see on this machine, and whether it could work. Changes nothing."""
+
+import asyncio
+import os
+from asyncio.subprocess import DEVNULL, PIPE
+from dataclasses import dataclass
+from pathlib import Path
+
+from instance_manager.agent import children, orders
+from instance_manager.agent.connection import WELCOME_SECONDS, open_channel, read_credentials
+from instance_manager.agent.daemon import saved_node_key
+from instance_manager.agent.machine import Machine
+from instance_manager.agent.occupancy import Holder
+from instance_manager.agent.records import Records
+from instance_manager.agent.settings import AgentSettings
+from instance_manager.common import channels
+from instance_manager.common.credentials import Credentials
+from instance_manager.common.errors import GimError
+from instance_manager.common.units import plural
+from instance_manager.v1.agent_pb2 import AgentMessage, Hello
+from instance_manager.v1.agent_pb2_grpc import AgentServiceStub
+from instance_manager.v1.node_pb2 import Gpu, GpuUsage, Inventory
+
+# isort: split
+import grpc
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    ok: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    inventory: Inventory
+    usage: list[GpuUsage]
+    checks: list[Check]
+
+    @property
+    def ok(self) -> bool:
+        return all(check.ok for check in self.checks)
+
+
+def diagnose(settings: AgentSettings) -> Diagnosis:
+    """Safe beside a running agent. Blocks, so do not call it from an event loop."""
+    try:
+        return asyncio.run(_diagnose(settings))
+    except OSError as error:
+        raise GimError(
+            f"cannot examine {error.filename or 'this machine'}: {error.strerror}; "
+            "run this as the agent's account"
+        ) from error
+
+
+async def _diagnose(settings: AgentSettings) -> Diagnosis:
+    records = Records(settings.data_dir)
+    unfinished = records.unfinished()
+    holders = [Holder(record, records.folder(record.attempt_id).start) for record in unfinished]
+    machine = Machine(settings, saved_node_key(settings.data_dir), lambda: None)
+    try:
+        if not settings.fake_gpus:
+            await machine.read_gpus(lambda: holders, save=False)
+    finally:
+        await machine.close()
+    await machine.scan_artifacts()
+    checks = [_data_dir(settings.data_dir, len(unfinished)), _driver(machine.inventory)]
+    for gpu in machine.inventory.gpus:
+        if not gpu.fake and not machine.inventory.probe_error:
+            checks.append(await _gpu(gpu, settings.probe_deadline_seconds))
+    try:
+        credentials = read_credentials(settings)
+    except GimError as error:
+        checks.append(Check("credentials", False, str(error)))
+    else:
+        pinned = unfinished[0].cluster_id if unfinished else ""
+        await machine.face(credentials.addresses[0])
+        checks += [_server(credentials, address, pinned) for address in credentials.addresses]
+    return Diagnosis(machine.inventory, machine.usage, checks)
+
+
+def _data_dir(folder: Path, unfinished: int) -> Check:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
+        return Check("data folder", True, f"{folder}: {plural(unfinished, 'unfinished attempt')}")
+    return Check("data folder", False, f"cannot write in {nearest}; choose another with --data-dir")
+
+
+def _driver(inventory: Inventory) -> Check:
+    if inventory.probe_error:
+        return Check("GPUs", False, inventory.probe_error)
+    if not inventory.gpus:
+        return Check("GPUs", True, f"none, so this is a CPU node: {inventory.no_gpu_reason}")
+    noun = "fake GPU" if inventory.gpus[0].fake else "GPU"
+    return Check("GPUs", True, plural(len(inventory.gpus), noun))
+
+
+async def _gpu(gpu: Gpu, deadline_seconds: float) -> Check:
+    """Whether a child process that is assigned this GPU gets it, and no other."""
+    name = f"GPU {gpu.index} ({gpu.uuid})"
+    if gpu.unavailable:
+        return Check(name, False, gpu.unavailable)
+    variables = orders.gpu_variables([gpu.uuid], {})
+    child = await children.start_module("cuda_check", variables, stdout=PIPE, stderr=DEVNULL)
+    try:
+        async with asyncio.timeout(deadline_seconds):
+            answer = (await child.communicate())[0].decode(errors="replace").strip()
+    except TimeoutError:
+        await children.end(child)
+        return Check(name, False, "CUDA does not answer")
+    if child.returncode:
+        return Check(name, False, f"a child process cannot use CUDA: {answer or 'it crashed'}")
+    if answer != gpu.uuid.partition("-")[2]:
+        return Check(name, False, f"a child process assigned this GPU got {answer or 'none'}")
+    # An operator may have cleared it, which only the server knows.
+    fault = f"; its last fault: {gpu.fault.reason}" if gpu.HasField("fault") else ""
+    return Check(name, True, f"a child process assigned this GPU gets it{fault}")
+
+
+def _server(credentials: Credentials, address: str, pinned_cluster: str) -> Check:
+    name = f"server {address}"
+    try:
+        with open_channel(grpc, credentials, address) as channel:
+            # A Hello that names no node is welcomed, and nothing is stored.
+            answers = AgentServiceStub(channel).Connect(
+                iter([AgentMessage(hello=Hello())]),
+                metadata=channels.call_metadata(credentials),
+                timeout=WELCOME_SECONDS,
+            )
+            cluster_id = next((answer.welcome.cluster_id for answer in answers), "")
+    except grpc.RpcError as error:
+        return Check(name, False, " ".join((error.details() or error.code().name).split()))
+    if not cluster_id:
+        return Check(name, False, "it sent no Welcome")
+    if pinned_cluster not in ("", cluster_id):
+        return Check(name, False, f"this node still runs work of the cluster {pinned_cluster}")
+    return Check(name, True, f"the cluster {cluster_id} accepts the token")

@@ -51,6 +51,7 @@ async def _messages(
             offset, pause = start + len(data), _SHORTEST_PAUSE_SECONDS
             yield SendLogRequest(data=data, offset=start)
         elif end is None:
+            yield SendLogRequest(end=True)
             return
         else:
             await children.wait_at_most(pause, end)

@@ -91,6 +91,9 @@ class Hello(google.protobuf.message.Message):
     CLUSTER_ID_FIELD_NUMBER: builtins.int
     RUN_ID_FIELD_NUMBER: builtins.int
     node_name: builtins.str
+    """If empty, this only checks the connection: the server authenticates the call, answers Welcome,
+    ends the stream and stores nothing.
+    """
     node_key: builtins.str
     """A secret that the agent made and saved before it first joined. It alone speaks for this name."""
     cluster_id: builtins.str
@@ -378,6 +381,7 @@ class SendLogRequest(google.protobuf.message.Message):
     MISSING_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
     OFFSET_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """The first message has only this field and `missing`, and is sent at once."""
     missing: builtins.bool
@@ -385,6 +389,8 @@ class SendLogRequest(google.protobuf.message.Message):
     data: builtins.bytes
     """Standard output and error, interleaved; at most 64 KiB a message."""
     offset: builtins.int
+    end: builtins.bool
+    """Alone in the last message, after all of the output. Without it the log was broken off."""
     def __init__(
         self,
         *,
@@ -392,8 +398,9 @@ class SendLogRequest(google.protobuf.message.Message):
         missing: builtins.bool = ...,
         data: builtins.bytes = ...,
         offset: builtins.int = ...,
+        end: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "missing", b"missing", "offset", b"offset", "request_id", b"request_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "end", b"end", "missing", b"missing", "offset", b"offset", "request_id", b"request_id"]) -> None: ...
 
 global___SendLogRequest = SendLogRequest
 

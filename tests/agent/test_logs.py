@@ -33,8 +33,8 @@ def test_python_output_reaches_a_follower_while_it_runs(node):
 def test_log_resumes_from_an_offset_after_the_attempt_is_dropped(node):
     node.run(job("resumed", "printf 0123456789"))
     node.assign()
-    _, rest = node.log("resumed", offset=4, follow=True)
-    assert (rest.offset, rest.data) == (4, b"456789")
+    _, rest, last = node.log("resumed", offset=4, follow=True)
+    assert (rest.offset, rest.data, last.end) == (4, b"456789", True)
 
 
 def test_capped_log_keeps_its_end_at_the_true_offsets(node):

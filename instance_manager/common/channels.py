@@ -9,10 +9,11 @@ from instance_manager.common.errors import InvalidInput
 
 # gRPC reads these once, as it loads. Its own log lines would break our one-line errors, and its
 # fork handlers make process launches fail now and then.
-os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+_DEFAULTS: Final = {"GRPC_VERBOSITY": "NONE", "GRPC_ENABLE_FORK_SUPPORT": "0"}
+ADDED_VARIABLES: Final = frozenset(_DEFAULTS.keys() - os.environ.keys())
+os.environ.update({name: _DEFAULTS[name] for name in ADDED_VARIABLES})
 
-import grpc
+import grpc  # noqa: E402
 
 MAX_MESSAGE_BYTES: Final = 64 * 2**20
 

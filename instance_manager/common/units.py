@@ -13,7 +13,9 @@ _NUMBER: Final = r"(?:\d{1,18}(?:\.\d*)?|\.\d+)"
 # GB is read as GiB, as Slurm, docker and the labels on GPUs read it.
 _SIZE_UNITS: Final = {"": 1, "k": 2**10, "m": MIB, "g": GIB, "t": 2**40}
 _TIME_UNITS: Final = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
-_TIME_TERM: Final = rf"({_NUMBER})\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)"
+_TIME_TERM: Final = (
+    rf"({_NUMBER})\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)"
+)
 
 
 def parse_size(text: str) -> int:
@@ -58,7 +60,8 @@ def format_size(size: int) -> str:
 
 def format_duration(seconds: float) -> str:
     """The two largest units: 45s, 3m20s, 2d4h."""
-    left, terms = max(0, round(seconds)), []
+    left = max(0, round(seconds))
+    terms: list[str] = []
     for name, unit in _TIME_UNITS.items():
         count, left = divmod(left, unit)
         if count or terms:

@@ -90,14 +90,17 @@ class LogTail(google.protobuf.message.Message):
 
     DATA_FIELD_NUMBER: builtins.int
     OFFSET_FIELD_NUMBER: builtins.int
+    ATTEMPT_ID_FIELD_NUMBER: builtins.int
     data: builtins.bytes
     offset: builtins.int
+    attempt_id: builtins.str
     def __init__(
         self,
         *,
         data: builtins.bytes = ...,
         offset: builtins.int = ...,
+        attempt_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "offset", b"offset"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "data", b"data", "offset", b"offset"]) -> None: ...
 
 global___LogTail = LogTail

@@ -107,6 +107,8 @@ class WorkloadSpec(google.protobuf.message.Message):
     PROJECT_FIELD_NUMBER: builtins.int
     TIME_LIMIT_SECONDS_FIELD_NUMBER: builtins.int
     GRACE_SECONDS_FIELD_NUMBER: builtins.int
+    STRATEGY_FIELD_NUMBER: builtins.int
+    RETRIES_FIELD_NUMBER: builtins.int
     kind: global___WorkloadSpec.Kind.ValueType
     name: builtins.str
     replicas: builtins.int
@@ -122,6 +124,10 @@ class WorkloadSpec(google.protobuf.message.Message):
     """The longest that one attempt may run. 0 means no limit."""
     grace_seconds: builtins.float
     """The time between SIGTERM and SIGKILL. Default 10."""
+    strategy: builtins.str
+    """How to choose among the nodes that fit. Default: "spread" for services, else "binpack"."""
+    retries: builtins.int
+    """How many times a job's failed replica is tried again. Services always restart."""
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The program and its arguments. No shell reads them."""
@@ -142,9 +148,11 @@ class WorkloadSpec(google.protobuf.message.Message):
         project: builtins.str = ...,
         time_limit_seconds: builtins.float = ...,
         grace_seconds: builtins.float | None = ...,
+        strategy: builtins.str = ...,
+        retries: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_replicas", b"_replicas", "grace_seconds", b"grace_seconds", "replicas", b"replicas", "resources", b"resources"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_replicas", b"_replicas", "command", b"command", "grace_seconds", b"grace_seconds", "kind", b"kind", "min_replicas", b"min_replicas", "name", b"name", "nodes", b"nodes", "priority", b"priority", "project", b"project", "replicas", b"replicas", "resources", b"resources", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_replicas", b"_replicas", "command", b"command", "grace_seconds", b"grace_seconds", "kind", b"kind", "min_replicas", b"min_replicas", "name", b"name", "nodes", b"nodes", "priority", b"priority", "project", b"project", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "strategy", b"strategy", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_grace_seconds", b"_grace_seconds"]) -> typing.Literal["grace_seconds"] | None: ...
     @typing.overload
@@ -378,6 +386,7 @@ class Replica(google.protobuf.message.Message):
     STOP_CAUSE_FIELD_NUMBER: builtins.int
     EXIT_FIELD_NUMBER: builtins.int
     FAILURES_FIELD_NUMBER: builtins.int
+    READY_AT_FIELD_NUMBER: builtins.int
     index: builtins.int
     attempt_id: builtins.str
     revision: builtins.int
@@ -387,6 +396,8 @@ class Replica(google.protobuf.message.Message):
     """Why its processes were told to stop."""
     failures: builtins.int
     """How many attempts at this index have failed in a row, this one included once it has."""
+    ready_at: builtins.float
+    """Since when all of its parts have been ready; 0 while any is not."""
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]:
         """One for each node that it spans; the first is the lead."""
@@ -406,9 +417,10 @@ class Replica(google.protobuf.message.Message):
         stop_cause: global___Replica.StopCause.ValueType = ...,
         exit: global___Exit | None = ...,
         failures: builtins.int = ...,
+        ready_at: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["exit", b"exit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "exit", b"exit", "failures", b"failures", "index", b"index", "parts", b"parts", "placed_at", b"placed_at", "revision", b"revision", "stop_cause", b"stop_cause"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "exit", b"exit", "failures", b"failures", "index", b"index", "parts", b"parts", "placed_at", b"placed_at", "ready_at", b"ready_at", "revision", b"revision", "stop_cause", b"stop_cause"]) -> None: ...
 
 global___Replica = Replica
 
@@ -434,6 +446,8 @@ class Workload(google.protobuf.message.Message):
         CANCELLED: Workload._State.ValueType  # 6
         IDLE: Workload._State.ValueType  # 7
         """A service scaled to zero."""
+        DEGRADED: Workload._State.ValueType  # 8
+        """A service whose placed replicas are all ready, but are fewer than its minimum."""
 
     class State(_State, metaclass=_StateEnumTypeWrapper): ...
     QUEUED: Workload.State.ValueType  # 0
@@ -448,6 +462,8 @@ class Workload(google.protobuf.message.Message):
     CANCELLED: Workload.State.ValueType  # 6
     IDLE: Workload.State.ValueType  # 7
     """A service scaled to zero."""
+    DEGRADED: Workload.State.ValueType  # 8
+    """A service whose placed replicas are all ready, but are fewer than its minimum."""
 
     @typing.final
     class EarlierSpecsEntry(google.protobuf.message.Message):

@@ -105,30 +105,23 @@ class WaitWorkloadRequest(google.protobuf.message.Message):
     class _UntilEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[WaitWorkloadRequest._Until.ValueType], builtins.type):
         DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
         FINISHED: WaitWorkloadRequest._Until.ValueType  # 0
-        PLACED: WaitWorkloadRequest._Until.ValueType  # 1
-        """The replica with the given index has an attempt."""
-        RUNNING: WaitWorkloadRequest._Until.ValueType  # 2
+        RUNNING: WaitWorkloadRequest._Until.ValueType  # 1
 
     class Until(_Until, metaclass=_UntilEnumTypeWrapper): ...
     FINISHED: WaitWorkloadRequest.Until.ValueType  # 0
-    PLACED: WaitWorkloadRequest.Until.ValueType  # 1
-    """The replica with the given index has an attempt."""
-    RUNNING: WaitWorkloadRequest.Until.ValueType  # 2
+    RUNNING: WaitWorkloadRequest.Until.ValueType  # 1
 
     WORKLOAD_FIELD_NUMBER: builtins.int
     UNTIL_FIELD_NUMBER: builtins.int
-    REPLICA_FIELD_NUMBER: builtins.int
     workload: builtins.str
     until: global___WaitWorkloadRequest.Until.ValueType
-    replica: builtins.int
     def __init__(
         self,
         *,
         workload: builtins.str = ...,
         until: global___WaitWorkloadRequest.Until.ValueType = ...,
-        replica: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["replica", b"replica", "until", b"until", "workload", b"workload"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["until", b"until", "workload", b"workload"]) -> None: ...
 
 global___WaitWorkloadRequest = WaitWorkloadRequest
 
@@ -223,7 +216,7 @@ class ReadLogRequest(google.protobuf.message.Message):
     part: builtins.int
     """Which of the replica's nodes; 0 is the lead."""
     follow: builtins.bool
-    """Go on until the attempt has ended."""
+    """Go on, through any further attempts, until the workload has finished."""
     attempt_id: builtins.str
     """To resume: the attempt of the last chunk, and the offset just past it. Default: the latest
     attempt, from its start.

@@ -1,0 +1,3 @@
+from instance_manager.cli.main import main
+
+main()

@@ -1,0 +1,88 @@
+"""Running a server, an agent or both, until a signal."""
+
+import asyncio
+import contextlib
+import logging
+import shlex
+import signal
+from collections.abc import Awaitable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from instance_manager.agent.daemon import run_agent
+from instance_manager.agent.fake_gpus import fake_gpus
+from instance_manager.agent.settings import AgentSettings
+from instance_manager.cli.render import printable
+from instance_manager.cli.words import gpus_offered
+from instance_manager.common.credentials import CREDENTIALS_VARIABLE, default_data_dir
+from instance_manager.common.tasks import first_of
+from instance_manager.v1.node_pb2 import Inventory
+
+if TYPE_CHECKING:
+    from instance_manager.server.server import ServerSettings
+
+log = logging.getLogger(__name__)
+
+
+def folder(data_dir: Path | None) -> Path:
+    return (data_dir or default_data_dir()).expanduser().absolute()
+
+
+def server_settings(
+    data_dir: Path | None, listen: str, store: str, config: Path | None
+) -> "ServerSettings":
+    # An agent alone should not carry the server's libraries in its memory.
+    from instance_manager.server.server import ServerSettings
+
+    return ServerSettings(folder(data_dir), listen, store, config)
+
+
+def agent_settings(
+    data_dir: Path | None, credentials: Path | None, **options: Any
+) -> AgentSettings:
+    if options["fake_gpus"]:
+        fake_gpus(options["fake_gpus"], "")  # A typo is refused before anything starts.
+    home = folder(data_dir)
+    return AgentSettings(home / "agent", credentials or home / "agent.yaml", **options)
+
+
+def run(server: "ServerSettings | None", agent: AgentSettings | None) -> None:
+    logging.basicConfig(level=logging.INFO, force=True, handlers=[_handler()])
+    asyncio.run(_run(server, agent))
+    log.info("stopped; any work that was running is still running")
+
+
+async def _run(server: "ServerSettings | None", agent: AgentSettings | None) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with contextlib.AsyncExitStack() as stack:
+        running: list[Awaitable[object]] = []
+        if server:
+            from instance_manager.server.server import serve
+
+            serving = await stack.enter_async_context(serve(server))
+            running.append(serving.failure)
+            log.info("listening on %s%s", serving.address, " with TLS" * serving.uses_tls)
+            if server.data_dir != default_data_dir():
+                admin = shlex.quote(str(server.data_dir / "admin.yaml"))
+                log.info("to use it: export %s=%s", CREDENTIALS_VARIABLE, admin)
+        if agent:
+            running.append(run_agent(agent, lambda inventory: _joined(agent, inventory)))
+        await first_of(stop.wait(), *running)
+
+
+def _joined(agent: AgentSettings, inventory: Inventory) -> None:
+    why = f" ({inventory.no_gpu_reason})" if inventory.no_gpu_reason else ""
+    log.info("node %s is ready; GPUs: %s%s", agent.node_name, gpus_offered(inventory.gpus), why)
+
+
+class _OneLineEach(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record))
+
+
+def _handler() -> logging.Handler:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_OneLineEach("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    return handler

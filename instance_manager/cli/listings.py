@@ -1,0 +1,43 @@
+"""Commands that show what there is."""
+
+import typer
+
+from instance_manager.cli.connect import connect
+from instance_manager.cli.render import AsJson, print_json
+from instance_manager.cli.work import OneWorkload
+
+app = typer.Typer()
+
+
+def _print(content: object, as_json: bool, view: str) -> None:
+    from instance_manager.cli import views
+
+    (print_json if as_json else getattr(views, view))(content)
+
+
+@app.command()
+def show(workload: OneWorkload, as_json: AsJson = False) -> None:
+    """Show a workload: its state, its GPUs, and why it waits."""
+    with connect() as client:
+        _print(client.show(workload), as_json, "print_workload")
+
+
+@app.command()
+def queue(as_json: AsJson = False) -> None:
+    """List the workloads that have not finished."""
+    with connect() as client:
+        _print(client.queue(), as_json, "print_queue")
+
+
+@app.command()
+def nodes(as_json: AsJson = False) -> None:
+    """List the nodes, and what is free on each."""
+    with connect() as client:
+        _print(client.nodes(), as_json, "print_nodes")
+
+
+@app.command()
+def instances(as_json: AsJson = False) -> None:
+    """List the machines' lifecycle records."""
+    with connect() as client:
+        _print(client.instances(), as_json, "print_instances")

@@ -1,0 +1,58 @@
+"""Text for the terminal, and JSON for programs."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any
+
+import typer
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def printable(text: str) -> str:
+    """Users' text must not move the cursor, recolour the screen or forge a line."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(message: str) -> None:
+    """A remark for the person, kept out of what a script captures."""
+    print(f"gim: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Plain columns that grep and awk can read, and quick for 100,000 rows."""
+    lines = [[printable(str(cell)) for cell in row] for row in (header, *rows) if row]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def print_json(content: object) -> None:
+    print(json.dumps(_plain(content), indent=2))
+
+
+def _plain(value: Any, field: Any = None) -> Any:
+    """Unlike protobuf's own JSON, integers stay numbers and fields at their default are kept."""
+    if isinstance(value, Mapping):
+        return {key: _plain(value[key]) for key in sorted(value)}
+    if hasattr(value, "DESCRIPTOR"):
+        return {
+            field.name: None
+            if field.has_presence and not value.HasField(field.name)
+            else _plain(getattr(value, field.name), field)
+            for field in value.DESCRIPTOR.fields
+            if field.type != field.TYPE_BYTES
+        }
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return [_plain(item, field) for item in value]
+    if field and field.enum_type:
+        return enum_name(field.enum_type, value)
+    return value
+
+
+def enum_name(enum: Any, number: int) -> str:
+    """The first name for the number, which for an instance's status is the neutral one."""
+    return next((value.name for value in enum.values if value.number == number), str(number))

@@ -1,0 +1,121 @@
+"""The tables that listings print."""
+
+import datetime
+import shlex
+from collections.abc import Iterable
+
+from instance_manager.cli import words
+from instance_manager.cli.render import print_table
+from instance_manager.common.units import format_duration, format_size
+from instance_manager.v1.fleet_service_pb2 import NodeStatus
+from instance_manager.v1.instance_pb2 import Instance
+from instance_manager.v1.workload_pb2 import Workload
+
+
+def print_queue(workloads: Iterable[Workload]) -> None:
+    print_table(
+        ("ID", "NAME", "KIND", "OWNER", "STATE", "READY", "GPUS", "AGE", "NODES", "REASON"),
+        (
+            (
+                workload.id,
+                words.title(workload),
+                words.word(workload.spec, "kind"),
+                workload.owner,
+                words.word(workload, "state"),
+                words.counted(workload),
+                words.gpus_asked(workload.spec.resources),
+                words.age(workload.submitted_at),
+                words.nodes_used(workload),
+                workload.reason,
+            )
+            for workload in workloads
+        ),
+    )
+
+
+def print_workload(workload: Workload) -> None:
+    spec, need = workload.spec, workload.spec.resources
+    facts = {
+        "id": workload.id,
+        "name": spec.name,
+        "kind": words.word(spec, "kind"),
+        "owner": workload.owner,
+        "project": spec.project,
+        "state": words.word(workload, "state"),
+        "reason": workload.reason,
+        "exit code": workload.HasField("exit_code") and str(workload.exit_code),
+        "ready": not workload.finished_at and words.counted(workload),
+        "command": shlex.join(spec.command),
+        "gpus": words.gpus_asked(need),
+        "cpus": need.cpu_milli and f"{need.cpu_milli / 1000:g}",
+        "memory": need.memory_bytes and format_size(need.memory_bytes),
+        "nodes": spec.nodes > 1 and spec.nodes,
+        "priority": spec.priority,
+        "time limit": spec.time_limit_seconds and format_duration(spec.time_limit_seconds),
+        "revision": workload.revision,
+        "submitted": _moment(workload.submitted_at),
+        "finished": workload.finished_at and _moment(workload.finished_at),
+    }
+    print_table((), ((f"{label}:", fact) for label, fact in facts.items() if fact))
+    live = {replica.index for replica in workload.replicas}
+    ended = [r for r in workload.ended if r.index not in live and r.stop_cause != r.SCALED_DOWN]
+    rows = [
+        (
+            f"{replica.index}.{rank}" if len(replica.parts) > 1 else replica.index,
+            part.node,
+            words.part_state(replica, part),
+            words.gpus_held(part.claim),
+            part.exit.reason or part.detail,
+        )
+        for replica in sorted((*workload.replicas, *ended), key=lambda replica: replica.index)
+        for rank, part in enumerate(replica.parts)
+    ]
+    if rows:
+        print()
+        print_table(("REPLICA", "NODE", "STATE", "GPUS", "NOTE"), rows)
+
+
+def print_nodes(statuses: Iterable[NodeStatus]) -> None:
+    header = ("NAME", "STATE", "GPUS", "FREE GPUS", "FREE CPUS", "FREE MEMORY", "LABELS", "NOTE")
+    print_table(header, map(_node_row, statuses))
+
+
+def _node_row(status: NodeStatus) -> tuple[object, ...]:
+    inventory, claims = status.node.inventory, [holder.claim for holder in status.holders]
+    held = {gpu.uuid for claim in claims for gpu in claim.gpus}
+    free = [g for g in inventory.gpus if not (g.uuid in held or g.unavailable or g.foreign_pids)]
+    cpu = max(0, inventory.cpu_milli - sum(claim.cpu_milli for claim in claims))
+    memory = max(0, inventory.memory_bytes - sum(claim.memory_bytes for claim in claims))
+    return (
+        status.node.name,
+        words.word(status.node, "state"),
+        words.gpus_offered(inventory.gpus),
+        f"{0 if inventory.probe_error else len(free)}/{len(inventory.gpus)}",
+        f"{cpu / 1000:g}/{inventory.cpu_milli / 1000:g}",
+        format_size(memory),
+        words.pairs(inventory.labels) or "-",
+        inventory.probe_error or inventory.no_gpu_reason,
+    )
+
+
+def print_instances(instances: Iterable[Instance]) -> None:
+    print_table(
+        ("ID", "POOL", "STATUS", "NODE", "VERSION", "SINCE", "WHY"),
+        (
+            (
+                instance.instance_id,
+                instance.instance_type,
+                words.word(instance, "status"),
+                instance.node_id or "-",
+                instance.version,
+                words.age(last.timestamp_ns / 1e9) if last.timestamp_ns else "-",
+                last.details,
+            )
+            for instance in instances
+            for last in instance.status_history[-1:] or [Instance.StatusHistory()]
+        ),
+    )
+
+
+def _moment(seconds: float) -> str:
+    return f"{datetime.datetime.fromtimestamp(seconds).astimezone():%Y-%m-%d %H:%M:%S %Z}"

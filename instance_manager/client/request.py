@@ -1,0 +1,145 @@
+"""A workload as users write it, in flags, keyword arguments or a file."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from instance_manager.common.channels import ADDED_VARIABLES
+from instance_manager.common.documents import (
+    Document,
+    Duration,
+    Milli,
+    Size,
+    read_documents,
+    validated,
+)
+from instance_manager.common.errors import InvalidInput
+from instance_manager.common.units import parse_milli
+from instance_manager.v1.workload_pb2 import Environment, Resources, WorkloadSpec
+from instance_manager.v1.workload_service_pb2 import Submission
+
+
+class Gpus(NamedTuple):
+    whole: int = 0
+    share_milli: int = 0
+    models: tuple[str, ...] = ()
+
+
+def parse_gpus(value: object) -> Gpus:
+    """From 2, 0.5, H100, H100:8 or A100|H100:2."""
+    models, colon, amount = str(value).strip().rpartition(":")
+    if not colon and re.search(r"[^\W\d]", amount):
+        models, amount = amount, "1"
+    milli = parse_milli(amount)
+    if milli > 1000 and milli % 1000:
+        raise InvalidInput(f"{amount} is neither whole GPUs nor a share of one; round it")
+    if ":" in models:
+        raise InvalidInput(f"{value!r} has several counts; write one, as in 'A100|H100:2'")
+    names = tuple(filter(None, map(str.strip, re.split(r"[|,]", models))))
+    return Gpus(-(-milli // 1000), milli % 1000, names)
+
+
+def _words(command: object) -> object:
+    """A command on one line is split as a shell would, and refused if it needs more of a shell."""
+    if not isinstance(command, str):
+        return [os.fspath(w) if isinstance(w, Path) else w for w in _listed(command)]
+    if re.search(r"[|&;<>$`\n]", re.sub(r"'[^']*'", "", command.strip())):
+        raise InvalidInput("no shell reads the command; write it as [sh, -c, '...'] to use one")
+    return shlex.split(command)
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+_Count = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class WorkloadRequest(Document):
+    """The keys are the flags' names in snake case."""
+
+    kind: Annotated[Literal["job", "service"], BeforeValidator(lambda v: str(v).lower())] = "job"
+    name: str = ""
+    command: Annotated[tuple[str, ...], BeforeValidator(_words)] = ()
+    gpus: Annotated[Gpus, PlainValidator(parse_gpus)] = Gpus()
+    gpu_memory: Size = 0
+    cpus: Milli = 0
+    memory: Size = 0
+    nodes: Annotated[_Count, Field(ge=1)] = 1
+    replicas: _Count | None = None
+    min_replicas: _Count = 0
+    time: Duration = 0
+    grace: Duration | None = None
+    retries: _Count = 0
+    priority: Annotated[int, Field(gt=-(2**31), lt=2**31)] = 0
+    project: str = ""
+    strategy: str = ""
+    working_dir: Path | None = None
+    env: Mapping[str, str] = {}
+    inherit_env: bool = True
+
+    def to_submission(self) -> Submission:
+        try:
+            return Submission(spec=self._spec(), environment=self._environment())
+        except UnicodeError:
+            raise InvalidInput(
+                "the command, a name or a variable is not UTF-8; rename it"
+            ) from None
+        except ValueError:
+            raise InvalidInput("an amount is too large; check its unit") from None
+
+    def _spec(self) -> WorkloadSpec:
+        return WorkloadSpec(
+            kind=WorkloadSpec.Kind.Value(self.kind.upper()),
+            name=self.name,
+            command=self.command,
+            resources=Resources(
+                cpu_milli=self.cpus,
+                memory_bytes=self.memory,
+                gpus=self.gpus.whole,
+                gpu_share_milli=self.gpus.share_milli,
+                gpu_memory_bytes=self.gpu_memory,
+                gpu_models=self.gpus.models,
+            ),
+            replicas=self.replicas,
+            min_replicas=self.min_replicas,
+            nodes=self.nodes,
+            priority=self.priority,
+            project=self.project,
+            time_limit_seconds=self.time,
+            grace_seconds=self.grace,
+            strategy=self.strategy,
+            retries=self.retries,
+        )
+
+    def _environment(self) -> Environment:
+        try:
+            folder = (self.working_dir or Path()).expanduser().absolute()
+        except (FileNotFoundError, RuntimeError):
+            raise InvalidInput("the working folder does not exist; change to another") from None
+        variables = os.environ.items() if self.inherit_env else ()
+        return Environment(
+            working_dir=str(folder),
+            variables=self.env,
+            inherited=[os.fsencode(f"{k}={v}") for k, v in variables if k not in ADDED_VARIABLES],
+        )
+
+
+def submission_of(content: object, source: str = "") -> Submission:
+    return validated(WorkloadRequest, content, source).to_submission()
+
+
+def submissions_in(path: Path) -> list[Submission]:
+    """Each document holds one workload or a list of them."""
+    entries = [entry for document in read_documents(path) for entry in _listed(document)]
+    if not entries:
+        raise InvalidInput(f"{path} holds no workload; it needs at least a `command`")
+    return [
+        submission_of(entry, f"{path}, workload {position}" if len(entries) > 1 else str(path))
+        for position, entry in enumerate(entries, 1)
+    ]

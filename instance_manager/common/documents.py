@@ -1,0 +1,101 @@
+"""Reading the YAML and JSON files that users write."""
+
+import difflib
+import json
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from instance_manager.common.errors import InvalidInput
+from instance_manager.common.units import parse_duration, parse_milli, parse_size
+
+MAX_FILE_BYTES = 4 * 2**20
+
+Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value)))]
+Duration = Annotated[float, BeforeValidator(lambda value: parse_duration(str(value)))]
+Milli = Annotated[int, BeforeValidator(lambda value: parse_milli(str(value)))]
+
+
+class Document(BaseModel):
+    """Refuses keys that are unknown or left empty: either would silently mean the default."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, content: Any) -> Any:
+        if not isinstance(content, dict):
+            raise ValueError("expected `key: value` lines")
+        for key, value in content.items():
+            if key not in cls.model_fields:
+                close = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1)
+                hint = (
+                    f"did you mean {close[0]!r}?" if close else f"use {', '.join(cls.model_fields)}"
+                )
+                raise ValueError(f"unknown key {key!r}; {hint}")
+            if value is None or value in ("", "~", "null"):
+                raise ValueError(f"{key!r} is empty; give it a value or remove it")
+        return content
+
+
+D = TypeVar("D", bound=Document)
+
+
+def validated(model: type[D], content: object, source: str = "") -> D:
+    """`source` names the file; without one the content came from flags."""
+    try:
+        return model.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        problem = first["msg"].removeprefix("Value error, ")
+        if first["type"] == "missing":
+            problem = "is missing; add it"
+        elif first["type"] != "value_error":
+            problem = f"{problem[0].lower()}{problem[1:]}"
+        raise InvalidInput(": ".join(filter(None, (source, key, problem)))) from None
+
+
+def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"the key {key!r} is given twice; keep one")
+        mapping[key] = value
+    return mapping
+
+
+class _Loader(yaml.BaseLoader):
+    """Keeps every value as it was typed. YAML's own guesses turn 1:30:00 into 5400, 010 into 8
+    and `no` into False."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping = _unique(self.construct_pairs(node, deep=True))
+        return {**mapping.pop("<<", {}), **mapping}
+
+
+def read_documents(path: Path) -> list[Any]:
+    """The file's documents, empty ones left out. `-` is standard input."""
+    try:
+        with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+        if len(content) > MAX_FILE_BYTES:
+            raise ValueError(f"the file is over {MAX_FILE_BYTES >> 20} MiB; split it")
+        if path.suffix.lower() == ".json":
+            found = [json.loads(content, object_pairs_hook=_unique, parse_int=str, parse_float=str)]
+        else:
+            found = list(yaml.load_all(content, _Loader))
+    except OSError as error:
+        raise InvalidInput(f"cannot read {path}: {error.strerror}; check the path") from None
+    except yaml.MarkedYAMLError as error:
+        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InvalidInput(f"{path}{line} is not valid YAML: {error.problem}") from None
+    except yaml.reader.ReaderError as error:
+        raise InvalidInput(f"{path} is not text ({error.reason}); save it as UTF-8") from None
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InvalidInput(f"{path}: {error}") from None
+    return [document for document in found if document]

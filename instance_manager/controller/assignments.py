@@ -1,0 +1,77 @@
+"""What each node should be running, worked out from stored state alone."""
+
+from collections.abc import Iterable
+
+from instance_manager.state.snapshot import Snapshot, bookings_on, is_frozen
+from instance_manager.state.specs import spec_at
+from instance_manager.state.tables import ENVIRONMENTS, environment_key
+from instance_manager.state.workload_lifecycle import is_active
+from instance_manager.v1.agent_pb2 import Assignment, Assignments
+from instance_manager.v1.workload_pb2 import Part, Replica, Workload
+from storage import Storage
+
+
+def assignments_for(
+    storage: Storage, snapshot: Snapshot, nodes: Iterable[str]
+) -> dict[str, Assignments]:
+    """A frozen node gets no set: one with an attempt missing would make its agent stop it."""
+    sets = {n: Assignments(version=snapshot.version) for n in nodes if not is_frozen(snapshot, n)}
+    starting: list[tuple[Assignment, Workload, Replica, int]] = []
+    for workload_id in {b.workload_id for node in sets for b in bookings_on(snapshot, node)}:
+        workload = snapshot.workloads[workload_id].value
+        for replica in workload.replicas:
+            for rank, part in enumerate(replica.parts):
+                if part.node in sets and part.state != Part.ENDED:
+                    assignment = sets[part.node].assignments.add(
+                        attempt_id=replica.attempt_id,
+                        action=_action(replica, rank),
+                        workload_id=workload_id,
+                        claim=part.claim,
+                    )
+                    if assignment.action == Assignment.START:
+                        starting.append((assignment, workload, replica, rank))
+
+    keys = [environment_key(workload.id, replica.revision) for _, workload, replica, _ in starting]
+    stored = storage.read({ENVIRONMENTS.name: set(keys)})[0][ENVIRONMENTS.name] if keys else {}
+    for key, (assignment, workload, replica, rank) in zip(keys, starting, strict=True):
+        if key in stored:
+            assignment.environment.CopyFrom(ENVIRONMENTS.decode(*stored[key]).value)
+        _add_launch(assignment, snapshot, workload, replica, rank)
+    return sets
+
+
+def _action(replica: Replica, rank: int) -> Assignment.Action.ValueType:
+    if not is_active(replica):
+        return Assignment.STOP
+    if replica.parts[rank].state == Part.RUNNING:
+        return Assignment.KEEP
+    lead = replica.parts[0]
+    return Assignment.WAIT if rank and lead.state == Part.ASSIGNED else Assignment.START
+
+
+def _add_launch(
+    assignment: Assignment, snapshot: Snapshot, workload: Workload, replica: Replica, rank: int
+) -> None:
+    spec = spec_at(workload, replica.revision)
+    assignment.command.extend(spec.command)
+    assignment.owner, assignment.owner_is_admin = workload.owner, workload.owner_is_admin
+    assignment.time_limit_seconds = spec.time_limit_seconds
+    assignment.grace_seconds = spec.grace_seconds
+    variables: dict[str, object] = {
+        "GIM_WORKLOAD_ID": workload.id,
+        "GIM_WORKLOAD_NAME": spec.name,
+        "GIM_REPLICA_INDEX": replica.index,
+        "GIM_NODE": replica.parts[rank].node,
+        "GIM_GPU_COUNT": len(assignment.claim.gpus),
+    }
+    if len(replica.parts) > 1:
+        lead = replica.parts[0]
+        node = snapshot.nodes.get(lead.node)
+        address = node.value.inventory.address if node else ""
+        gang = {"MASTER_ADDR": address or lead.node, "NODE_RANK": rank, "NNODES": spec.nodes}
+        if not rank:
+            assignment.port_variables.append("MASTER_PORT")
+        elif lead.ports:
+            gang["MASTER_PORT"] = lead.ports[-1]
+        variables |= gang
+    assignment.environment.variables.update({k: str(v) for k, v in variables.items()})

@@ -1,0 +1,50 @@
+"""One cluster in one store: its identity, its snapshots, and how a caller's change commits."""
+
+import secrets
+import time
+from collections.abc import Callable
+from typing import Final, Protocol, TypeVar
+
+from instance_manager.common.errors import Unavailable
+from instance_manager.state.snapshot import Snapshot, SnapshotCache
+from instance_manager.state.steps import Step, commit_steps
+from instance_manager.state.tables import CLUSTER
+from instance_manager.v1 import cluster_pb2
+from storage import ABSENT, Storage
+
+T = TypeVar("T")
+
+IDENTITY_KEY: Final = "identity"
+# Each conflict means that another writer made progress, so this many in a row is a fault.
+_MAX_TRIES: Final = 100
+
+
+class Clock(Protocol):
+    """The `time` module is one."""
+
+    def time(self) -> float: ...
+
+    def monotonic(self) -> float: ...
+
+
+def random_id() -> str:
+    return secrets.token_hex(8)
+
+
+class Cluster:
+    def __init__(self, storage: Storage, clock: Clock = time) -> None:
+        self.storage, self.clock = storage, clock
+        while not (identity := CLUSTER.get(storage, IDENTITY_KEY)):
+            created = CLUSTER.put(IDENTITY_KEY, cluster_pb2.Cluster(id=random_id()))
+            storage.commit([created], [CLUSTER.at(IDENTITY_KEY, ABSENT)])
+        self.id = identity.value.id
+        self.snapshots = SnapshotCache(self.id, storage)
+
+    def change(self, decide: Callable[[Snapshot], tuple[Step, T]]) -> T:
+        """Commit the step that `decide` makes of a fresh snapshot; on a conflict, decide again."""
+        for _ in range(_MAX_TRIES):
+            snapshot = self.snapshots.get()
+            step, result = decide(snapshot)
+            if not step.writes or commit_steps(self.storage, snapshot, [step]):
+                return result
+        raise Unavailable("the records kept changing, and nothing was stored; try again")

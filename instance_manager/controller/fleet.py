@@ -1,0 +1,121 @@
+"""Changes to node records. Each bumps the node's guard, so none can race a placement."""
+
+import hmac
+import re
+from typing import Final
+
+from instance_manager.common.errors import AlreadyExists, InvalidInput, NotFound, WrongState
+from instance_manager.controller.cluster import Cluster, random_id
+from instance_manager.controller.tokens import digest
+from instance_manager.state.snapshot import (
+    Snapshot,
+    bookings_on,
+    guard_of,
+    is_frozen,
+    is_unreadable,
+)
+from instance_manager.state.specs import MAX_AMOUNT, MAX_GPUS_PER_NODE
+from instance_manager.state.steps import Step, bump_guard, merged
+from instance_manager.state.tables import GPU_OWNERS, GUARDS, NODES, copy_of, version_of
+from instance_manager.v1.node_pb2 import Inventory, Node
+
+MAX_INVENTORY_BYTES: Final = 2**20
+_IDENTIFIER: Final = r"\w[\w./:-]{0,127}"
+
+
+def save_node(snapshot: Snapshot, node: Node) -> Step:
+    relied_on = NODES.at(node.name, version_of(snapshot.nodes.get(node.name)))
+    saved = Step((NODES.put(node.name, node),), (relied_on,))
+    return merged([saved, bump_guard(snapshot, node.name)])
+
+
+def node_named(snapshot: Snapshot, name: str) -> Node:
+    if is_unreadable(snapshot, NODES, name):
+        raise WrongState(f"the record of node {name} is damaged; restore a backup")
+    if record := snapshot.nodes.get(name):
+        return record.value
+    raise NotFound(f"there is no node {name[:200]!r}; `gim nodes` lists them")
+
+
+class Fleet:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+
+    def join(self, name: str, key: str, inventory: Inventory) -> None:
+        """Create the node, or update it if the key is the one that created it."""
+        _check_node(name, key, inventory)
+
+        def decide(snapshot: Snapshot) -> tuple[Step, None]:
+            try:
+                known = node_named(snapshot, name)
+            except NotFound:
+                known = None
+            if known and not hmac.compare_digest(known.key_hash, digest(key)):
+                raise AlreadyExists(
+                    f"another machine has joined as {name}; give this one another --name"
+                )
+            node = copy_of(known) if known else self._new_node(name, key)
+            node.state = Node.READY
+            node.inventory.CopyFrom(inventory)
+            ownership = self._take_gpus(snapshot, node, is_new=not known)
+            return Step() if node == known else merged([ownership, save_node(snapshot, node)]), None
+
+        self._cluster.change(decide)
+
+    def _new_node(self, name: str, key: str) -> Node:
+        now = self._cluster.clock.time()
+        return Node(name=name, instance_id=random_id(), key_hash=digest(key), joined_at=now)
+
+    def _take_gpus(self, snapshot: Snapshot, node: Node, is_new: bool) -> Step:
+        """A GPU belongs to one node at a time, or two agents on one host could both book it."""
+        gpus = node.inventory.gpus
+        tables, _ = self._cluster.storage.read({GPU_OWNERS.name: [gpu.uuid for gpu in gpus]})
+        steps = []
+        for gpu in gpus:
+            entry = tables[GPU_OWNERS.name].get(gpu.uuid)
+            record = GPU_OWNERS.decode(*entry) if entry else None
+            owner = record.value if record else ""
+            unchanged = GPU_OWNERS.at(gpu.uuid, version_of(record))
+            if owner == node.name:
+                steps.append(Step((), (unchanged,)))
+            elif not owner or not _still_has(snapshot, owner, gpu.uuid):
+                former = GUARDS.at(owner, version_of(guard_of(snapshot, owner))) if owner else None
+                relied_on = (unchanged, former) if former else (unchanged,)
+                steps.append(Step((GPU_OWNERS.put(gpu.uuid, node.name),), relied_on))
+            elif is_new:
+                raise AlreadyExists(
+                    f"GPU {gpu.uuid} belongs to node {owner}; a second agent on one machine needs "
+                    "GPUs of its own, or --fake-gpus"
+                )
+            else:
+                gpu.unavailable = f"belongs to node {owner}"
+        return merged(steps)
+
+
+def _still_has(snapshot: Snapshot, name: str, uuid: str) -> bool:
+    record = snapshot.nodes.get(name)
+    return (
+        is_unreadable(snapshot, NODES, name)
+        or is_frozen(snapshot, name)
+        or any(gpu.uuid == uuid for gpu in (record.value.inventory.gpus if record else ()))
+        or any(held == uuid for booking in bookings_on(snapshot, name) for held, _ in booking.gpus)
+    )
+
+
+def _check_node(name: str, key: str, inventory: Inventory) -> None:
+    gpus = inventory.gpus
+    amounts = [inventory.cpu_milli, inventory.memory_bytes]
+    amounts += [amount for gpu in gpus for amount in (gpu.memory_bytes, gpu.foreign_bytes)]
+    uuids = {gpu.uuid for gpu in gpus if re.fullmatch(_IDENTIFIER, gpu.uuid)}
+    rules = (
+        (re.fullmatch(_IDENTIFIER, name), "its name must be 1 to 128 letters, digits or ._-:/"),
+        (len(key) >= 16, "its key must have at least 16 characters"),
+        (inventory.ByteSize() <= MAX_INVENTORY_BYTES, "its inventory is over 1 MiB"),
+        (len(gpus) <= MAX_GPUS_PER_NODE, f"it has more than {MAX_GPUS_PER_NODE} GPUs"),
+        (len(uuids) == len(gpus), "each of its GPUs needs a UUID of its own"),
+        (all(len(g.links) in (0, len(gpus)) for g in gpus), "a GPU's links must list every GPU"),
+        (all(0 <= a <= MAX_AMOUNT for a in amounts), "an amount is negative or absurdly large"),
+    )
+    for holds, problem in rules:
+        if not holds:
+            raise InvalidInput(f"node {name[:200]!r} cannot join: {problem}")

@@ -1,0 +1,151 @@
+"""The control loop."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from typing import Final
+
+from instance_manager.controller.cluster import Clock, Cluster
+from instance_manager.controller.decisions import plan_steps
+from instance_manager.controller.fleet import Fleet, save_node
+from instance_manager.controller.liveness import Liveness
+from instance_manager.controller.reports import report_steps
+from instance_manager.controller.workloads import Workloads
+from instance_manager.reconciler.reconciler import Reconciler
+from instance_manager.scheduler.scheduler import Scheduler
+from instance_manager.scheduler.strategies import STRATEGIES
+from instance_manager.state.snapshot import Snapshot
+from instance_manager.state.steps import Step, commit_steps
+from instance_manager.state.tables import copy_of
+from instance_manager.v1.agent_pb2 import Report
+from instance_manager.v1.node_pb2 import Inventory
+from storage import Storage, StorageError
+
+log = logging.getLogger(__name__)
+
+NOT_READY_AFTER_SECONDS: Final = 20.0
+LOST_AFTER_SECONDS: Final = 120.0
+_SWEEP_SECONDS: Final = 1.0
+
+
+class ControlLoop:
+    """Takes in what agents say, schedules, and reconciles instances. It knows nothing of gRPC.
+
+    `run_once` and `run` belong to one thread; everything else is safe from any.
+    """
+
+    def __init__(
+        self,
+        storage: Storage,
+        scheduler: Scheduler | None = None,
+        clock: Clock = time,
+        not_ready_after: float = NOT_READY_AFTER_SECONDS,
+        lost_after: float = LOST_AFTER_SECONDS,
+    ) -> None:
+        self.cluster = Cluster(storage, clock)
+        self.workloads = Workloads(self.cluster, STRATEGIES)
+        self.fleet = Fleet(self.cluster)
+        self._clock = clock
+        self._scheduler = scheduler or Scheduler()
+        self._reconciler = Reconciler()
+        self._liveness = Liveness(clock.monotonic(), not_ready_after, lost_after)
+        self._sweep_seconds = min(_SWEEP_SECONDS, not_ready_after / 4)
+        self._next_sweep = -math.inf
+        self._wake_at = math.inf
+        self._woken = threading.Event()
+        self._problems: dict[str, frozenset[str]] = {}
+        self._inbox_lock = threading.Lock()
+        self._reports: dict[str, Report] = {}
+        self._hung_up: set[str] = set()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def join(self, name: str, key: str, inventory: Inventory) -> None:
+        self.fleet.join(name, key, inventory)
+        self.heard(name)
+
+    def heard(self, name: str) -> None:
+        self._liveness.heard(name, self._clock.monotonic())
+
+    def hung_up(self, name: str) -> None:
+        self._liveness.hung_up(name)
+        with self._inbox_lock:
+            self._hung_up.add(name)
+        self.wake()
+
+    def report(self, name: str, report: Report) -> None:
+        """Only a node's latest report matters, as each is whole."""
+        with self._inbox_lock:
+            self._reports[name] = report
+        self.wake()
+
+    def run(self, stop: threading.Event) -> None:
+        """Until `stop` is set and `wake` is called. Changes wake it; the sweep is the backstop."""
+        while not stop.is_set():
+            self._woken.clear()
+            try:
+                busy = self.run_once()
+                self._note("pass", ())
+            except Exception as error:
+                busy, self._wake_at = False, math.inf
+                self._note("pass", [str(error)], exc_info=not isinstance(error, StorageError))
+            if not busy:
+                self._woken.wait(min(self._sweep_seconds, self._wake_at - self._clock.time()))
+
+    def run_once(self) -> bool:
+        """One pass. Returns whether it had anything to do, in which case there may be more."""
+        snapshot, busy = self.cluster.snapshots.get(), False
+        for decide in (self._judge_nodes, self._take_reports, self._schedule, self._reconcile):
+            if steps := decide(snapshot, self._clock.time()):
+                commit_steps(self.cluster.storage, snapshot, steps)
+                snapshot, busy = self.cluster.snapshots.get(), True
+        return busy
+
+    def _judge_nodes(self, snapshot: Snapshot, _: float) -> Sequence[Step]:
+        now = self._clock.monotonic()
+        with self._inbox_lock:
+            hung_up, self._hung_up = self._hung_up, set()
+        names: Iterable[str] = hung_up
+        if now >= self._next_sweep:
+            names, self._next_sweep = snapshot.nodes, now + self._sweep_seconds
+        self._liveness.look(now)
+        steps = []
+        for record in filter(None, map(snapshot.nodes.get, names)):
+            if (state := self._liveness.state_of(record.value, now)) != record.value.state:
+                node = copy_of(record.value)
+                node.state = state
+                steps.append(save_node(snapshot, node))
+        return steps
+
+    def _take_reports(self, snapshot: Snapshot, now: float) -> Sequence[Step]:
+        with self._inbox_lock:
+            reports = dict(self._reports)
+        # A report stays until a pass finds nothing new in it, so a conflict cannot lose it; nor
+        # can a snapshot that is older than the set which the report answers.
+        steps, with_news = report_steps(snapshot, reports, now)
+        with self._inbox_lock:
+            for name, report in reports.items():
+                is_spent = name not in with_news and report.applied_version <= snapshot.version
+                if is_spent and self._reports[name] is report:
+                    del self._reports[name]
+        return steps
+
+    def _schedule(self, snapshot: Snapshot, now: float) -> Sequence[Step]:
+        plan = self._scheduler.plan(snapshot, now)
+        self._wake_at = plan.wake_at
+        self._note("scheduler", plan.problems)
+        return plan_steps(snapshot, plan, now)
+
+    def _reconcile(self, snapshot: Snapshot, now: float) -> Sequence[Step]:
+        steps, problems = self._reconciler.plan(snapshot, now)
+        self._note("reconciler", problems)
+        return steps
+
+    def _note(self, source: str, problems: Iterable[str], exc_info: bool = False) -> None:
+        """Log each problem once for as long as it lasts."""
+        known, self._problems[source] = self._problems.get(source, frozenset()), frozenset(problems)
+        for problem in sorted(self._problems[source] - known):
+            log.error("%s", problem, exc_info=exc_info)

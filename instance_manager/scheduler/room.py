@@ -1,0 +1,97 @@
+"""What one node offers, and what its claims leave of that."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from instance_manager.state.bookings import Booking
+from instance_manager.v1.node_pb2 import Gpu, Node
+
+
+class Room(NamedTuple):
+    """GPUs are listed by slot: their position in the node's inventory."""
+
+    cpu: int
+    memory: int
+    gpu_free: tuple[int, ...]  # the bytes that shares may still take
+    gpu_idle: tuple[bool, ...]  # whether it can be taken whole
+    gpu_claims: tuple[int, ...]
+    uses: int  # one for each GPU of each part, and one for each part with no GPU
+
+
+class Machine(NamedTuple):
+    """A node's record, unpacked once."""
+
+    node: Node
+    is_open: bool  # for new work
+    uuids: tuple[str, ...]
+    slots: dict[str, int]
+    models: tuple[str, ...]
+    sizes: tuple[int, ...]  # 0 where unknown
+    unified: tuple[bool, ...]
+    sliced: tuple[bool, ...]  # MIG devices
+    empty: Room
+
+
+def machine_of(node: Node, frozen: bool) -> Machine:
+    inventory = node.inventory
+    gpus = inventory.gpus
+    usable = [not inventory.probe_error and not gpu.unavailable for gpu in gpus]
+    empty = Room(
+        inventory.cpu_milli,
+        inventory.memory_bytes,
+        tuple(_unclaimed_bytes(gpu) if ok else 0 for gpu, ok in zip(gpus, usable, strict=True)),
+        tuple(ok and not _has_foreign_use(gpu) for gpu, ok in zip(gpus, usable, strict=True)),
+        (0,) * len(gpus),
+        0,
+    )
+    return Machine(
+        node,
+        node.state == Node.READY and not frozen,
+        tuple(gpu.uuid for gpu in gpus),
+        {gpu.uuid: slot for slot, gpu in enumerate(gpus)},
+        tuple(gpu.model for gpu in gpus),
+        tuple(gpu.memory_bytes for gpu in gpus),
+        tuple(gpu.unified_memory for gpu in gpus),
+        tuple(bool(gpu.mig_parent) for gpu in gpus),
+        empty,
+    )
+
+
+def _has_foreign_use(gpu: Gpu) -> bool:
+    return bool(gpu.foreign_pids or gpu.foreign_bytes)
+
+
+def _unclaimed_bytes(gpu: Gpu) -> int:
+    if gpu.foreign_pids and not gpu.HasField("foreign_bytes"):
+        return 0
+    return max(0, gpu.memory_bytes - gpu.foreign_bytes)
+
+
+def after_claim(
+    machine: Machine, room: Room, cpu: int, memory: int, gpus: Sequence[tuple[int, int]]
+) -> Room:
+    """The room left by a claim. `gpus` holds slots and bytes; 0 bytes is the whole GPU."""
+    free, idle, claims = list(room.gpu_free), list(room.gpu_idle), list(room.gpu_claims)
+    for slot, size in gpus:
+        free[slot] = max(0, free[slot] - size) if size else 0
+        idle[slot] = False
+        claims[slot] += 1
+        if machine.unified[slot]:
+            memory += size
+    return Room(
+        max(0, room.cpu - cpu),
+        max(0, room.memory - memory),
+        tuple(free),
+        tuple(idle),
+        tuple(claims),
+        room.uses + (len(gpus) or 1),
+    )
+
+
+def room_left(machine: Machine, bookings: Iterable[Booking]) -> Room:
+    room, slots = machine.empty, machine.slots
+    for booking in bookings:
+        # A claim on a GPU that has left the inventory holds nothing that could be offered.
+        gpus = [(slots[uuid], size) for uuid, size in booking.gpus if uuid in slots]
+        room = after_claim(machine, room, booking.cpu_milli, booking.memory_bytes, gpus)
+    return room

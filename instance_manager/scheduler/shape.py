@@ -1,0 +1,53 @@
+"""What one part asks of a node, as a value that can key a cache."""
+
+import re
+from typing import NamedTuple
+
+from instance_manager.v1.workload_pb2 import WorkloadSpec
+
+
+class Where(NamedTuple):
+    """The limits on which nodes and GPUs will do, however much is free on them."""
+
+    models: tuple[str, ...] = ()
+    admin: bool = False
+
+
+class Shape(NamedTuple):
+    cpu: int
+    memory: int
+    gpus: int
+    share: int  # thousandths of each GPU, or 0
+    gpu_bytes: int  # of each GPU, or 0
+    where: Where
+
+    @property
+    def whole(self) -> bool:
+        return not self.share and not self.gpu_bytes
+
+    def bytes_on(self, gpu_size: int) -> int:
+        """The claim on one GPU; 0 is all of it. A share rounds down, so that shares add up."""
+        return max(1, gpu_size * self.share // 1000) if self.share else self.gpu_bytes
+
+
+def shape_of(spec: WorkloadSpec, admin: bool) -> Shape:
+    need = spec.resources
+    where = Where(tuple(need.gpu_models), admin)
+    return Shape(
+        need.cpu_milli,
+        need.memory_bytes,
+        need.gpus,
+        need.gpu_share_milli,
+        need.gpu_memory_bytes,
+        where,
+    )
+
+
+def model_matches(wanted: str, model: str) -> bool:
+    """Whole words only, so that "a10" finds "NVIDIA A10" and neither "A100" nor "A10G"."""
+    words = set(_words(wanted))
+    return bool(words) and words <= set(_words(model))
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", text.casefold())

@@ -1,0 +1,1 @@
+"""The gRPC server: authentication, the services, and the link to agents."""

@@ -1,0 +1,101 @@
+"""AgentService: the server's end of an agent's streams."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Final
+
+from instance_manager.common.errors import InvalidInput, WrongState
+from instance_manager.controller.loop import ControlLoop
+from instance_manager.controller.tokens import digest
+from instance_manager.controller.workloads import Caller
+from instance_manager.server.logs import LogRelay
+from instance_manager.server.rpc import Aborted
+from instance_manager.server.sessions import Session, Sessions
+from instance_manager.v1.agent_pb2 import (
+    AgentMessage,
+    Hello,
+    SendLogReply,
+    SendLogRequest,
+    ServerMessage,
+    Welcome,
+)
+
+_HEARTBEATS_BEFORE_NOT_READY: Final = 4
+
+
+class AgentService:
+    def __init__(
+        self, loop: ControlLoop, sessions: Sessions, logs: LogRelay, not_ready_after: float
+    ) -> None:
+        self._loop, self._sessions, self._logs = loop, sessions, logs
+        self._welcome = Welcome(
+            cluster_id=loop.cluster.id,
+            heartbeat_seconds=not_ready_after / _HEARTBEATS_BEFORE_NOT_READY,
+        )
+
+    async def Connect(
+        self, messages: AsyncIterator[AgentMessage], _: Caller
+    ) -> AsyncGenerator[ServerMessage]:
+        messages = aiter(messages)
+        first = await anext(messages, None)
+        if first is None or not first.HasField("hello"):
+            raise InvalidInput("the stream must start with Hello")
+        hello = first.hello
+        if hello.cluster_id not in ("", self._welcome.cluster_id):
+            raise WrongState(
+                f"this agent runs work for cluster {hello.cluster_id}, and the server's is "
+                f"{self._welcome.cluster_id}; start the server on the right store"
+            )
+        if not hello.node_name:  # Only checking the connection.
+            yield ServerMessage(welcome=self._welcome)
+            return
+        await self._join(hello)
+        listener = None
+        try:
+            with self._sessions.open(hello) as session:
+                listener = asyncio.create_task(self._listen(messages, session, hello.node_key))
+                yield ServerMessage(welcome=self._welcome)
+                while message := await session.next_message():
+                    yield message
+                if listener.done():
+                    listener.result()
+        finally:
+            if listener:
+                listener.cancel()
+            if not self._sessions.get(hello.node_name):
+                self._loop.hung_up(hello.node_name)
+
+    async def SendLog(self, messages: AsyncIterator[SendLogRequest], _: Caller) -> SendLogReply:
+        await self._logs.receive(aiter(messages))
+        return SendLogReply()
+
+    async def _join(self, hello: Hello) -> None:
+        self._check_alone(hello)
+        await asyncio.to_thread(self._loop.join, hello.node_name, hello.node_key, hello.inventory)
+        self._check_alone(hello)
+
+    def _check_alone(self, hello: Hello) -> None:
+        """An agent with another key is left for `join` to refuse."""
+        other = self._sessions.get(hello.node_name)
+        if other and other.key_hash == digest(hello.node_key) and other.run_id != hello.run_id:
+            raise Aborted(
+                f"another agent with this one's key is connected as {hello.node_name}; if its "
+                "data folder was copied from there, start it on an empty one with a new --name"
+            )
+
+    async def _listen(
+        self, messages: AsyncIterator[AgentMessage], session: Session, key: str
+    ) -> None:
+        try:
+            async for message in messages:
+                self._loop.heard(session.name)
+                match message.WhichOneof("message"):
+                    case "heartbeat":
+                        session.usage = message.heartbeat.gpus
+                    case "report":
+                        self._loop.report(session.name, message.report)
+                    case "inventory":
+                        inventory = message.inventory
+                        await asyncio.to_thread(self._loop.join, session.name, key, inventory)
+        finally:
+            session.close()

@@ -1,0 +1,42 @@
+"""The server's config file."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from instance_manager.common.channels import split_address
+from instance_manager.common.documents import Document, Duration, read_documents, validated
+from instance_manager.common.errors import InvalidInput
+from instance_manager.controller.loop import LOST_AFTER_SECONDS, NOT_READY_AFTER_SECONDS
+
+
+class TlsFiles(Document):
+    """PEM files. Without `ca`, clients trust their system's authorities."""
+
+    certificate: Path
+    key: Path
+    ca: Path | None = None
+
+
+class Config(Document):
+    # The addresses written into the credentials files. Default: worked out from --listen.
+    advertise: tuple[str, ...] = ()
+    tls: TlsFiles | None = None
+    not_ready_after: Duration = Field(NOT_READY_AFTER_SECONDS, gt=0)
+    lost_after: Duration = Field(LOST_AFTER_SECONDS, gt=0)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for address in self.advertise:
+            split_address(address)
+        if self.lost_after < self.not_ready_after:
+            raise ValueError("`lost_after` is shorter than `not_ready_after`; lengthen it")
+        return self
+
+
+def load_config(path: Path | None) -> Config:
+    documents = read_documents(path) if path else []
+    if len(documents) > 1:
+        raise InvalidInput(f"{path} holds several documents; join them into one")
+    return validated(Config, documents[0] if documents else {}, str(path))

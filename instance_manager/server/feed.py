@@ -1,0 +1,48 @@
+"""Brings the store's changes into the event loop, whoever made them."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from typing import Final
+
+from instance_manager.state.snapshot import Snapshot, SnapshotCache
+from storage import StorageError
+
+_WAIT_SECONDS: Final = 0.25  # also how long a shutdown waits for the following thread
+
+
+class Feed:
+    def __init__(self, snapshots: SnapshotCache) -> None:
+        self._snapshots = snapshots
+        self._loop = asyncio.get_running_loop()
+        self._changed = asyncio.Event()
+        # May trail the store by a moment. Use `fresh` to see what a caller has just written.
+        self.latest = snapshots.get()
+
+    async def fresh(self) -> Snapshot:
+        return await asyncio.to_thread(self._snapshots.get)
+
+    async def after(self, snapshot: Snapshot) -> Snapshot:
+        """The next snapshot. Several commits may lie between the two."""
+        while self.latest.version <= snapshot.version:
+            await self._changed.wait()
+        return self.latest
+
+    def follow(self, stop: threading.Event, on_change: Callable[[], None]) -> None:
+        """Runs in a thread of its own."""
+        seen = self.latest
+        while not stop.is_set():
+            try:
+                snapshot = self._snapshots.wait(seen.version, _WAIT_SECONDS)
+            except StorageError:
+                stop.wait(_WAIT_SECONDS)  # The control loop reports it.
+                continue
+            if snapshot is not seen:
+                seen = snapshot
+                on_change()
+                self._loop.call_soon_threadsafe(self._publish, snapshot)
+
+    def _publish(self, snapshot: Snapshot) -> None:
+        self.latest = snapshot
+        changed, self._changed = self._changed, asyncio.Event()
+        changed.set()

@@ -1,0 +1,138 @@
+"""Putting a server together, and taking it down."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
+
+import grpc
+
+from instance_manager.common.channels import SERVER_OPTIONS, is_loopback, split_address
+from instance_manager.common.errors import GimError
+from instance_manager.common.files import lock_data_dir
+from instance_manager.controller.loop import ControlLoop
+from instance_manager.controller.tokens import find_token
+from instance_manager.server.addresses import check_can_listen, joined, reachable_hosts
+from instance_manager.server.agent_service import AgentService
+from instance_manager.server.config import Config, load_config
+from instance_manager.server.credential_files import write_credentials
+from instance_manager.server.feed import Feed
+from instance_manager.server.fleet_service import FleetService
+from instance_manager.server.logs import LogRelay
+from instance_manager.server.rpc import service_handler
+from instance_manager.server.sessions import Sessions
+from instance_manager.server.tls import Identity, identity_from_cluster, identity_from_files
+from instance_manager.server.workload_service import WorkloadService
+from instance_manager.v1 import agent_pb2, fleet_service_pb2, workload_service_pb2
+from storage import open_storage
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    data_dir: Path
+    listen: str
+    store: str = field(default="", repr=False)  # it may hold a password
+    config: Path | None = None
+
+
+class Serving(NamedTuple):
+    address: str
+    uses_tls: bool
+    # Ends only if the server breaks.
+    failure: Awaitable[None]
+
+
+def default_store(data_dir: Path) -> str:
+    return f"sqlite://{quote(str(data_dir.resolve() / 'store.db'))}"
+
+
+@contextlib.asynccontextmanager
+async def serve(settings: ServerSettings) -> AsyncIterator[Serving]:
+    """Serve for the length of the block. Work goes on running after it."""
+    config = load_config(settings.config)
+    host, port = split_address(settings.listen)
+    identity = None
+    if config.tls and settings.config:
+        identity = identity_from_files(config.tls, settings.config.parent)
+
+    async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(lock_data_dir(settings.data_dir, "server"))
+        check_can_listen(host, port)
+        storage = stack.enter_context(
+            open_storage(settings.store or default_store(settings.data_dir))
+        )
+        loop = ControlLoop(
+            storage, not_ready_after=config.not_ready_after, lost_after=config.lost_after
+        )
+        hosts = reachable_hosts(host)
+        advertised = [split_address(address)[0] for address in config.advertise]
+        if not identity and not all(map(is_loopback, [host, *advertised])):
+            local = ["localhost", "127.0.0.1", "::1", socket.gethostname()]
+            identity = identity_from_cluster(loop.cluster, [*hosts, *advertised, *local])
+
+        server = grpc.aio.server(options=SERVER_OPTIONS)
+        port = _listen(server, joined(host, port), identity)
+        addresses = config.advertise or tuple(joined(name, port) for name in hosts)
+        ca = identity.ca.decode() if identity else ""
+        write_credentials(loop.cluster, settings.data_dir, addresses, ca)
+
+        feed = Feed(loop.cluster.snapshots)
+        sessions = _add_services(server, loop, feed, config)
+        await server.start()
+        stack.push_async_callback(server.stop, None)
+        delivery = asyncio.create_task(sessions.deliver_forever())
+        stack.callback(delivery.cancel)
+        # These stop first, so that our own leaving does not mark every node as not ready.
+        stack.enter_context(_thread(lambda stop: feed.follow(stop, loop.wake), loop.wake))
+        stack.enter_context(_thread(loop.run, loop.wake))
+        yield Serving(joined(host, port), identity is not None, delivery)
+
+
+def _listen(server: grpc.aio.Server, address: str, identity: Identity | None) -> int:
+    try:
+        if identity is None:
+            return server.add_insecure_port(address)
+        pair = (identity.key, identity.certificate)
+        return server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+    except RuntimeError:
+        raise GimError(
+            f"cannot listen on {address}; choose another address with --listen"
+        ) from None
+
+
+def _add_services(
+    server: grpc.aio.Server, loop: ControlLoop, feed: Feed, config: Config
+) -> Sessions:
+    sessions = Sessions(loop.cluster, feed)
+    logs = LogRelay(loop.cluster.storage, feed, sessions)
+    servicers = {
+        agent_pb2.DESCRIPTOR: AgentService(loop, sessions, logs, config.not_ready_after),
+        fleet_service_pb2.DESCRIPTOR: FleetService(feed, sessions),
+        workload_service_pb2.DESCRIPTOR: WorkloadService(loop, feed, logs),
+    }
+    server.add_generic_rpc_handlers(
+        [
+            service_handler(service, servicer, lambda secret: find_token(feed.latest, secret))
+            for file, servicer in servicers.items()
+            for service in file.services_by_name.values()
+        ]
+    )
+    return sessions
+
+
+@contextlib.contextmanager
+def _thread(work: Callable[[threading.Event], None], wake: Callable[[], None]) -> Iterator[None]:
+    stop = threading.Event()
+    thread = threading.Thread(target=work, args=(stop,), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        wake()
+        thread.join()

@@ -1,0 +1,117 @@
+"""The agents that are connected, and getting each its latest assignments."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Final
+
+from instance_manager.common.tasks import first_of
+from instance_manager.controller.assignments import assignments_for
+from instance_manager.controller.cluster import Cluster
+from instance_manager.controller.tokens import digest
+from instance_manager.server.feed import Feed
+from instance_manager.state.snapshot import Snapshot, changes_between
+from instance_manager.v1.agent_pb2 import Assignments, Hello, LogRequest, ServerMessage
+from instance_manager.v1.node_pb2 import GpuUsage
+from storage import StorageError
+
+_RETRY_SECONDS: Final = 0.5
+
+
+class Session:
+    """One control stream. A slow agent costs one set of assignments, as each replaces the last."""
+
+    def __init__(self, hello: Hello) -> None:
+        self.name, self.run_id = hello.node_name, hello.run_id
+        self.key_hash = digest(hello.node_key)
+        self.usage: Sequence[GpuUsage] = ()
+        self.closed = asyncio.Event()
+        self._assignments: Assignments | None = None
+        self._log_requests: deque[LogRequest] = deque()
+        self._news = asyncio.Event()
+
+    def assign(self, assignments: Assignments) -> None:
+        self._assignments = assignments
+        self._news.set()
+
+    def request_log(self, request: LogRequest) -> None:
+        self._log_requests.append(request)
+        self._news.set()
+
+    def close(self) -> None:
+        self.closed.set()
+        self._news.set()
+
+    async def next_message(self) -> ServerMessage | None:
+        """None once the session is closed."""
+        while not self.closed.is_set():
+            if self._assignments:
+                assignments, self._assignments = self._assignments, None
+                return ServerMessage(assignments=assignments)
+            if self._log_requests:
+                return ServerMessage(log_request=self._log_requests.popleft())
+            self._news.clear()
+            await self._news.wait()
+        return None
+
+
+class Sessions:
+    def __init__(self, cluster: Cluster, feed: Feed) -> None:
+        self._cluster, self._feed = cluster, feed
+        self._by_name: dict[str, Session] = {}
+        self._new: set[str] = set()
+        self._opened = asyncio.Event()
+
+    def get(self, name: str) -> Session | None:
+        return self._by_name.get(name)
+
+    async def wait_for(self, name: str, seconds: float) -> Session | None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while name not in self._by_name:
+                    await self._opened.wait()
+        return self.get(name)
+
+    @contextlib.contextmanager
+    def open(self, hello: Hello) -> Iterator[Session]:
+        """Takes over from the node's earlier session, whose connection may be dead unnoticed."""
+        name = hello.node_name
+        if earlier := self.get(name):
+            earlier.close()
+        session = self._by_name[name] = Session(hello)
+        self._new.add(name)
+        opened, self._opened = self._opened, asyncio.Event()
+        opened.set()
+        try:
+            yield session
+        finally:
+            session.close()
+            if self.get(name) is session:
+                del self._by_name[name]
+
+    async def deliver_forever(self) -> None:
+        """Send a set to each node that has just connected, or whose bookings have changed."""
+        delivered: Snapshot | None = None
+        while True:
+            if delivered and not self._new:
+                await first_of(self._feed.after(delivered), self._opened.wait())
+            new, self._new = self._new, set()
+            try:
+                delivered, sets = await asyncio.to_thread(self._sets, delivered, new)
+            except StorageError:
+                self._new |= new
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            for name, assignments in sets.items():
+                if session := self.get(name):
+                    session.assign(assignments)
+
+    def _sets(
+        self, delivered: Snapshot | None, new: set[str]
+    ) -> tuple[Snapshot, dict[str, Assignments]]:
+        snapshot = self._cluster.snapshots.get()
+        changes = changes_between(delivered, snapshot)
+        due = new.union(changes.booked if changes else snapshot.nodes)
+        connected = [name for name in due if name in self._by_name and name in snapshot.nodes]
+        return snapshot, assignments_for(self._cluster.storage, snapshot, connected)

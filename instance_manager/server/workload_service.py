@@ -1,0 +1,144 @@
+"""WorkloadService: submitting and following work."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from typing import Final
+
+from instance_manager.common.errors import InvalidInput, NotFound
+from instance_manager.common.units import plural
+from instance_manager.controller.loop import ControlLoop
+from instance_manager.controller.workloads import Caller, check_owner
+from instance_manager.scheduler.scheduler import Scheduler
+from instance_manager.server.feed import Feed
+from instance_manager.server.logs import LogRelay
+from instance_manager.server.paging import page_of
+from instance_manager.state.snapshot import Snapshot
+from instance_manager.state.tables import copy_of
+from instance_manager.state.workload_lifecycle import FINAL_STATES, latest_attempts
+from instance_manager.v1 import workload_service_pb2 as api
+from instance_manager.v1.workload_pb2 import Replica, Workload
+
+_Wait: Final = api.WaitWorkloadRequest
+_GOALS: Final[Mapping[int, Callable[[Workload], bool]]] = {
+    _Wait.FINISHED: lambda workload: False,
+    _Wait.RUNNING: lambda workload: workload.state == Workload.RUNNING,
+}
+
+
+class WorkloadService:
+    def __init__(self, loop: ControlLoop, feed: Feed, logs: LogRelay) -> None:
+        self._cluster, self._workloads = loop.cluster, loop.workloads
+        self._feed, self._logs = feed, logs
+        # A scheduler of its own, so that explaining never holds up placing.
+        self._explainer = Scheduler()
+        self._explaining = threading.Lock()
+
+    async def Submit(self, request: api.SubmitRequest, caller: Caller) -> api.SubmitReply:
+        submissions = [(entry.spec, entry.environment) for entry in request.submissions]
+        submit, update = self._workloads.submit, request.update_services
+        return api.SubmitReply(
+            workloads=await asyncio.to_thread(submit, submissions, caller, update)
+        )
+
+    async def GetWorkload(self, request: api.GetWorkloadRequest, caller: Caller) -> Workload:
+        def get() -> Workload:
+            with self._explaining:
+                snapshot = self._cluster.snapshots.get()
+                workload = copy_of(self._workloads.find(snapshot, request.workload, caller))
+                self._explain(snapshot, [workload])
+            return workload
+
+        return await asyncio.to_thread(get)
+
+    async def WaitWorkload(self, request: api.WaitWorkloadRequest, caller: Caller) -> Workload:
+        if request.until not in _GOALS:
+            raise InvalidInput("`until` has a value that this server does not know")
+        return await self._wait(request.workload, caller, _GOALS[request.until])
+
+    async def ListWorkloads(
+        self, request: api.ListWorkloadsRequest, _: Caller
+    ) -> api.ListWorkloadsReply:
+        def list_page() -> api.ListWorkloadsReply:
+            with self._explaining:
+                snapshot = self._cluster.snapshots.get()
+                live = snapshot.workloads
+                items, token, version = page_of(
+                    request, live, snapshot.version, lambda k: live[k].value, lambda k: (len(k), k)
+                )
+                reply = api.ListWorkloadsReply(
+                    workloads=items, next_page_token=token, version=version
+                )
+                self._explain(snapshot, reply.workloads)
+            return reply
+
+        return await asyncio.to_thread(list_page)
+
+    async def CancelWorkload(self, request: api.CancelWorkloadRequest, caller: Caller) -> Workload:
+        return await asyncio.to_thread(self._workloads.cancel, request.workload, caller)
+
+    async def ScaleWorkload(self, request: api.ScaleWorkloadRequest, caller: Caller) -> Workload:
+        scale = self._workloads.scale
+        return await asyncio.to_thread(scale, request.workload, request.replicas, caller)
+
+    async def ReadLog(
+        self, request: api.ReadLogRequest, caller: Caller
+    ) -> AsyncGenerator[api.LogChunk]:
+        workload = await self._wait(request.workload, caller, lambda _: True)
+        check_owner(caller, workload)
+        _check_position(workload, request)
+
+        def unread(workload: Workload) -> Replica | None:
+            latest = latest_attempts(workload).get(request.replica)
+            return latest if latest and latest.placed_at > read_up_to else None
+
+        read_up_to = -1.0
+        attempts = (*workload.replicas, *workload.ended)
+        resumed = next((r for r in attempts if r.attempt_id == request.attempt_id), None)
+        replica, offset = (resumed, max(0, request.offset)) if resumed else (unread(workload), 0)
+        while True:
+            if replica and request.part < len(replica.parts):
+                chunks = self._logs.read(workload.id, replica, request.part, offset, request.follow)
+                async with contextlib.aclosing(chunks):
+                    async for chunk in chunks:
+                        yield chunk
+            if not request.follow:
+                return
+            read_up_to = replica.placed_at if replica else read_up_to
+            workload = await self._wait(workload.id, caller, lambda w: bool(unread(w)))
+            replica, offset = unread(workload), 0
+            if not replica:
+                return
+
+    async def _wait(
+        self, reference: str, caller: Caller, is_reached: Callable[[Workload], bool]
+    ) -> Workload:
+        snapshot = await self._feed.fresh()
+        workload = await asyncio.to_thread(self._workloads.find, snapshot, reference, caller)
+        while workload.state not in FINAL_STATES and not is_reached(workload):
+            snapshot = await self._feed.after(snapshot)
+            if record := snapshot.workloads.get(workload.id):
+                workload = record.value
+            else:
+                find = self._workloads.find
+                workload = await asyncio.to_thread(find, snapshot, workload.id, caller)
+        return workload
+
+    def _explain(self, snapshot: Snapshot, workloads: Sequence[Workload]) -> None:
+        live = [workload for workload in workloads if workload.state not in FINAL_STATES]
+        reasons = (
+            self._explainer.explain(snapshot, live, self._cluster.clock.time()) if live else []
+        )
+        for workload, reason in zip(live, reasons, strict=True):
+            workload.reason = "; ".join(filter(None, (workload.reason, reason)))
+
+
+def _check_position(workload: Workload, request: api.ReadLogRequest) -> None:
+    spec = workload.spec
+    if request.replica >= spec.replicas and request.replica not in latest_attempts(workload):
+        raise NotFound(
+            f"workload {workload.id} has no replica {request.replica}; `gim show` lists them"
+        )
+    if request.part >= spec.nodes:
+        raise NotFound(f"workload {workload.id} spans {plural(spec.nodes, 'node')}, counted from 0")

@@ -1,0 +1,1 @@
+"""Traces run through the production scheduler and store, with no processes."""

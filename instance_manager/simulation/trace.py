@@ -1,0 +1,75 @@
+"""The nodes and workloads of a trace, in the columns of Alibaba's GPU trace of 2023."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Final, NamedTuple
+
+from instance_manager.common.errors import InvalidInput
+from instance_manager.common.units import MIB
+from instance_manager.simulation.table import Row, read_table
+from instance_manager.state.specs import MAX_AMOUNT, MAX_GPUS_PER_NODE
+
+WHOLE: Final = 1000  # thousandths of a GPU
+
+
+class TraceNode(NamedTuple):
+    name: str
+    cpu_milli: int
+    memory_bytes: int
+    gpus: int
+    model: str
+
+
+class Arrival(NamedTuple):
+    name: str
+    cpu_milli: int
+    memory_bytes: int
+    gpus: int
+    gpu_milli: int  # of each GPU
+    models: tuple[str, ...]
+
+    @property
+    def demand(self) -> int:
+        return self.gpus * self.gpu_milli
+
+
+def read_nodes(path: Path) -> list[TraceNode]:
+    rows = read_table(path, ("sn", "cpu_milli", "memory_mib", "gpu", "model"))
+    _check_unique(rows, "sn")
+    nodes = []
+    for row in rows:
+        gpus = row.number("gpu", MAX_GPUS_PER_NODE)
+        nodes.append(
+            TraceNode(row.text("sn"), *_host(row), gpus, row.text("model") if gpus else "")
+        )
+    if not any(node.gpus for node in nodes):
+        raise InvalidInput(f"{path} lists no GPU; add a node that has some")
+    return nodes
+
+
+def read_arrivals(path: Path) -> list[Arrival]:
+    rows = read_table(path, ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli"))
+    _check_unique(rows, "name")
+    if not rows:
+        raise InvalidInput(f"{path} has no row below its header; add a workload")
+    return list(map(_arrival, rows))
+
+
+def _arrival(row: Row) -> Arrival:
+    gpus = row.number("num_gpu", MAX_GPUS_PER_NODE)
+    milli = row.number("gpu_milli", WHOLE) if gpus else 0
+    if gpus and not milli:
+        row.refuse("gpu_milli", "0 asks for nothing of the GPU; write 1 to 1000")
+    models = filter(None, map(str.strip, row.cells.get("gpu_spec", "").split("|")))
+    return Arrival(row.text("name"), *_host(row), gpus, milli, tuple(models) if gpus else ())
+
+
+def _host(row: Row) -> tuple[int, int]:
+    return row.number("cpu_milli", MAX_AMOUNT), row.number("memory_mib", MAX_AMOUNT // MIB) * MIB
+
+
+def _check_unique(rows: Iterable[Row], column: str) -> None:
+    first: dict[str, int] = {}
+    for row in rows:
+        if (line := first.setdefault(row.text(column), row.line)) != row.line:
+            row.refuse(column, f"row {line} has the same name; rename one")

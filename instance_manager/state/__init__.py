@@ -1,0 +1,1 @@
+"""Typed records in the store, their lifecycles, and snapshots of them."""

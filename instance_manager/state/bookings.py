@@ -1,0 +1,62 @@
+"""The claims in workload records, indexed by node."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from rpds import HashTrieMap
+
+from instance_manager.v1.workload_pb2 import Claim, Part, Replica, Workload
+
+
+class Booking(NamedTuple):
+    """One part's claim, as plain values: a message would keep its whole workload in memory."""
+
+    workload_id: str
+    attempt_id: str
+    cpu_milli: int
+    memory_bytes: int
+    gpus: tuple[tuple[str, int], ...]  # UUID and bytes; 0 bytes is the whole GPU
+
+
+def booking_of(workload_id: str, attempt_id: str, part: Part) -> Booking:
+    claim = part.claim
+    gpus = tuple((gpu.uuid, gpu.memory_bytes) for gpu in claim.gpus)
+    return Booking(workload_id, attempt_id, claim.cpu_milli, claim.memory_bytes, gpus)
+
+
+def claim_of(cpu_milli: int, memory_bytes: int, gpus: Iterable[tuple[str, int]]) -> Claim:
+    claim = Claim(cpu_milli=cpu_milli, memory_bytes=memory_bytes)
+    for uuid, size in gpus:
+        claim.gpus.add(uuid=uuid, memory_bytes=size)
+    return claim
+
+
+def rebook(
+    bookings: HashTrieMap[str, tuple[Booking, ...]],
+    edits: Iterable[tuple[Workload | None, Workload | None]],
+) -> tuple[HashTrieMap[str, tuple[Booking, ...]], set[str]]:
+    """Follow workloads from old to new. Also returns the nodes on which any replica changed."""
+    dropped: defaultdict[str, set[str]] = defaultdict(set)
+    added: defaultdict[str, list[Booking]] = defaultdict(list)
+    for old, new in edits:
+        before: dict[str, Replica] = {r.attempt_id: r for r in old.replicas} if old else {}
+        if new is not None:
+            for replica in new.replicas:
+                if before.get(replica.attempt_id) == replica:
+                    del before[replica.attempt_id]
+                    continue
+                for part in replica.parts:
+                    if part.state != Part.ENDED:
+                        added[part.node].append(booking_of(new.id, replica.attempt_id, part))
+        for attempt_id, replica in before.items():
+            for part in replica.parts:
+                dropped[part.node].add(attempt_id)
+    touched = dropped.keys() | added.keys()
+    for node in touched:
+        kept = [held for held in bookings.get(node, ()) if held.attempt_id not in dropped[node]]
+        now = tuple(sorted(kept + added[node]))
+        bookings = bookings.insert(node, now) if now else bookings.discard(node)
+    return bookings, touched

@@ -1,0 +1,212 @@
+"""Immutable views of the live records, kept current from the change feed."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Final, NamedTuple
+
+from google.protobuf.message import DecodeError
+from rpds import HashTrieMap
+
+from instance_manager.state.bookings import Booking, rebook
+from instance_manager.state.tables import (
+    GUARDS,
+    NODES,
+    TOKENS,
+    WORKLOADS,
+    InstanceTable,
+    Record,
+    Table,
+)
+from instance_manager.v1.cluster_pb2 import Token
+from instance_manager.v1.instance_pb2 import Instance
+from instance_manager.v1.node_pb2 import Node
+from instance_manager.v1.workload_pb2 import Workload
+from storage import Storage, TooFarBehind
+
+log = logging.getLogger(__name__)
+
+# A consumer that skips more refreshes than this starts afresh, which is slow but correct.
+_REMEMBERED_REFRESHES: Final = 256
+
+# By table and key: the stored value (None if deleted) and its version.
+_Edits = Mapping[str, Mapping[str, tuple[bytes | str | None, int]]]
+
+
+class Changes(NamedTuple):
+    """The keys that differ between two snapshots."""
+
+    workloads: set[str]
+    nodes: set[str]
+    instances: set[str]
+    # The nodes whose guard, or any of whose replicas, changed.
+    booked: set[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """The live records at one version. Its messages are shared: copy one before changing it."""
+
+    cluster_id: str
+    version: int = 0
+    instances: Mapping[str, Record[Instance]] = field(default_factory=HashTrieMap)
+    nodes: Mapping[str, Record[Node]] = field(default_factory=HashTrieMap)
+    workloads: Mapping[str, Record[Workload]] = field(default_factory=HashTrieMap)
+    _guards: Mapping[str, Record[str]] = field(default_factory=HashTrieMap, repr=False)
+    _tokens: Mapping[str, Record[Token]] = field(default_factory=HashTrieMap, repr=False)
+    _bookings: HashTrieMap[str, tuple[Booking, ...]] = field(
+        default_factory=HashTrieMap, repr=False
+    )
+    _unreadable: frozenset[tuple[str, str]] = frozenset()
+    # Snapshots share a lineage if one was made from the other by following the feed.
+    _lineage: object = field(default_factory=object, repr=False)
+    # The latest refreshes, each with the version that it started from.
+    _refreshes: tuple[tuple[int, Changes], ...] = field(default=(), repr=False)
+
+    @cached_property
+    def _frozen_nodes(self) -> frozenset[str]:
+        ids = {key for table, key in self._unreadable if table == WORKLOADS.name}
+        guards = self._guards.items() if ids else ()
+        return frozenset(node for node, guard in guards if ids.intersection(guard.value.split()))
+
+
+# What follows is for gim's own packages, and so is not offered as methods of the public class.
+
+
+def bookings_on(snapshot: Snapshot, node: str) -> tuple[Booking, ...]:
+    return snapshot._bookings.get(node, ())
+
+
+def guard_of(snapshot: Snapshot, node: str) -> Record[str] | None:
+    return snapshot._guards.get(node)
+
+
+def token_of(snapshot: Snapshot, digest: str) -> Token | None:
+    record = snapshot._tokens.get(digest)
+    return record.value if record else None
+
+
+def is_unreadable(snapshot: Snapshot, table: Table[Any], key: str) -> bool:
+    return (table.name, key) in snapshot._unreadable
+
+
+def is_frozen(snapshot: Snapshot, node: str) -> bool:
+    """Whether a workload that cannot be read may hold claims there. Such a node is left as is."""
+    return node in snapshot._frozen_nodes
+
+
+def changes_between(older: Snapshot | None, newer: Snapshot) -> Changes | None:
+    """None if that is not known, and the caller must look at everything."""
+    if older is None or older._lineage is not newer._lineage:
+        return None
+    if older._unreadable != newer._unreadable:
+        return None
+    total = Changes(set(), set(), set(), set())
+    if older.version == newer.version:
+        return total
+    for since, changes in reversed(newer._refreshes):
+        for keys, more in zip(total, changes, strict=True):
+            keys |= more
+        if since == older.version:
+            return total
+    return None
+
+
+def _advance(old: Snapshot, instances: InstanceTable, edits: _Edits, version: int) -> Snapshot:
+    unreadable = set(old._unreadable)
+
+    def edited(table: Table[Any], records: Any) -> Any:
+        decoded = {}
+        for key, (stored, entry_version) in edits.get(table.name, {}).items():
+            if unreadable:
+                unreadable.discard((table.name, key))
+            try:
+                if stored is not None:
+                    decoded[key] = table.decode(stored, entry_version)
+                    continue
+            except (DecodeError, TypeError):
+                log.error("record %r of table %s cannot be read; leaving it be", key, table.name)
+                unreadable.add((table.name, key))
+            records = records.discard(key)
+        return records.update(decoded) if decoded else records
+
+    def value(records: Mapping[str, Record[Workload]], key: str) -> Workload | None:
+        record = records.get(key)
+        return record.value if record else None
+
+    workloads = edited(WORKLOADS, old.workloads)
+    changes = Changes(*(set(edits.get(t.name, ())) for t in (WORKLOADS, NODES, instances, GUARDS)))
+    bookings, touched = rebook(
+        old._bookings, ((value(old.workloads, k), value(workloads, k)) for k in changes.workloads)
+    )
+    changes.booked.update(touched)
+    return Snapshot(
+        old.cluster_id,
+        version,
+        edited(instances, old.instances),
+        edited(NODES, old.nodes),
+        workloads,
+        edited(GUARDS, old._guards),
+        edited(TOKENS, old._tokens),
+        bookings,
+        frozenset(unreadable),
+        old._lineage,
+        # The first load lists every key, and nobody holds the empty snapshot before it.
+        (*old._refreshes[1 - _REMEMBERED_REFRESHES :], (old.version, changes))
+        if old.version >= 0
+        else (),
+    )
+
+
+class SnapshotCache:
+    """Hands out snapshots of one cluster. After the first, each costs only what has changed.
+
+    Safe to share between threads.
+    """
+
+    def __init__(self, cluster_id: str, storage: Storage) -> None:
+        self._cluster_id = cluster_id
+        self._storage = storage
+        self._instances = InstanceTable(cluster_id)
+        self._tables = frozenset(
+            table.name for table in (self._instances, NODES, WORKLOADS, GUARDS, TOKENS)
+        )
+        self._latest: Snapshot | None = None
+        self._lock = threading.Lock()
+
+    def get(self) -> Snapshot:
+        """A snapshot that includes every commit acknowledged before the call."""
+        with self._lock:
+            try:
+                self._latest = self._follow(self._latest) if self._latest else self._load()
+            except TooFarBehind:
+                self._latest = self._load()
+            return self._latest
+
+    def wait(self, version: int, timeout: float) -> Snapshot:
+        """Like `get`, once the store has moved past the version or the seconds have passed."""
+        with contextlib.suppress(TooFarBehind):
+            self._storage.changes(version, tables=(), timeout=timeout)
+        return self.get()
+
+    def _load(self) -> Snapshot:
+        tables, version = self._storage.read(dict.fromkeys(self._tables))
+        return _advance(Snapshot(self._cluster_id, -1), self._instances, tables, version)
+
+    def _follow(self, old: Snapshot) -> Snapshot:
+        # A fixed goal, or a busy writer could keep this loop from ever ending.
+        goal = self._storage.get_version()
+        edits: dict[str, dict[str, tuple[bytes | str | None, int]]] = {}
+        reached = old.version
+        while True:
+            changes, reached = self._storage.changes(reached, tables=self._tables)
+            for version, table, key, value in changes:
+                edits.setdefault(table, {})[key] = (value, version)
+            if reached >= goal:
+                break
+        return old if reached == old.version else _advance(old, self._instances, edits, reached)

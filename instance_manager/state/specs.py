@@ -1,0 +1,118 @@
+"""What makes a workload's spec valid, and its defaults."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Final
+
+from instance_manager.common.errors import InvalidInput
+from instance_manager.state.tables import copy_of
+from instance_manager.v1.workload_pb2 import Environment, Workload, WorkloadSpec
+
+MAX_PARTS: Final = 2_000  # replicas times nodes; they all live in one record
+MAX_GPUS_PER_NODE: Final = 128
+MAX_NAME_LENGTH: Final = 128
+MAX_SPEC_BYTES: Final = 256 * 2**10
+MAX_ENVIRONMENT_BYTES: Final = 2**20
+# Far above any machine, and far enough below 2**63 that sums and products of amounts are exact.
+MAX_AMOUNT: Final = 2**50
+DEFAULT_GRACE_SECONDS: Final = 10.0
+
+# Changing these leaves running replicas as they are.
+_FIELDS_WITHOUT_RESTART: Final = ("replicas", "min_replicas", "priority", "project", "strategy")
+
+
+def _amounts(spec: WorkloadSpec) -> tuple[int, ...]:
+    need = spec.resources
+    return need.cpu_milli, need.memory_bytes, need.gpu_memory_bytes
+
+
+# Each rule: what is wrong, and what to tell the user.
+_RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
+    (lambda s: s.ByteSize() > MAX_SPEC_BYTES, f"the spec is over {MAX_SPEC_BYTES >> 10} KiB"),
+    (lambda s: s.kind not in WorkloadSpec.Kind.values(), "the kind is unknown"),
+    (lambda s: not s.command or not s.command[0], "there is no command; give the program to run"),
+    (lambda s: any("\0" in word for word in s.command), "the command holds a NUL character"),
+    (lambda s: s.kind == WorkloadSpec.SERVICE and not s.name, "a service needs a name"),
+    (
+        lambda s: max(len(s.name), len(s.project)) > MAX_NAME_LENGTH,
+        f"a name or project may have at most {MAX_NAME_LENGTH} characters",
+    ),
+    (lambda s: "\0" in s.name + s.project, "a name or project holds a NUL character"),
+    (lambda s: is_workload_id(s.name), "the name would be taken for an id; put a letter in it"),
+    (
+        lambda s: not all(0 <= amount <= MAX_AMOUNT for amount in _amounts(s)),
+        "an amount of CPU or memory is negative or absurdly large",
+    ),
+    (
+        lambda s: s.resources.gpus > MAX_GPUS_PER_NODE,
+        f"at most {MAX_GPUS_PER_NODE} GPUs can be asked of one node; span nodes with `nodes`",
+    ),
+    (lambda s: s.resources.gpu_share_milli >= 1000, "a share of a GPU must be below 1"),
+    (
+        lambda s: s.resources.gpu_share_milli and s.resources.gpu_memory_bytes,
+        "ask for a share of a GPU or for GPU memory, not both",
+    ),
+    (
+        lambda s: s.resources.gpu_models and not s.resources.gpus,
+        "GPU models are named but no GPU is asked for; set `gpus`",
+    ),
+    (lambda s: s.kind != WorkloadSpec.SERVICE and not s.replicas, "a job needs a replica or more"),
+    (
+        lambda s: s.min_replicas > s.replicas > 0,
+        "`min_replicas` is above `replicas`; lower the one or raise the other",
+    ),
+    (
+        lambda s: s.replicas * s.nodes > MAX_PARTS,
+        f"replicas times nodes may be at most {MAX_PARTS:,}",
+    ),
+    (
+        lambda s: not all(0 <= t < math.inf for t in (s.time_limit_seconds, s.grace_seconds)),
+        "a time limit or grace period is negative or not a number",
+    ),
+)
+
+
+def is_workload_id(reference: str) -> bool:
+    return re.fullmatch(r"[0-9]+", reference) is not None
+
+
+def checked_spec(given: WorkloadSpec) -> WorkloadSpec:
+    """A copy with the defaults filled in. Raises InvalidInput if it breaks a rule."""
+    spec = copy_of(given)
+    need = spec.resources
+    if not spec.HasField("replicas"):
+        spec.replicas = spec.min_replicas or 1
+    if not spec.HasField("grace_seconds"):
+        spec.grace_seconds = DEFAULT_GRACE_SECONDS
+    spec.nodes = spec.nodes or 1
+    if need.gpu_share_milli or need.gpu_memory_bytes:
+        need.gpus = need.gpus or 1
+    for is_broken, message in _RULES:
+        if is_broken(spec):
+            raise InvalidInput(message)
+    return spec
+
+
+def check_environment(environment: Environment) -> None:
+    if environment.ByteSize() > MAX_ENVIRONMENT_BYTES:
+        raise InvalidInput(f"the environment is over {MAX_ENVIRONMENT_BYTES >> 20} MiB")
+    for name, value in environment.variables.items():
+        if not name or "=" in name or "\0" in name + value:
+            raise InvalidInput(f"{name!r} cannot be an environment variable, or its value cannot")
+
+
+def needs_restart(old: WorkloadSpec, new: WorkloadSpec) -> bool:
+    old, new = copy_of(old), copy_of(new)
+    for field in _FIELDS_WITHOUT_RESTART:
+        old.ClearField(field)
+        new.ClearField(field)
+    return old != new
+
+
+def minimum_replicas(spec: WorkloadSpec) -> int:
+    return spec.min_replicas or spec.replicas
+
+
+def spec_at(workload: Workload, revision: int) -> WorkloadSpec:
+    return workload.earlier_specs.get(revision) or workload.spec

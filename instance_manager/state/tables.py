@@ -1,0 +1,123 @@
+"""The store's tables. These names and their records are the stored format."""
+
+from dataclasses import dataclass
+from typing import Final, Generic, NamedTuple, TypeVar
+
+from google.protobuf.message import Message
+
+from instance_manager.v1.cluster_pb2 import Cluster, LogTail, Token
+from instance_manager.v1.instance_pb2 import Instance
+from instance_manager.v1.node_pb2 import Node
+from instance_manager.v1.workload_pb2 import Environment, Workload
+from storage import ABSENT, EntryAt, Storage, Write
+
+M = TypeVar("M", bound=Message)
+V = TypeVar("V")
+
+
+class Record(NamedTuple, Generic[V]):
+    value: V
+    version: int
+
+
+def version_of(record: Record[V] | None) -> int:
+    return ABSENT if record is None else record.version
+
+
+def copy_of(message: M) -> M:
+    """A draft to edit. Messages in a snapshot are shared, and are never changed in place."""
+    draft = type(message)()
+    draft.CopyFrom(message)
+    return draft
+
+
+@dataclass(frozen=True)
+class Table(Generic[V]):
+    name: str
+
+    def encode(self, value: V) -> bytes | str:
+        raise NotImplementedError
+
+    def decode(self, stored: bytes | str, version: int) -> Record[V]:
+        raise NotImplementedError
+
+    def put(self, key: str, value: V) -> Write:
+        return Write(self.name, key, self.encode(value))
+
+    def delete(self, key: str) -> Write:
+        return Write(self.name, key, None)
+
+    def at(self, key: str, version: int) -> EntryAt:
+        return EntryAt(self.name, key, version)
+
+    def get(self, storage: Storage, key: str) -> Record[V] | None:
+        entry = storage.get(self.name, [key])[0].get(key)
+        return None if entry is None else self.decode(*entry)
+
+
+class TextTable(Table[str]):
+    def encode(self, value: str) -> str:
+        return value
+
+    def decode(self, stored: bytes | str, version: int) -> Record[str]:
+        return Record(str(stored), version)
+
+
+@dataclass(frozen=True)
+class MessageTable(Table[M]):
+    message: type[M]
+
+    def encode(self, value: M) -> bytes:
+        return value.SerializeToString()
+
+    def decode(self, stored: bytes | str, version: int) -> Record[M]:
+        return Record(self.message.FromString(stored), version)  # type: ignore[arg-type]
+
+
+class InstanceTable(MessageTable[Instance]):
+    """As in Ray, the `version` field is stored as 0 and filled from the entry's version."""
+
+    def __init__(self, cluster_id: str) -> None:
+        super().__init__(f"instance_table@{cluster_id}", Instance)
+
+    def encode(self, value: Instance) -> bytes:
+        if value.version:
+            value = copy_of(value)
+            value.version = 0
+        return value.SerializeToString()
+
+    def decode(self, stored: bytes | str, version: int) -> Record[Instance]:
+        instance = Instance.FromString(stored)  # type: ignore[arg-type]
+        instance.version = version
+        return Record(instance, version)
+
+
+# Live records, which snapshots carry.
+WORKLOADS: Final = MessageTable("workloads", Workload)
+NODES: Final = MessageTable("nodes", Node)
+TOKENS: Final = MessageTable("tokens", Token)
+# By node. Every commit that adds a claim to a node, or changes what it offers, compares and
+# rewrites its guard. The value lists the workloads that may hold claims there.
+GUARDS: Final = TextTable("guards")
+
+# Records that are read by key.
+CLUSTER: Final = MessageTable("cluster", Cluster)
+COUNTERS: Final = TextTable("counters")
+FINISHED: Final = MessageTable("finished_workloads", Workload)
+ENVIRONMENTS: Final = MessageTable("environments", Environment)
+LOG_TAILS: Final = MessageTable("log_tails", LogTail)
+SERVICE_NAMES: Final = TextTable("service_names")  # name -> the live service's id
+OWN_NAMES: Final = TextTable("own_names")  # owner and name -> the latest workload's id
+GPU_OWNERS: Final = TextTable("gpu_owners")  # UUID -> the node that last offered it
+
+
+def environment_key(workload_id: str, revision: int) -> str:
+    return f"{workload_id}/{revision}"
+
+
+def log_tail_key(workload_id: str, replica_index: int, part: int) -> str:
+    return f"{workload_id}/{replica_index}/{part}"
+
+
+def own_name_key(owner: str, name: str) -> str:
+    return f"{owner}/{name}"

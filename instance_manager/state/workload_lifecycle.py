@@ -1,0 +1,194 @@
+"""The life of a workload. Functions here edit a draft; `settle` then draws the consequences."""
+
+from collections.abc import Mapping
+from typing import Final
+
+from instance_manager.state.specs import minimum_replicas
+from instance_manager.state.steps import Step
+from instance_manager.state.tables import (
+    ENVIRONMENTS,
+    FINISHED,
+    SERVICE_NAMES,
+    WORKLOADS,
+    Record,
+    copy_of,
+    environment_key,
+)
+from instance_manager.v1.agent_pb2 import AttemptStatus
+from instance_manager.v1.workload_pb2 import Exit, Part, Replica, Workload, WorkloadSpec
+
+FINAL_STATES: Final = frozenset({Workload.SUCCEEDED, Workload.FAILED, Workload.CANCELLED})
+
+# A report that asks for anything else is late or repeated, and changes nothing.
+_PART_TRANSITIONS: Final[Mapping[int, frozenset[int]]] = {
+    Part.ASSIGNED: frozenset({Part.ASSIGNED, Part.RUNNING, Part.ENDED}),
+    Part.RUNNING: frozenset({Part.RUNNING, Part.ENDED}),
+    Part.ENDED: frozenset(),
+}
+_MAX_TEXT: Final = 500
+# A replica that was ready for this long before it failed is not in a crash loop.
+_HEALTHY_SECONDS: Final = 60.0
+
+
+def is_service(workload: Workload) -> bool:
+    return workload.spec.kind == WorkloadSpec.SERVICE
+
+
+def is_active(replica: Replica) -> bool:
+    return replica.stop_cause == Replica.NOT_STOPPED
+
+
+def has_succeeded(replica: Replica) -> bool:
+    return is_active(replica) and replica.HasField("exit")
+
+
+def latest_attempts(workload: Workload) -> dict[int, Replica]:
+    """For each index, the attempt that was placed last, whether or not it has ended."""
+    attempts = sorted((*workload.ended, *workload.replicas), key=lambda r: r.placed_at)
+    return {replica.index: replica for replica in attempts}
+
+
+def describe_exit(exit: Exit) -> str:
+    return exit.reason or f"exited with code {exit.code}"
+
+
+def reported(part: Part, status: AttemptStatus) -> Part:
+    """The part as its agent's report leaves it."""
+    if status.state not in _PART_TRANSITIONS[part.state]:
+        return part
+    after = copy_of(part)
+    after.state = status.state
+    after.ready = status.ready and status.state == Part.RUNNING
+    after.ports[:] = status.ports[:2] or part.ports
+    after.started_at = status.started_at or part.started_at
+    after.detail = status.detail[:_MAX_TEXT]
+    after.over_claim = part.over_claim or status.over_claim
+    if status.state == Part.ENDED:
+        after.exit.CopyFrom(status.exit)
+        after.exit.reason = status.exit.reason[:_MAX_TEXT]
+    return after
+
+
+def stop(replica: Replica, cause: Replica.StopCause.ValueType) -> None:
+    """Its claims stay until its agents report the processes gone."""
+    if cause == Replica.NODE_LOST and is_active(replica):
+        replica.failures += 1
+    replica.stop_cause = cause
+
+
+def conclude(workload: Workload, outcome: Workload.State.ValueType, reason: str) -> None:
+    """Decide how the workload ends, and stop what still runs. The first decision stands."""
+    if workload.HasField("outcome"):
+        return
+    workload.outcome, workload.reason = outcome, reason
+    cause = Replica.FAILURE if outcome == Workload.FAILED else Replica.CANCELLED
+    for replica in filter(is_active, workload.replicas):
+        stop(replica, cause)
+
+
+def settle(workload: Workload, now: float) -> None:
+    """Bring everything that follows from the parts' states up to date."""
+    for replica in workload.replicas:
+        if is_active(replica):
+            _notice_failure(workload, replica, now)
+        if not is_active(replica) or not all(part.ready for part in replica.parts):
+            replica.ready_at = 0
+        elif not replica.ready_at:
+            replica.ready_at = now
+    _retire_ended(workload, now)
+    if (
+        not is_service(workload)
+        and sum(map(has_succeeded, workload.ended)) == workload.spec.replicas
+    ):
+        conclude(workload, Workload.SUCCEEDED, "")
+        workload.exit_code = 0
+    workload.ready_replicas = len({r.index for r in workload.replicas if r.ready_at})
+    workload.state = derive_state(workload)
+    if workload.state in FINAL_STATES and not workload.finished_at:
+        workload.finished_at = now
+
+
+def derive_state(workload: Workload) -> Workload.State.ValueType:
+    if workload.HasField("outcome"):
+        # Nobody should wait for a lost node, though its claims stay until it answers.
+        remaining = any(replica.stop_cause != Replica.NODE_LOST for replica in workload.replicas)
+        return Workload.STOPPING if remaining else workload.outcome
+    if not workload.spec.replicas:
+        return Workload.IDLE
+    enough = minimum_replicas(workload.spec) if is_service(workload) else 1
+    if workload.ready_replicas >= enough:
+        return Workload.RUNNING
+    active = list(filter(is_active, workload.replicas))
+    if not active:
+        return Workload.QUEUED
+    started = all(part.state != Part.ASSIGNED for replica in active for part in replica.parts)
+    if is_service(workload):
+        return Workload.DEGRADED if workload.ready_replicas == len(active) else Workload.STARTING
+    return Workload.RUNNING if started else Workload.STARTING
+
+
+def save(record: Record[Workload], draft: Workload, now: float) -> Step:
+    """Settle the draft and store it over the record. Finished work leaves the live table."""
+    settle(draft, now)
+    in_use = {replica.revision for replica in draft.replicas}
+    unused = [revision for revision in draft.earlier_specs if revision not in in_use]
+    for revision in unused:
+        del draft.earlier_specs[revision]
+    if draft.state in FINAL_STATES and not draft.replicas:
+        unused.append(draft.revision)
+        writes = [WORKLOADS.delete(draft.id), FINISHED.put(draft.id, draft)]
+    else:
+        writes = [WORKLOADS.put(draft.id, draft)]
+    # A cancelled service's name is free at once, while its processes are still stopping.
+    if is_service(draft) and draft.HasField("outcome") and not record.value.HasField("outcome"):
+        writes.append(SERVICE_NAMES.delete(draft.spec.name))
+    writes += (ENVIRONMENTS.delete(environment_key(draft.id, revision)) for revision in unused)
+    return Step(tuple(writes), (WORKLOADS.at(draft.id, record.version),))
+
+
+def _is_clean(exit: Exit) -> bool:
+    return exit.HasField("code") and exit.code == 0 and not exit.timed_out and not exit.reason
+
+
+def _notice_failure(workload: Workload, replica: Replica, now: float) -> None:
+    """One part's failure stops its whole replica. For a service, any exit is a failure."""
+    exits = [part.exit for part in replica.parts if part.state == Part.ENDED]
+    failed = [exit for exit in exits if is_service(workload) or not _is_clean(exit)]
+    if not failed:
+        return
+    replica.stop_cause = Replica.FAILURE
+    replica.exit.CopyFrom(min(failed, key=lambda exit: exit.at))
+    # Back-off is counted on the server's clock; the part keeps the agent's.
+    replica.exit.at = now
+    if is_service(workload):
+        was_healthy = replica.ready_at and now - replica.ready_at >= _HEALTHY_SECONDS
+        replica.failures = 1 if was_healthy else replica.failures + 1
+        return
+    replica.failures += 1
+    # Another try would only run into the same time limit.
+    if replica.failures > workload.spec.retries or replica.exit.timed_out:
+        if replica.exit.HasField("code"):
+            workload.exit_code = replica.exit.code
+        conclude(workload, Workload.FAILED, describe_exit(replica.exit))
+
+
+def _retire_ended(workload: Workload, now: float) -> None:
+    """Move attempts with no part left into `ended`, which keeps the latest for each index."""
+    over = [
+        position
+        for position, replica in enumerate(workload.replicas)
+        if all(part.state == Part.ENDED for part in replica.parts)
+    ]
+    if not over:
+        return
+    latest = {replica.index: replica for replica in workload.ended}
+    for position in reversed(over):
+        replica = workload.replicas[position]
+        if not replica.HasField("exit"):
+            replica.exit.CopyFrom(max((part.exit for part in replica.parts), key=lambda e: e.at))
+            replica.exit.at = now
+        if replica.index not in latest:
+            latest[replica.index] = workload.ended.add()
+        if latest[replica.index].placed_at <= replica.placed_at:
+            latest[replica.index].CopyFrom(replica)
+        del workload.replicas[position]

@@ -117,8 +117,9 @@ class Connection:
             welcome = await self._greet(call, inventory)
             self._attempts.join(welcome.cluster_id)
             self._logged.clear()
-            _log.info("joined the server at %s as %s", address, self._settings.node_name)
-            if not self._has_joined:
+            if self._has_joined:
+                _log.info("reconnected to the server at %s", address)
+            else:
                 self._has_joined = True
                 self._on_joined(inventory)
             helpers = {asyncio.create_task(self._send(call, inventory, welcome.heartbeat_seconds))}

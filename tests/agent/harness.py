@@ -4,9 +4,11 @@ import contextlib
 import json
 import os
 import queue
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -224,7 +226,11 @@ class AgentProcess:
         self.data_dir = Path(data_dir)
         self.credentials = credentials
         self.options = options
-        self.variables = {"HF_HUB_CACHE": f"{data_dir}-hub", **(variables or {})}
+        # For scratch folders. Unlike pytest's own, every account can reach it.
+        self._temporary = tempfile.mkdtemp()
+        Path(self._temporary).chmod(0o1777)
+        own = {"HF_HUB_CACHE": f"{data_dir}-hub", "TMPDIR": self._temporary}
+        self.variables = own | (variables or {})
         self.process = None
         self._errors = Path(f"{data_dir}.stderr")
 
@@ -263,3 +269,4 @@ class AgentProcess:
                 family |= processes.marked(json.loads(path.read_text())["mark"], None)
         for process in family:
             processes.send(process, signal.SIGKILL)
+        shutil.rmtree(self._temporary, ignore_errors=True)

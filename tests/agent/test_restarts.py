@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 from pathlib import Path
 
 import pytest
 
+import instance_manager
 from instance_manager.v1.workload_pb2 import Part, Readiness
 from tests.agent.harness import is_alive, job, keep, stop, until
 
@@ -33,6 +35,18 @@ def test_running_job_is_adopted_after_a_restart(server, start_agent, ending):
     assert server.status("long") == before and is_alive(pid)
     assert server.inventories[0] == server.inventory
     assert server.run(stop("long")).exit.code == 143
+
+
+def test_package_replaced_underneath_disturbs_nothing(server, start_agent, tmp_path):
+    installed = tmp_path / "site" / "instance_manager"
+    shutil.copytree(Path(instance_manager.__file__).parent, installed)
+    start_agent(variables={"PYTHONPATH": str(installed.parent), "PYTHONSAFEPATH": "1"})
+    server.assign(job("before", HOLD))
+    server.running("before")
+    for module in installed.rglob("*.py"):
+        module.write_text("raise SystemExit('half upgraded')")
+    server.assign(stop("before"), job("after", "exit 6"))
+    assert (server.ended("before").exit.code, server.ended("after").exit.code) == (143, 6)
 
 
 def test_exit_while_the_agent_is_down_is_reported(server, start_agent, tmp_path):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -27,6 +28,11 @@ def become_command(order: Order, output: int, go: int, failure: int) -> NoReturn
                 )
             except (FileNotFoundError, NotADirectoryError):
                 code = NOT_FOUND
+                raise
+            except PermissionError:
+                # One folder of PATH that the owner cannot search is enough to give this error.
+                if "/" not in program and not shutil.which(program, os.F_OK, variables["PATH"]):
+                    code = NOT_FOUND
                 raise
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else error

@@ -115,6 +115,14 @@ def test_root_agent_drops_privileges_before_entering_the_folder(node, tmp_path):
     assert lines == [str(nobody.pw_uid), str(nobody.pw_gid), "nobody"]
 
 
+@needs_root
+def test_missing_program_is_127_even_if_part_of_path_is_closed(node, tmp_path):
+    tmp_path.chmod(0o700)
+    environment = Environment(variables={"PATH": f"{tmp_path}:/bin"})
+    status = node.run(job("closed", ["no-such-program"], owner="nobody", environment=environment))
+    assert status.exit.code == 127
+
+
 @pytest.mark.parametrize("owner", ["root", "no-such-account"])
 def test_non_admin_never_runs_as_the_agent(node, owner):
     status = node.run(job(f"as-{owner}", "echo ran", owner=owner, owner_is_admin=False))

@@ -1,5 +1,6 @@
 """Fixtures that give any test a store on each back end."""
 
+import contextlib
 import importlib.util
 import itertools
 import uuid
@@ -8,6 +9,7 @@ from urllib.parse import quote
 import pytest
 
 from storage import open_storage
+from tests.support.processes import Site
 from tests.support.redis import (
     DURABLE,
     RedisServer,
@@ -15,6 +17,7 @@ from tests.support.redis import (
     require_redis_server,
     use_fakeredis,
 )
+from tests.support.world import World
 
 
 def pytest_configure(config):
@@ -85,3 +88,23 @@ def new_storage(request, tmp_path, monkeypatch):
 def storage(new_storage):
     """An empty store on each back end in turn."""
     return new_storage()
+
+
+@pytest.fixture
+def world():
+    return World()
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with contextlib.closing(Site(tmp_path)) as site:
+        yield site
+
+
+@pytest.fixture(scope="module")
+def shared_site(tmp_path_factory):
+    """`gim up` with four fake H100s on the node `a`, for tests that leave nothing running."""
+    with contextlib.closing(Site(tmp_path_factory.mktemp("site"))) as site:
+        site.up()
+        yield site

@@ -45,8 +45,10 @@ class LogRelay:
         async with self._ask(await self._sessions.wait_for(part.node, patience), request) as upload:
             if upload and not upload.missing:
                 async for message in upload.messages:
+                    if message.end:
+                        return
                     yield LogChunk(data=message.data, offset=message.offset, attempt_id=attempt_id)
-                return
+                raise Unavailable(f"node {part.node} broke off the log; try again")
         if part.state == Part.ENDED:
             key = log_tail_key(workload_id, replica.index, rank)
             record = await asyncio.to_thread(LOG_TAILS.get, self._storage, key)

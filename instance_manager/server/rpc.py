@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, Final
 
 import grpc
@@ -61,7 +61,7 @@ _HANDLER_KINDS: Final[Mapping[tuple[bool, bool], Callable[..., Any]]] = {
     (True, True): grpc.stream_stream_rpc_method_handler,
 }
 
-TokenLookup = Callable[[str], Token | None]
+TokenLookup = Callable[[str], Awaitable[Token | None]]
 
 
 def service_handler(
@@ -88,7 +88,7 @@ def _guarded(
 
     async def answer(request: Any, context: Any) -> Any:
         try:
-            caller = _authenticate(dict(context.invocation_metadata()), lookup, roles)
+            caller = await _authenticate(dict(context.invocation_metadata()), lookup, roles)
             if not streams:
                 return await serve(request, caller)
             replies: AsyncIterator[Any]
@@ -109,11 +109,11 @@ def _guarded(
     return answer
 
 
-def _authenticate(metadata: Mapping[str, str], lookup: TokenLookup, roles: _Roles) -> Caller:
+async def _authenticate(metadata: Mapping[str, str], lookup: TokenLookup, roles: _Roles) -> Caller:
     scheme, _, secret = metadata.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer":
         raise Unauthenticated("no token was sent; send the metadata `authorization: Bearer TOKEN`")
-    if not (token := lookup(secret)):
+    if not (token := await lookup(secret)):
         raise Unauthenticated(
             "the server does not know this token; copy the credentials file again from the "
             "server's data folder"

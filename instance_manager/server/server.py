@@ -14,13 +14,13 @@ import grpc
 
 from instance_manager.common.channels import SERVER_OPTIONS, is_loopback, split_address
 from instance_manager.common.errors import GimError
-from instance_manager.common.files import lock_data_dir
+from instance_manager.common.files import lock_data_dir, write_private
 from instance_manager.controller.loop import ControlLoop
 from instance_manager.controller.tokens import find_token
 from instance_manager.server.addresses import check_can_listen, joined, reachable_hosts
 from instance_manager.server.agent_service import AgentService
 from instance_manager.server.config import Config, load_config
-from instance_manager.server.credential_files import write_credentials
+from instance_manager.server.credential_files import credential_files
 from instance_manager.server.feed import Feed
 from instance_manager.server.fleet_service import FleetService
 from instance_manager.server.logs import LogRelay
@@ -29,6 +29,7 @@ from instance_manager.server.sessions import Sessions
 from instance_manager.server.tls import Identity, identity_from_cluster, identity_from_files
 from instance_manager.server.workload_service import WorkloadService
 from instance_manager.v1 import agent_pb2, fleet_service_pb2, workload_service_pb2
+from instance_manager.v1.cluster_pb2 import Token
 from storage import open_storage
 
 
@@ -79,12 +80,15 @@ async def serve(settings: ServerSettings) -> AsyncIterator[Serving]:
         port = _listen(server, joined(host, port), identity)
         addresses = config.advertise or tuple(joined(name, port) for name in hosts)
         ca = identity.ca.decode() if identity else ""
-        write_credentials(loop.cluster, settings.data_dir, addresses, ca)
+        files = credential_files(loop.cluster, settings.data_dir, addresses, ca)
 
         feed = Feed(loop.cluster.snapshots)
         sessions = _add_services(server, loop, feed, config)
         await server.start()
         stack.push_async_callback(server.stop, None)
+        # Last, so that a script which waits for these files finds the server answering.
+        for path, credentials in files.items():
+            write_private(path, credentials.to_yaml().encode())
         delivery = asyncio.create_task(sessions.deliver_forever())
         stack.callback(delivery.cancel)
         # These stop first, so that our own leaving does not mark every node as not ready.
@@ -115,9 +119,14 @@ def _add_services(
         fleet_service_pb2.DESCRIPTOR: FleetService(feed, sessions),
         workload_service_pb2.DESCRIPTOR: WorkloadService(loop, feed, logs),
     }
+
+    async def lookup(secret: str) -> Token | None:
+        # A token made a moment ago may not have come through the feed yet.
+        return find_token(feed.latest, secret) or find_token(await feed.fresh(), secret)
+
     server.add_generic_rpc_handlers(
         [
-            service_handler(service, servicer, lambda secret: find_token(feed.latest, secret))
+            service_handler(service, servicer, lookup)
             for file, servicer in servicers.items()
             for service in file.services_by_name.values()
         ]

@@ -18,7 +18,7 @@ from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.tables import copy_of
 from instance_manager.state.workload_lifecycle import FINAL_STATES, latest_attempts
 from instance_manager.v1 import workload_service_pb2 as api
-from instance_manager.v1.workload_pb2 import Replica, Workload
+from instance_manager.v1.workload_pb2 import Part, Replica, Workload
 
 _Wait: Final = api.WaitWorkloadRequest
 _GOALS: Final[Mapping[int, Callable[[Workload], bool]]] = {
@@ -91,7 +91,11 @@ class WorkloadService:
 
         def unread(workload: Workload) -> Replica | None:
             latest = latest_attempts(workload).get(request.replica)
-            return latest if latest and latest.placed_at > read_up_to else None
+            if not latest or latest.placed_at <= read_up_to:
+                return None
+            # Until it has started it has no output, and its agent may not have heard of it.
+            parts = latest.parts[request.part : request.part + 1]
+            return latest if any(part.state != Part.ASSIGNED for part in parts) else None
 
         read_up_to = -1.0
         attempts = (*workload.replicas, *workload.ended)

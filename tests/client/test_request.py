@@ -1,0 +1,58 @@
+import pytest
+
+from instance_manager import InvalidInput
+from instance_manager.client.request import parse_gpus, submissions_in
+
+CLEAN = "name: no\ncommand: [sleep, 010]\ngpus: H100:2\ntime: 1:30:00\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (2, (2, 0, ())),
+        (0.5, (1, 500, ())),
+        ("h100", (1, 0, ("h100",))),
+        ("H100:8", (8, 0, ("H100",))),
+        ("A100|RTX 4090:0.25", (1, 250, ("A100", "RTX 4090"))),
+    ],
+)
+def test_gpus_as_people_type_them(text, expected):
+    assert parse_gpus(text) == expected
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [
+        ("a.yaml", CLEAN.encode()),
+        ("a.yaml", CLEAN.replace("\n", "\r\n").encode("utf-8-sig")),
+        ("a.yaml", CLEAN.encode("utf-16")),
+        ("a.yaml", f"---\n{CLEAN}---\n".replace("[sleep, 010]", "sleep 010").encode()),
+        ("a.json", b'{\t"name":"no","command":["sleep","010"],"gpus":"H100:2","time":"90m"}'),
+    ],
+)
+def test_a_file_gives_its_values_as_typed_however_it_was_saved(tmp_path, file, content):
+    (tmp_path / file).write_bytes(content)
+
+    (entry,) = submissions_in(tmp_path / file)
+
+    assert (entry.spec.name, entry.spec.command) == ("no", ["sleep", "010"])
+    assert (entry.spec.resources.gpus, entry.spec.time_limit_seconds) == (2, 5400)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "holds no workload"),
+        ("command: [a]\ngpus:\n", "'gpus' is empty"),
+        ("command: [a]\ngpus: 1\ngpus: 2\n", "given twice"),
+        ("command: [a]\nreplicas: many\n", "replicas"),
+        ("command: a > b\n", "no shell"),
+        ("command: [a\ngpus: 1\n", "line 2"),
+        ("just words\n", "key: value"),
+    ],
+)
+def test_a_faulty_file_is_refused_with_its_name_and_the_cause(tmp_path, content, cause):
+    (tmp_path / "a.yaml").write_text(content)
+
+    with pytest.raises(InvalidInput, match=rf"a\.yaml.*{cause}"):
+        submissions_in(tmp_path / "a.yaml")

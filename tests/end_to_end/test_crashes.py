@@ -1,0 +1,93 @@
+import threading
+
+import psutil
+import pytest
+
+from instance_manager import GimError
+from tests.support.processes import until_exists
+from tests.support.redis import wait_until
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "redis"])
+def test_killing_the_server_loses_no_workload_touches_no_process_and_reuses_no_id(
+    site, request, kind
+):
+    store = ["--store", request.getfixturevalue("redis_url")] if kind == "redis" else []
+    server = site.server(*store)
+    site.agent("a")
+    client = site.client()
+    running = client.submit(until_exists(site.folder / "go"), gpus=2)
+    output = client.logs(running, follow=True)
+    process = psutil.Process(int(next(output)))
+    acknowledged = []
+
+    def submit_until_refused():
+        try:
+            for _ in range(100_000):
+                acknowledged.append(client.submit(["true"], gpus="B200:1", inherit_env=False).id)
+        except GimError:
+            return
+
+    submitter = threading.Thread(target=submit_until_refused)
+    submitter.start()
+    wait_until(lambda: len(acknowledged) >= 30)
+    server.crash()
+    submitter.join()
+    site.server(*store)
+
+    client = site.client()
+    stored = [workload.id for workload in client.queue()]
+    assert set(acknowledged) <= set(stored)
+    assert int(client.submit(["true"]).id) > max(map(int, stored))
+    assert process.is_running()
+    (site.folder / "go").touch()
+    assert b"".join(output) == b"done\n"
+    assert client.wait(running).state == running.SUCCEEDED
+
+
+def test_an_exit_while_everything_was_down_is_reported_afterwards(site):
+    both = site.up()
+    client = site.client()
+    script = "echo $$; while [ ! -e go ]; do sleep 0.02; done; exit 9"
+    job = client.submit(["sh", "-c", script], gpus=1)
+    process = psutil.Process(int(next(client.logs(job, follow=True))))
+
+    both.crash()
+    (site.folder / "go").touch()
+    process.wait(30)
+    site.up()
+
+    assert client.wait(job).exit_code == 9
+
+
+def test_a_server_on_an_empty_store_stops_no_work(site):
+    server = site.server()
+    agent = site.agent("a")
+    client = site.client()
+    job = client.submit(until_exists(site.folder / "go"), gpus=1)
+    process = psutil.Process(int(next(client.logs(job, follow=True))))
+
+    server.crash()
+    wrong = site.server("--store", "memory://")
+    agent.wait_for("start the server on the right store")
+    assert site.client().nodes() == []
+    wrong.crash()
+    site.server()
+
+    assert process.is_running()
+    (site.folder / "go").touch()
+    assert site.client().wait(job).state == job.SUCCEEDED
+
+
+def test_the_tail_of_the_log_outlives_the_machine(site):
+    site.server()
+    agent = site.agent("a")
+    client = site.client()
+    job = client.wait(client.submit(["seq", "100000"]))
+
+    agent.crash()
+    wait_until(lambda: "not_ready" in site.out("nodes"))
+
+    output = site.out("logs", job.id)
+    assert output.startswith("[gim: ")
+    assert output.endswith("99999\n100000\n")

@@ -1,0 +1,17 @@
+import os
+import subprocess
+import sys
+
+import psutil
+
+
+def test_the_demo_shows_gpus_and_a_reason_and_leaves_nothing_behind(pytestconfig, tmp_path):
+    demo = [sys.executable, pytestconfig.rootpath / "tools/demo.py"]
+
+    output = subprocess.check_output(demo, text=True, env={**os.environ, "TMPDIR": str(tmp_path)})
+
+    assert "with GPU-fake-" in output
+    assert "2 needed" in output
+    assert list(tmp_path.iterdir()) == []
+    places = (process.info["cwd"] or "" for process in psutil.process_iter(["cwd"]))
+    assert not [place for place in places if place.startswith(str(tmp_path))]

@@ -1,0 +1,55 @@
+from instance_manager.state.snapshot import SnapshotCache, bookings_on, changes_between
+from tests.support.world import World
+
+
+def contents(snapshot):
+    records = (snapshot.instances, snapshot.nodes, snapshot.workloads)
+    return [*map(dict, records), {name: bookings_on(snapshot, name) for name in snapshot.nodes}]
+
+
+def test_a_snapshot_that_followed_the_feed_equals_a_fresh_one(storage):
+    world = World(storage)
+    world.add_node("a", 4)
+    world.add_node("b", 4)
+    service, job = world.serve(gpus=0.5, replicas=5), world.submit(gpus=2, nodes=2)
+    world.scale(service, 3)
+    world.exit(job, part=1)
+
+    fresh = SnapshotCache(world.loop.cluster.id, storage).get()
+
+    assert contents(world.snapshot) == contents(fresh)
+    assert sum(len(bookings_on(fresh, name)) for name in "ab") == 4
+
+
+def test_a_snapshot_does_not_change_after_it_is_taken(world):
+    world.add_node("a", 1)
+    job = world.submit(gpus=1)
+    snapshot = world.snapshot
+    before = repr(contents(snapshot))
+
+    world.exit(job)
+
+    assert repr(contents(snapshot)) == before
+
+
+def test_changes_name_only_what_changed(world):
+    world.add_node("a", 1)
+    world.add_node("b")
+    older = world.snapshot
+
+    job = world.submit(gpus=1)
+
+    assert changes_between(older, world.snapshot) == ({job}, set(), set(), {"a"})
+    assert changes_between(World().snapshot, world.snapshot) is None
+
+
+def test_a_cache_that_fell_off_the_feed_loads_afresh(new_storage):
+    world = World(new_storage(feed_commits=5))
+    cache = SnapshotCache(world.loop.cluster.id, world.storage)
+    older = cache.get()
+
+    for _ in range(300):
+        world.queue()
+
+    assert len(cache.get().workloads) == 300
+    assert changes_between(older, cache.get()) is None

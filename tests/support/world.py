@@ -1,0 +1,168 @@
+"""The real control loop and store on a fake clock, with agents that do as they are told."""
+
+from collections import Counter
+
+from instance_manager.client.request import submission_of
+from instance_manager.common.units import GIB
+from instance_manager.controller.assignments import assignments_for
+from instance_manager.controller.loop import ControlLoop
+from instance_manager.controller.workloads import Caller
+from instance_manager.scheduler.scheduler import Scheduler
+from instance_manager.v1.agent_pb2 import Assignment, AttemptStatus, Report
+from instance_manager.v1.node_pb2 import Gpu, Inventory
+from instance_manager.v1.workload_pb2 import Exit, Part
+from storage import InMemoryStorage
+
+ADMIN = Caller("root", is_admin=True)
+KEY = "a key of enough length"
+
+
+class FakeClock:
+    def __init__(self):
+        self.now = 1_000_000.0
+
+    def time(self):
+        return self.now
+
+    monotonic = time
+
+
+def inventory(name, gpus=0, *, model="H100", size=80 * GIB, cpus=64, memory=512 * GIB, **more):
+    """`gpus` is a count, or a list with each GPU's own fields."""
+    each = [{}] * gpus if isinstance(gpus, int) else gpus
+    return Inventory(
+        cpu_milli=cpus * 1000,
+        memory_bytes=memory,
+        gpus=[
+            Gpu(**{"uuid": f"{name}-{i}", "index": i, "model": model, "memory_bytes": size, **own})
+            for i, own in enumerate(each)
+        ],
+        **more,
+    )
+
+
+def submission(**options):
+    entry = submission_of({"command": ["work"], "inherit_env": False, **options})
+    return entry.spec, entry.environment
+
+
+class World:
+    def __init__(self, storage=None, **loop_options):
+        self.storage, self.clock = storage or InMemoryStorage(), FakeClock()
+        self.loop = ControlLoop(self.storage, clock=self.clock, **loop_options)
+        self.attempts = {}  # by node, then by attempt id
+        self.starts = []  # every assignment that an agent has started
+        self.silent = set()
+        self.obeys_stop = True
+
+    @property
+    def snapshot(self):
+        return self.loop.cluster.snapshots.get()
+
+    def add_node(self, name, gpus=0, **options):
+        self.loop.join(name, KEY, inventory(name, gpus, **options))
+        self.attempts.setdefault(name, {})
+        self.settle()
+
+    def queue(self, caller=ADMIN, **options):
+        """Submit without running a pass."""
+        return self.loop.workloads.submit([submission(**options)], caller, True)[0].id
+
+    def submit(self, **options):
+        workload_id = self.queue(**options)
+        self.settle()
+        return workload_id
+
+    def serve(self, name="web", **options):
+        return self.submit(kind="service", name=name, **options)
+
+    def cancel(self, workload_id):
+        self.loop.workloads.cancel(workload_id, ADMIN)
+        self.settle()
+
+    def scale(self, workload_id, replicas):
+        self.loop.workloads.scale(workload_id, replicas, ADMIN)
+        self.settle()
+
+    def get(self, workload_id):
+        return self.loop.workloads.find(self.snapshot, workload_id, ADMIN)
+
+    def reason(self, workload_id):
+        return Scheduler().explain(self.snapshot, [self.get(workload_id)], self.clock.now)[0]
+
+    def nodes_of(self, workload_id):
+        return [part.node for replica in self.get(workload_id).replicas for part in replica.parts]
+
+    def gpus_of(self, workload_id):
+        parts = (part for replica in self.get(workload_id).replicas for part in replica.parts)
+        return [gpu.uuid for part in parts for gpu in part.claim.gpus]
+
+    def attempts_of(self, workload_id):
+        return {replica.attempt_id for replica in self.get(workload_id).replicas}
+
+    def exit(self, workload_id, code=0, replica=0, part=0):
+        attempt = next(r for r in self.get(workload_id).replicas if r.index == replica)
+        self._end(self.attempts[attempt.parts[part].node][attempt.attempt_id], code)
+        self.settle()
+
+    def advance(self, seconds):
+        """A second at a time, as a running server would see it."""
+        for _ in range(seconds):
+            self.clock.now += 1
+            self.settle()
+
+    def settle(self):
+        for _ in range(200):
+            self._exchange()
+            busy = self.loop.run_once()
+            check_nothing_overcommitted(self.snapshot)
+            if not busy:
+                return
+        raise AssertionError("the loop never came to rest")
+
+    def _exchange(self):
+        answering = self.attempts.keys() - self.silent
+        for node, wanted in assignments_for(self.storage, self.snapshot, answering).items():
+            known = self.attempts[node]
+            for order in wanted.assignments:
+                status = known.setdefault(
+                    order.attempt_id, AttemptStatus(attempt_id=order.attempt_id)
+                )
+                if order.action == Assignment.START and status.state == Part.ASSIGNED:
+                    self._start(status, order)
+                elif order.action == Assignment.STOP and self.obeys_stop:
+                    self._end(status, 143)
+            listed = [known[order.attempt_id] for order in wanted.assignments]
+            self.loop.report(node, Report(applied_version=wanted.version, attempts=listed))
+        for node in answering:
+            self.loop.heard(node)
+
+    def _start(self, status, order):
+        self.starts.append(order)
+        status.state, status.ready = Part.RUNNING, order.command[:1] != ["never-ready"]
+        status.ports.extend(range(9000, 9000 + len(order.port_variables)))
+
+    def _end(self, status, code):
+        if status.state != Part.ENDED:
+            status.state = Part.ENDED
+            status.exit.CopyFrom(Exit(code=code, at=self.clock.now))
+
+
+def check_nothing_overcommitted(snapshot):
+    """Adds up the stored records itself, sharing nothing with the scheduler's ledger."""
+    used, whole, claims = Counter(), set(), Counter()
+    for record in snapshot.workloads.values():
+        for part in (p for r in record.value.replicas for p in r.parts if p.state != Part.ENDED):
+            used[part.node, "cpu"] += part.claim.cpu_milli
+            used[part.node, "memory"] += part.claim.memory_bytes
+            for gpu in part.claim.gpus:
+                used[gpu.uuid] += gpu.memory_bytes
+                claims[gpu.uuid] += 1
+                if not gpu.memory_bytes:
+                    whole.add(gpu.uuid)
+    assert all(claims[uuid] == 1 for uuid in whole)
+    for name, record in snapshot.nodes.items():
+        offered = record.value.inventory
+        assert used[name, "cpu"] <= offered.cpu_milli
+        assert used[name, "memory"] <= offered.memory_bytes
+        assert all(used[gpu.uuid] <= gpu.memory_bytes for gpu in offered.gpus)

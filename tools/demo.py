@@ -1,0 +1,123 @@
+"""A tour of gim on this machine: one server, three agents, a few jobs and a service."""
+
+import contextlib
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from instance_manager import Client
+
+GIM = [sys.executable, "-m", "instance_manager"]
+AGENTS = {
+    "this-machine": [],  # the real GPUs, if NVML finds any
+    "fake-a": ["--fake-gpus", "H100:4"],
+    "fake-b": ["--fake-gpus", "L40S:2"],
+}
+SERVICE = """\
+kind: service
+name: chat
+command: [sleep, infinity]
+gpus: L40S:0.5
+replicas: 5
+min_replicas: 2
+"""
+SHOW_GPUS = 'echo "on $GIM_NODE with $CUDA_VISIBLE_DEVICES"'
+
+
+def heading(text: str) -> None:
+    print(f"\n# {text}", flush=True)
+
+
+def gim(*arguments: str) -> None:
+    print(f"$ gim {shlex.join(arguments)}", flush=True)
+    subprocess.run([*GIM, *arguments], check=True, stderr=subprocess.STDOUT, timeout=120)
+
+
+def wait_until(condition: Callable[[], object], what: str) -> None:
+    deadline = time.monotonic() + 60
+    while not condition():
+        if time.monotonic() > deadline:
+            logs = "".join(log.read_text() for log in Path().glob("*.log"))
+            sys.exit(f"gave up waiting for {what}\n{logs}")
+        time.sleep(0.05)
+
+
+@contextlib.contextmanager
+def daemon(name: str, *arguments: str) -> Iterator[None]:
+    # In a session of its own, so that after Ctrl-C it is still there to stop the work.
+    with (
+        Path(f"{name}.log").open("w") as log,
+        subprocess.Popen(
+            [*GIM, *arguments, "--data-dir", name], stderr=log, start_new_session=True
+        ) as process,
+    ):
+        try:
+            yield
+        finally:
+            process.terminate()
+
+
+def cancel_everything(client: Client) -> None:
+    """Work outlives the server and the agents, so it has to go first."""
+    for workload in [client.cancel(workload) for workload in client.queue()]:
+        client.wait(workload, timeout=30)
+
+
+def tour(client: Client) -> None:
+    heading("Three agents have joined. Each is a node, and has an instance.")
+    gim("nodes")
+    gim("instances")
+
+    heading("A job gets its GPUs in CUDA_VISIBLE_DEVICES, and its output streams back.")
+    gim("run", "--gpus", "2", "--", "sh", "-c", SHOW_GPUS)
+    real = [gpu for s in client.nodes() for gpu in s.node.inventory.gpus if not gpu.fake]
+    if real:
+        gim("submit", "--name", "real", "--gpus", f"{real[0].model}:1", "--", "sleep", "infinity")
+
+    heading("A service asks for five halves of an L40S. Four fit, and two would have done.")
+    Path("chat.yaml").write_text(SERVICE)
+    print(SERVICE, end="")
+    gim("apply", "-f", "chat.yaml")
+    wait_until(lambda: client.show("chat").ready_replicas >= 4, "the service")
+    gim("show", "chat")
+
+    heading("One job takes three of the H100s, so the next has to wait. The queue says why.")
+    gim("submit", "--name", "train", "--gpus", "H100:3", "--", "sleep", "infinity")
+    gim("submit", "--name", "eval", "--gpus", "H100:2", "--", "sh", "-c", SHOW_GPUS)
+    client.wait("train", until="running", timeout=60)
+    gim("queue")
+
+    heading("As soon as the first has gone, the second runs.")
+    gim("cancel", "train")
+    gim("wait", "eval")
+    gim("logs", "eval")
+
+
+def main() -> None:
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gim-demo-"))
+        stack.enter_context(contextlib.chdir(folder))
+        store = f"sqlite://{folder}/store.db"
+        stack.enter_context(daemon("server", "server", "--listen", "127.0.0.1:0", "--store", store))
+        wait_until(Path("server/admin.yaml").exists, "the server")
+        os.environ["GIM_CREDENTIALS"] = str(Path("server/admin.yaml").resolve())
+        for name, flags in AGENTS.items():
+            joining = ["--credentials", "server/agent.yaml", "--name", name]
+            stack.enter_context(daemon(name, "agent", *joining, *flags))
+        client = stack.enter_context(Client())
+        stack.callback(cancel_everything, client)
+        wait_until(
+            lambda: sum(i.status == i.RUNNING for i in client.instances()) == len(AGENTS),
+            "the agents",
+        )
+        tour(client)
+    heading("All stopped and removed. To start a fleet of your own: .venv/bin/gim up")
+
+
+if __name__ == "__main__":
+    main()

@@ -55,11 +55,24 @@ def _start(
     ] = None,
     gpus: Annotated[str | None, _text("N", "GPUs on each node: 2, 0.5 or H100:8.")] = None,
     gpu_memory: Annotated[str | None, _text("SIZE", "Share each GPU, taking this: 20G.")] = None,
+    gpu_uuids: Annotated[str | None, _text("UUID,...", "Take these very GPUs.")] = None,
+    mix_gpu_models: Annotated[
+        bool, Option("--mix-gpu-models", help="Let a node's GPUs differ in model.")
+    ] = False,
+    layers: Annotated[int | None, _text("N", "The layers that take --gpu-memory.")] = None,
+    min_gpu_layers: Annotated[int | None, _text("N", "Offload down to this many.")] = None,
     cpus: Annotated[str | None, _text("N", "CPUs on each node: 4 or 0.5.")] = None,
     memory: Annotated[str | None, _text("SIZE", "RAM on each node: 32G.")] = None,
     nodes: Annotated[int | None, _text("N", "Span this many nodes, all or nothing.")] = None,
     replicas: Annotated[int | None, _text("N", "Run this many copies.")] = None,
     min_replicas: Annotated[int | None, _text("N", "Start once this many copies fit.")] = None,
+    max_replicas_per_node: Annotated[int | None, _text("N", "Copies to a node, at most.")] = None,
+    pool: Annotated[str | None, _text("NAME", "Only this pool's nodes.", "--pool")] = None,
+    node_labels: Annotated[
+        list[str] | None, _text("NAME=VALUE", "Only nodes with this label; repeatable.")
+    ] = None,
+    artifact: Annotated[str | None, _text("NAME", "Prefer nodes that hold this model.")] = None,
+    draft_artifact: Annotated[str | None, _text("NAME", "And this draft model.")] = None,
     time: Annotated[str | None, _text("DURATION", "Stop it after this long: 2h.")] = None,
     grace: Annotated[str | None, _text("DURATION", "From SIGTERM to SIGKILL: 10s.")] = None,
     retries: Annotated[int | None, _text("N", "Try again this often after a failure.")] = None,
@@ -70,7 +83,10 @@ def _start(
     env: Annotated[list[str] | None, _text("NAME=VALUE", "Set a variable; repeatable.")] = None,
     inherit_env: Annotated[bool, Option(help="Pass this shell's variables on.")] = True,
 ) -> int:
-    options = {**context.params, "env": assignments(env, "--env")}
+    options: dict[str, Any] = context.params | {
+        "env": assignments(env, "--env"),
+        "node_labels": assignments(node_labels, "--node-labels"),
+    }
     with connect() as client:
         workload = client.submit(**options)
         if context.info_name == "submit":

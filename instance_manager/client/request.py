@@ -53,6 +53,10 @@ def _words(command: object) -> object:
     return shlex.split(command)
 
 
+def _comma_separated(value: object) -> object:
+    return re.findall(r"[^,\s]+", value) if isinstance(value, str) else value
+
+
 def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
@@ -68,11 +72,20 @@ class WorkloadRequest(Document):
     command: Annotated[tuple[str, ...], BeforeValidator(_words)] = ()
     gpus: Annotated[Gpus, PlainValidator(parse_gpus)] = Gpus()
     gpu_memory: Size = 0
+    gpu_uuids: Annotated[tuple[str, ...], BeforeValidator(_comma_separated)] = ()
+    mix_gpu_models: bool = False
+    layers: _Count = 0
+    min_gpu_layers: _Count | None = None
     cpus: Milli = 0
     memory: Size = 0
     nodes: Annotated[_Count, Field(ge=1)] = 1
     replicas: _Count | None = None
     min_replicas: _Count = 0
+    max_replicas_per_node: _Count = 0
+    pool: str = ""
+    node_labels: Mapping[str, str] = {}
+    artifact: str = ""
+    draft_artifact: str = ""
     time: Duration = 0
     grace: Duration | None = None
     retries: _Count = 0
@@ -105,6 +118,8 @@ class WorkloadRequest(Document):
                 gpu_share_milli=self.gpus.share_milli,
                 gpu_memory_bytes=self.gpu_memory,
                 gpu_models=self.gpus.models,
+                gpu_uuids=self.gpu_uuids,
+                mix_gpu_models=self.mix_gpu_models,
             ),
             replicas=self.replicas,
             min_replicas=self.min_replicas,
@@ -115,6 +130,13 @@ class WorkloadRequest(Document):
             grace_seconds=self.grace,
             strategy=self.strategy,
             retries=self.retries,
+            node_labels=self.node_labels,
+            pool=self.pool,
+            max_replicas_per_node=self.max_replicas_per_node,
+            artifact=self.artifact,
+            draft_artifact=self.draft_artifact,
+            layers=self.layers,
+            min_gpu_layers=self.min_gpu_layers,
         )
 
     def _environment(self) -> Environment:

@@ -64,6 +64,8 @@ def _add_launch(
         "GIM_NODE": replica.parts[rank].node,
         "GIM_GPU_COUNT": len(assignment.claim.gpus),
     }
+    if replica.HasField("gpu_layers"):
+        variables["GIM_GPU_LAYERS"] = replica.gpu_layers
     if len(replica.parts) > 1:
         lead = replica.parts[0]
         node = snapshot.nodes.get(lead.node)

@@ -44,6 +44,7 @@ def _carried_out(decision: Decision, workload: Workload, now: float) -> Workload
             attempt_id=random_id(),
             revision=draft.revision,
             placed_at=now,
+            gpu_layers=placement.gpu_layers,
         )
         if last := latest.get(replica.index):
             # Attempts are told apart by this time, so it must rise even if the clock does not.

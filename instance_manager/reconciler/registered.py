@@ -1,13 +1,10 @@
 """The instance of a machine that joined by itself follows its node."""
 
-from typing import Final
-
 from instance_manager.state.instance_lifecycle import apply_event
+from instance_manager.state.specs import pool_of
 from instance_manager.state.tables import copy_of
 from instance_manager.v1.instance_pb2 import WORKER, Instance, InstanceUpdateEvent
 from instance_manager.v1.node_pb2 import Node
-
-DEFAULT_POOL: Final = "default"
 
 
 def follow_node(instance: Instance | None, node: Node | None, now: float) -> Instance | None:
@@ -21,7 +18,7 @@ def follow_node(instance: Instance | None, node: Node | None, now: float) -> Ins
         event.instance_id = node.instance_id if node else instance.instance_id if instance else ""
         if node:
             event.cloud_instance_id = event.ray_node_id = node.name
-            event.instance_type = node.inventory.pool or DEFAULT_POOL
+            event.instance_type = pool_of(node.inventory)
             event.node_kind = WORKER
         after = apply_event(instance, event, int(now * 1e9))
         return _described(after, node) if node else after
@@ -40,7 +37,7 @@ def follow_node(instance: Instance | None, node: Node | None, now: float) -> Ins
 def _described(instance: Instance, node: Node) -> Instance:
     inventory, after = node.inventory, copy_of(instance)
     after.registered = True
-    after.instance_type = inventory.pool or DEFAULT_POOL
+    after.instance_type = pool_of(inventory)
     after.internal_ip = inventory.address
     after.total_resources.update(
         CPU=inventory.cpu_milli / 1000, GPU=len(inventory.gpus), memory=inventory.memory_bytes

@@ -7,6 +7,8 @@ from typing import Final
 import numpy as np
 
 from instance_manager.scheduler.ledger import Ints, Ledger
+from instance_manager.scheduler.room import Room
+from instance_manager.state.specs import spec_at
 from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.workload_pb2 import Part, Replica, Workload, WorkloadSpec
 
@@ -18,16 +20,26 @@ class Footprint:
 
     def __init__(self, ledger: Ledger, workload: Workload) -> None:
         self.uses: Ints = np.zeros_like(ledger.arrays.uses)
+        self.parts: Ints = np.zeros_like(self.uses)
         self.gpu_claims: Ints = np.zeros_like(ledger.arrays.gpu_claims)
         for replica in workload.replicas:
-            for part in replica.parts:
+            for rank, part in enumerate(replica.parts):
                 if part.state != Part.ENDED and part.node in ledger.columns:
-                    self.add(ledger.columns[part.node], [s for s, _ in _claimed(ledger, part)])
+                    self.add(
+                        ledger.columns[part.node], [s for s, _ in _claimed(ledger, part)], not rank
+                    )
 
-    def add(self, column: int, slots: Sequence[int]) -> None:
-        self.uses[column] += len(slots) or 1
+    def add(self, column: int, slots: Sequence[int], is_lead: bool) -> None:
+        self.uses[column] += len(slots) or is_lead
+        self.parts[column] += 1
         for slot in slots:
             self.gpu_claims[slot, column] += 1
+
+    def remove(self, column: int, with_part: Room, without: Room) -> None:
+        self.uses[column] -= with_part.uses - without.uses
+        self.parts[column] -= 1
+        for slot, claims in enumerate(without.gpu_claims):
+            self.gpu_claims[slot, column] -= with_part.gpu_claims[slot] - claims
 
 
 @dataclass(frozen=True)
@@ -42,8 +54,10 @@ class Candidates:
     _memory: Ints
     _slots: Ints
     _gpu_bytes: Ints
+    _followers: Ints | int = 0
     # When scaling down: the replicas themselves, whose claims the ledger already counts.
     _replicas: Sequence[Replica] = ()
+    _layers: Sequence[int] = ()  # how many each one's model has
 
     def __len__(self) -> int:
         return len(self._columns)
@@ -71,7 +85,11 @@ def existing(ledger: Ledger, workload: Workload, replicas: Sequence[Replica]) ->
                 for position, (slot, claimed) in enumerate(_claimed(ledger, part)):
                     slots[row, rank, position], gpu_bytes[row, rank, position] = slot, claimed
     own = Footprint(ledger, workload)
-    return Candidates(workload.spec, ledger, own, columns, memory, slots, gpu_bytes, replicas)
+    followers = np.array([len(replica.parts[1:]) for replica in replicas])
+    layers = [spec_at(workload, replica.revision).layers for replica in replicas]
+    return Candidates(
+        workload.spec, ledger, own, columns, memory, slots, gpu_bytes, followers, replicas, layers
+    )
 
 
 def _claimed(ledger: Ledger, part: Part) -> list[tuple[int, int]]:

@@ -21,16 +21,23 @@ class Scorer(NamedTuple):
     score: Callable[[Candidates], ArrayLike]
 
 
-def total_scores(scorers: Iterable[Scorer], candidates: Candidates, problems: set[str]) -> Floats:
+def total_scores(
+    scorers: Iterable[Scorer],
+    candidates: Candidates,
+    problems: set[str],
+    rescaled_to: float | None = None,
+) -> Floats:
     """A scorer with no positive maximum is not called. One that fails adds 0, and a problem."""
     total = np.zeros(len(candidates))
-    for scorer in scorers:
-        if scorer.maximum > 0:
-            try:
-                scores = np.asarray(scorer.score(candidates), float)
-                total += scorer.maximum * np.where(np.isfinite(scores), scores, 0)
-            except Exception as error:
-                problems.add(f"scorer {scorer.name!r} failed and counts 0: {error!r}")
+    kept = [scorer for scorer in scorers if scorer.maximum > 0]
+    for scorer in kept:
+        try:
+            scores = np.asarray(scorer.score(candidates), float)
+            total += scorer.maximum * np.where(np.isfinite(scores), scores, 0)
+        except Exception as error:
+            problems.add(f"scorer {scorer.name!r} failed and counts 0: {error!r}")
+    if kept and rescaled_to is not None:
+        total *= rescaled_to / sum(scorer.maximum for scorer in kept)
     return total
 
 

@@ -1,30 +1,50 @@
 """Why a workload lacks replicas, in words and numbers."""
 
+import numpy as np
+
 from instance_manager.common.units import plural
 from instance_manager.scheduler.filters import Fit, refusals
-from instance_manager.scheduler.placing import most_replicas
-from instance_manager.state.snapshot import Snapshot
+from instance_manager.state.snapshot import Snapshot, bookings_on
 from instance_manager.v1.node_pb2 import Node
-from instance_manager.v1.workload_pb2 import Part, Workload
+from instance_manager.v1.workload_pb2 import Part, Workload, WorkloadSpec
 
 
-def shortfall(fit: Fit, nodes: int, at_least: int) -> str:
-    """Why `at_least` replicas of so many nodes each find no room."""
+def shortfall(snapshot: Snapshot, fit: Fit, spec: WorkloadSpec, room: int, at_least: int) -> str:
+    """Why fewer than `at_least` replicas find room."""
     if not fit.ledger.names:
         return "no node has joined; start one with `gim agent`"
-    room, fitting = most_replicas(fit, nodes, at_least), int(fit.nodes.sum())
     if room >= at_least:
-        return "waiting for its turn"
-    reasons = refusals(fit)
+        return "waiting for its turn, or for the room to come in the right pieces"
+    shape, fitting, reasons = fit.shape, int(fit.nodes.sum()), []
     if room:
-        reasons.insert(0, f"room for {room} of the {at_least} replicas that must start together")
-    elif fitting:
-        reasons.insert(0, f"room on {fitting} of the {nodes} nodes that a replica spans")
-    free = int(fit.free_gpus[:, fit.arrays.is_open].sum())
-    needed = fit.shape.gpus * nodes * at_least
-    if fit.shape.whole and 1 < needed <= free and (fit.gpus.sum(axis=0) % fit.shape.gpus).any():
-        reasons.append(f"{plural(free, 'GPU')} are free in all, but fragmented")
+        reasons.append(f"room for {room} of the {at_least} replicas that must start together")
+    elif 0 < fitting < spec.nodes:
+        reasons.append(f"room on {fitting} of the {spec.nodes} nodes that a replica spans")
+    if fitting >= spec.nodes and spec.max_replicas_per_node:
+        reasons.append(f"at most {plural(spec.max_replicas_per_node, 'replica')} to a node")
+    reasons += _holders(snapshot, fit) + refusals(fit)
+    free = fit.free_gpus[:, fit.arrays.is_open].sum(axis=0)
+    needed = spec.nodes * at_least
+    if (
+        shape.whole
+        and shape.gpus
+        and (free // shape.gpus).sum() < needed <= free.sum() / shape.gpus
+    ):
+        reasons.append(f"{plural(int(free.sum()), 'GPU')} are free in all, but fragmented")
     return "; ".join(reasons)
+
+
+def _holders(snapshot: Snapshot, fit: Fit) -> list[str]:
+    """Who holds the GPUs that are asked for by UUID."""
+    if not (uuids := fit.shape.where.uuids):
+        return []
+    return [
+        f"{uuid} is held by workload {booking.workload_id}"
+        for column in np.flatnonzero(fit.wanted_gpus.any(axis=0))
+        for booking in bookings_on(snapshot, fit.ledger.names[column])
+        for uuid, _ in booking.gpus
+        if uuid in uuids
+    ]
 
 
 def trouble_with_parts(snapshot: Snapshot, workload: Workload) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from instance_manager.common.units import format_size, plural
 from instance_manager.scheduler.ledger import NO_GPU, Bools, Ints, Ledger
 from instance_manager.scheduler.shape import Shape, model_matches
+from instance_manager.state.specs import pool_of
 from instance_manager.v1.node_pb2 import Node
 
 _PLENTY: Final = 2**31
@@ -46,6 +47,13 @@ class Fit:
             for model, code in arrays.model_codes.items():
                 allowed[code] = any(model_matches(name, model) for name in shape.where.models)
             wanted = allowed[arrays.gpu_model]
+        if uuids := frozenset(shape.where.uuids):
+            named = np.zeros_like(wanted)
+            has_any = self.ledger.nodes_where(("uuids", uuids), lambda m: uuids & m.slots.keys())
+            for column in np.flatnonzero(has_any):
+                slots = self.ledger.machines[column].slots
+                named[[slots[uuid] for uuid in uuids & slots.keys()], column] = True
+            wanted = wanted & named
         # CUDA gives a process only one MIG device.
         return wanted & ~arrays.gpu_sliced if shape.gpus > 1 else wanted
 
@@ -65,7 +73,7 @@ class Fit:
     def gpus(self) -> Bools:
         """The free GPUs to choose from: on each node, those of its most plentiful model."""
         mixed = self.arrays.mixed_models
-        if self.shape.gpus < 2 or not mixed.any():
+        if self.shape.gpus < 2 or self.shape.where.mix_models or not mixed.any():
             return self.free_gpus
         free, model = self.free_gpus[:, mixed], self.arrays.gpu_model[:, mixed]
         alike = ((model[:, None] == model[None]) & free[None]).sum(axis=1) * free
@@ -100,14 +108,29 @@ def _count(gpus: Bools) -> Ints:
 
 
 def _closed(fit: Fit, columns: Ints) -> str:
-    states = {fit.ledger.machines[column].node.state for column in columns}
-    words = {Node.NOT_READY: "not ready", Node.LOST: "lost"}
-    return " or ".join(sorted(words.get(state, "closed to new work") for state in states))
+    def word(node: Node) -> str:
+        silent = {Node.NOT_READY: "not ready", Node.LOST: "lost"}.get(node.state)
+        return silent or ("cordoned" if node.cordoned else "frozen by a damaged record")
+
+    return " or ".join(sorted({word(fit.ledger.machines[column].node) for column in columns}))
+
+
+def _in_pool(fit: Fit) -> Bools:
+    pool = fit.shape.where.pool
+    return fit.ledger.nodes_where(("pool", pool), lambda m: pool_of(m.node.inventory) == pool)
+
+
+def _labelled(fit: Fit) -> Bools:
+    labels = fit.shape.where.labels
+    return fit.ledger.nodes_where(
+        ("labels", labels), lambda m: all(m.node.inventory.labels.get(k) == v for k, v in labels)
+    )
 
 
 def _too_few_gpus(fit: Fit, columns: Ints) -> str:
     models = fit.shape.where.models
     kind = f"{' or '.join(models)} GPU" if models else "GPU"
+    kind = f"named {kind}" if fit.shape.where.uuids else kind
     most = int(_count(fit.wanted_gpus)[columns].max())
     return f"{plural(most, kind)} installed, {fit.shape.gpus} needed" if most else f"no {kind}s"
 
@@ -128,6 +151,12 @@ def _too_few_free_gpus(fit: Fit, columns: Ints) -> str:
 
 # A node is put down to the first filter that refuses it, so the lasting causes come first.
 FILTERS: Final = (
+    Filter(lambda s: s.where.pool, _in_pool, lambda fit, _: f"not in pool {fit.shape.where.pool}"),
+    Filter(
+        lambda s: s.where.labels,
+        _labelled,
+        lambda fit, _: f"not labelled {','.join(map('='.join, fit.shape.where.labels))}",
+    ),
     Filter(lambda s: True, lambda fit: fit.arrays.is_open, _closed),
     Filter(
         lambda s: not s.where.admin,
@@ -141,7 +170,7 @@ FILTERS: Final = (
     Filter(
         lambda s: s.gpus > 1,
         lambda fit: _count(fit.gpus) >= fit.shape.gpus,
-        lambda fit, columns: "the free GPUs are of different models",
+        lambda fit, columns: "the free GPUs differ in model; allow that with --mix-gpu-models",
     ),
     Filter(
         lambda s: s.cpu,

@@ -1,6 +1,7 @@
 """The fleet's free room, node by node and as arrays, kept in step with snapshots."""
 
 import operator
+from collections.abc import Callable, Hashable
 from typing import Final
 
 import numpy as np
@@ -14,6 +15,7 @@ Bools = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 
 NO_GPU: Final = -1
+_MAX_MASKS: Final = 1_000
 
 
 class Arrays:
@@ -81,6 +83,7 @@ class Ledger:
         self._arrays = Arrays(0, 1)
         self._unwritten: set[int] = set()
         self._booked_in_pass: set[str] = set()
+        self._masks: dict[Hashable, Bools] = {}
 
     @property
     def arrays(self) -> Arrays:
@@ -93,6 +96,14 @@ class Ledger:
         self.rooms[column] = room
         self._unwritten.add(column)
         self._booked_in_pass.add(self.names[column])
+
+    def nodes_where(self, key: Hashable, test: Callable[[Machine], object]) -> Bools:
+        """Which nodes pass a test of their records. `key` names the test, for the cache."""
+        if key not in self._masks:
+            if len(self._masks) >= _MAX_MASKS:
+                self._masks.clear()
+            self._masks[key] = np.array([bool(test(machine)) for machine in self.machines], bool)
+        return self._masks[key]
 
     def sync(self, snapshot: Snapshot, changes: Changes | None) -> None:
         edited = changes.nodes if changes else {*self.names, *snapshot.nodes}
@@ -124,6 +135,7 @@ class Ledger:
         for name, machine in loaded.items():
             self._arrays.set_machine(columns[name], machine)
             self.set_room(columns[name], machine.empty)
+        self._masks.clear()
         self.edition += 1
         self.gains += 1
 

@@ -6,83 +6,119 @@ from functools import cached_property
 import numpy as np
 
 from instance_manager.scheduler.candidates import NONE, Candidates, Footprint
-from instance_manager.scheduler.chain import Scorer, first_highest, total_scores
 from instance_manager.scheduler.filters import Fit
-from instance_manager.scheduler.ledger import Ledger
+from instance_manager.scheduler.ledger import Bools, Ints, Ledger
+from instance_manager.scheduler.offload import layer_choices, least_shape
 from instance_manager.scheduler.plan import PlacedPart, Placement
 from instance_manager.scheduler.room import Room, after_claim
+from instance_manager.scheduler.scoring import Scoring
 from instance_manager.scheduler.shape import Shape
-from instance_manager.scheduler.strategies import STRATEGIES, strategy_name
+from instance_manager.scheduler.topology import best_connected
 from instance_manager.v1.workload_pb2 import Workload
-
-
-def most_replicas(fit: Fit, nodes: int, wanted: int) -> int:
-    """A count of replicas that the fleet cannot exceed, found without placing any."""
-    parts = fit.most_parts()
-    # A node gives each replica at most one part, so the bound tightens as the count falls.
-    while wanted and (bound := int(np.minimum(parts, wanted).sum()) // nodes) < wanted:
-        wanted = bound
-    return wanted
 
 
 class Placer:
     """Places replicas of one workload within one pass, booking each in the ledger."""
 
-    def __init__(self, ledger: Ledger, workload: Workload, shape: Shape, problems: set[str]):
+    def __init__(self, ledger: Ledger, workload: Workload, shape: Shape, scoring: Scoring):
         self._ledger, self._workload, self._shape = ledger, workload, shape
-        self._problems = problems
+        self._spec, self._scoring = workload.spec, scoring
         self._booked: list[tuple[int, Room]] = []
+        # Set when the count said that there might be room and placing one by one found none.
+        # Unlike any other refusal, that could change if the fleet became fuller.
+        self.gave_up = False
 
     def place(self, indexes: Sequence[int], at_least: int) -> tuple[Placement, ...]:
         """As many as fit; or none, with nothing booked, if that is fewer than `at_least`."""
-        nodes = self._workload.spec.nodes
-        if at_least * nodes > 1:
-            indexes = indexes[: most_replicas(Fit(self._ledger, self._shape), nodes, len(indexes))]
+        several = at_least * self._spec.nodes > 1
+        if several:
+            indexes = indexes[: self.most_replicas(len(indexes))]
+        if len(indexes) < at_least:
+            return ()
         placements = []
-        for index in indexes if len(indexes) >= at_least else ():
-            if not (parts := self._place_replica(nodes)):
+        for position, index in enumerate(indexes):
+            if not (placement := self._place_replica(index, len(indexes) - position)):
                 break
-            placements.append(Placement(index, parts))
+            placements.append(placement)
         if len(placements) < at_least:
             self.undo()
+            self.gave_up = several
             return ()
         return tuple(placements)
 
+    def most_replicas(self, wanted: int) -> int:
+        """A count of further replicas that the fleet cannot exceed, found without placing any."""
+        parts = self._most_parts(least_shape(self._shape, self._spec))
+        # A node gives each replica at most one part, so the bound tightens as the count falls.
+        while (bound := int(np.minimum(parts, wanted).sum()) // self._spec.nodes) < wanted:
+            wanted = bound
+        return wanted
+
     def undo(self, keep: int = 0) -> None:
         while len(self._booked) > keep:
-            self._ledger.set_room(*self._booked.pop())
+            column, room = self._booked.pop()
+            self._own.remove(column, self._ledger.rooms[column], room)
+            self._ledger.set_room(column, room)
 
     @cached_property
     def _own(self) -> Footprint:
         return Footprint(self._ledger, self._workload)
 
-    def _place_replica(self, nodes: int) -> tuple[PlacedPart, ...]:
-        start, parts = len(self._booked), []
-        for _ in range(nodes):
-            choice = self._choose(taken=[column for column, _ in self._booked[start:]])
-            if choice is None:
+    def _most_parts(self, shape: Shape) -> Ints:
+        parts = Fit(self._ledger, shape).most_parts()
+        if limit := self._spec.max_replicas_per_node:
+            parts = np.clip(limit - self._own.parts, 0, parts)
+        return parts
+
+    def _place_replica(self, index: int, remaining: int) -> Placement | None:
+        for layers, shape in layer_choices(self._ledger, self._shape, self._spec):
+            if parts := self._place_parts(shape, remaining):
+                return Placement(index, parts, layers)
+        return None
+
+    def _place_parts(self, shape: Shape, remaining: int) -> tuple[PlacedPart, ...]:
+        nodes, start, parts = self._spec.nodes, len(self._booked), []
+        roomy, forced = None, 0
+        if nodes > 1 and remaining > 1:
+            # A node with room for every remaining replica wastes a part whenever one passes it
+            # by. Only so many can be wasted before the last replicas find too few nodes.
+            room = np.minimum(self._most_parts(shape), remaining)
+            roomy, spare = room == remaining, int(room.sum()) - remaining * nodes
+            forced = int(roomy.sum()) - spare if spare >= 0 else 0
+        for rank in range(nodes):
+            allowed = self._allowed(start, roomy if rank < forced else None)
+            if not (choice := self._choose(shape, allowed)):
                 self.undo(keep=start)
                 return ()
-            parts.append(self._book(*choice))
+            parts.append(self._book(shape, *choice, is_lead=not rank))
         return tuple(parts)
 
-    def _choose(self, taken: list[int]) -> tuple[int, Sequence[int]] | None:
+    def _allowed(self, start: int, only: Bools | None) -> Bools | None:
+        """The nodes that the workload's own rules leave for the next part; None means all."""
+        taken = [column for column, _ in self._booked[start:]]
+        limit = self._spec.max_replicas_per_node
+        if not taken and not limit:
+            return only
+        allowed = self._own.parts < (limit or np.inf)
+        allowed[taken] = False
+        return allowed if only is None else allowed & only
+
+    def _choose(self, shape: Shape, allowed: Bools | None) -> tuple[int, Sequence[int]] | None:
         """The best node's column, and the slots of the GPUs to take there."""
-        fit, shape, own = Fit(self._ledger, self._shape), self._shape, self._own
-        fit.nodes[taken] = False
-        columns = np.flatnonzero(fit.nodes)
+        fit, own = Fit(self._ledger, shape), self._own
+        columns = np.flatnonzero(fit.nodes if allowed is None else fit.nodes & allowed)
         if not len(columns):
             return None
-        strategy = STRATEGIES[strategy_name(self._workload.spec)]
         if shape.gpus:
-            order = np.where(fit.gpus, strategy.gpu_order(fit, own), np.inf).T[columns]
+            order = self._scoring.strategy(self._spec).gpu_order(fit, own)
+            order = np.where(fit.gpus, order, np.inf).T[columns]
             slots = np.argsort(order, axis=1, kind="stable")[:, : shape.gpus]
             gpu_bytes = fit.gpu_bytes[slots, columns[:, None]]
         else:
             slots = np.full((len(columns), 1), NONE)
             gpu_bytes = np.zeros_like(slots)
         candidates = Candidates(
-            self._workload.spec,
+            self._spec,
             self._ledger,
             own,
             columns[:, None],
@@ -90,20 +126,18 @@ class Placer:
             slots[:, None],
             gpu_bytes[:, None],
         )
-        totals = total_scores(
-            [Scorer("placement", 100, strategy.score)], candidates, self._problems
-        )
-        if strategy.new_nodes_first and not own.uses[columns].all():
-            totals[own.uses[columns] > 0] = -np.inf
-        best = first_highest(totals)
+        best = self._scoring.best(candidates)
         return int(columns[best]), sorted(slots[best, : shape.gpus].tolist())
 
-    def _book(self, column: int, slots: Sequence[int]) -> PlacedPart:
-        ledger, shape = self._ledger, self._shape
+    def _book(self, shape: Shape, column: int, slots: Sequence[int], is_lead: bool) -> PlacedPart:
+        ledger = self._ledger
         machine, room = ledger.machines[column], ledger.rooms[column]
+        if machine.links and len(slots) > 1:
+            free = np.flatnonzero(Fit(ledger, shape).gpus[:, column]).tolist()
+            slots = best_connected(machine.links, tuple(dict.fromkeys((*slots, *free))), len(slots))
         gpus = [(slot, shape.bytes_on(machine.sizes[slot])) for slot in slots]
-        self._own.add(column, slots)
+        self._own.add(column, slots, is_lead)
         self._booked.append((column, room))
-        ledger.set_room(column, after_claim(machine, room, shape.cpu, shape.memory, gpus))
+        ledger.set_room(column, after_claim(machine, room, shape.cpu, shape.memory, gpus, is_lead))
         claimed = tuple((machine.uuids[slot], size) for slot, size in gpus)
         return PlacedPart(ledger.names[column], shape.cpu, shape.memory, claimed)

@@ -17,6 +17,7 @@ class PlacedPart(NamedTuple):
 class Placement(NamedTuple):
     replica_index: int
     parts: tuple[PlacedPart, ...]
+    gpu_layers: int | None = None
 
 
 class Decision(NamedTuple):

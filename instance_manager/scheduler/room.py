@@ -15,7 +15,7 @@ class Room(NamedTuple):
     gpu_free: tuple[int, ...]  # the bytes that shares may still take
     gpu_idle: tuple[bool, ...]  # whether it can be taken whole
     gpu_claims: tuple[int, ...]
-    uses: int  # one for each GPU of each part, and one for each part with no GPU
+    uses: int  # one for each GPU of each part, and one for each lead part with no GPU
 
 
 class Machine(NamedTuple):
@@ -29,6 +29,7 @@ class Machine(NamedTuple):
     sizes: tuple[int, ...]  # 0 where unknown
     unified: tuple[bool, ...]
     sliced: tuple[bool, ...]  # MIG devices
+    links: tuple[tuple[int, ...], ...]  # between each two slots; empty if all are alike
     empty: Room
 
 
@@ -46,15 +47,22 @@ def machine_of(node: Node, frozen: bool) -> Machine:
     )
     return Machine(
         node,
-        node.state == Node.READY and not frozen,
+        node.state == Node.READY and not node.cordoned and not frozen,
         tuple(gpu.uuid for gpu in gpus),
         {gpu.uuid: slot for slot, gpu in enumerate(gpus)},
         tuple(gpu.model for gpu in gpus),
         tuple(gpu.memory_bytes for gpu in gpus),
         tuple(gpu.unified_memory for gpu in gpus),
         tuple(bool(gpu.mig_parent) for gpu in gpus),
+        _links(gpus),
         empty,
     )
+
+
+def _links(gpus: Sequence[Gpu]) -> tuple[tuple[int, ...], ...]:
+    links = tuple(tuple(gpu.links) or (Gpu.LINK_UNKNOWN,) * len(gpus) for gpu in gpus)
+    kinds = {link for slot, row in enumerate(links) for link in row[:slot] + row[slot + 1 :]}
+    return links if len(kinds) > 1 else ()
 
 
 def _has_foreign_use(gpu: Gpu) -> bool:
@@ -68,7 +76,12 @@ def _unclaimed_bytes(gpu: Gpu) -> int:
 
 
 def after_claim(
-    machine: Machine, room: Room, cpu: int, memory: int, gpus: Sequence[tuple[int, int]]
+    machine: Machine,
+    room: Room,
+    cpu: int,
+    memory: int,
+    gpus: Sequence[tuple[int, int]],
+    is_lead: bool = True,
 ) -> Room:
     """The room left by a claim. `gpus` holds slots and bytes; 0 bytes is the whole GPU."""
     free, idle, claims = list(room.gpu_free), list(room.gpu_idle), list(room.gpu_claims)
@@ -84,7 +97,7 @@ def after_claim(
         tuple(free),
         tuple(idle),
         tuple(claims),
-        room.uses + (len(gpus) or 1),
+        room.uses + (len(gpus) or is_lead),
     )
 
 
@@ -93,5 +106,7 @@ def room_left(machine: Machine, bookings: Iterable[Booking]) -> Room:
     for booking in bookings:
         # A claim on a GPU that has left the inventory holds nothing that could be offered.
         gpus = [(slots[uuid], size) for uuid, size in booking.gpus if uuid in slots]
-        room = after_claim(machine, room, booking.cpu_milli, booking.memory_bytes, gpus)
+        room = after_claim(
+            machine, room, booking.cpu_milli, booking.memory_bytes, gpus, booking.is_lead
+        )
     return room

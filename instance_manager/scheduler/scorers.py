@@ -5,12 +5,13 @@ from typing import Final
 import numpy as np
 
 from instance_manager.scheduler.candidates import NONE, Candidates
-from instance_manager.scheduler.ledger import Floats, Ints
+from instance_manager.scheduler.ledger import Bools, Floats, Ints
 from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.workload_pb2 import Replica
 
 _LEAD_WEIGHT: Final = 5  # against 1 for each follower
 _GPU_WEIGHT: Final = 2  # against 1 for RAM
+_DRAFT_WEIGHT: Final = 0.5  # against 1 for the main artifact
 _OTHERS_WEIGHT: Final = 0.2  # how much another workload on a GPU counts, against 1 of our own
 
 
@@ -27,9 +28,8 @@ def binpack(candidates: Candidates) -> Floats:
     parts = np.where(
         slots[..., 0] != NONE, (memory + _GPU_WEIGHT * gpu) / (1 + _GPU_WEIGHT), memory
     )
-    followers = [len(r.parts[1:]) for r in candidates._replicas] or columns.shape[1] - 1
     total = _LEAD_WEIGHT * parts[:, 0] + parts[:, 1:].sum(axis=1)
-    scores: Floats = total / np.add(_LEAD_WEIGHT, followers) * (columns[:, 0] != NONE)
+    scores: Floats = total / (_LEAD_WEIGHT + candidates._followers) * (columns[:, 0] != NONE)
     return scores
 
 
@@ -71,12 +71,39 @@ def _fewness(counts: Ints, compared: Ints) -> Floats:
     return fewness
 
 
+def locality(candidates: Candidates) -> Floats:
+    """The share of the nodes that hold the artifact. A draft counts half, if any node has it."""
+    spec, columns = candidates.spec, np.sort(candidates._columns, axis=1)
+    distinct = (columns != NONE) & (np.diff(columns, axis=1, prepend=NONE) != 0)
+
+    def holding(name: str) -> Bools:
+        key = ("artifact", name)
+        return candidates._ledger.nodes_where(key, lambda m: name in m.node.inventory.artifacts)
+
+    draft = holding(spec.draft_artifact)
+    draft_weight = _DRAFT_WEIGHT if draft.any() else 0
+    held = (holding(spec.artifact) + draft_weight * draft) / (1 + draft_weight)
+    scores: Floats = (held[columns] * distinct).sum(axis=1) / np.maximum(distinct.sum(axis=1), 1)
+    return scores
+
+
+def offload(candidates: Candidates) -> Floats:
+    """The share of the replica's layers that are on GPUs; 0 if it states none."""
+
+    def on_gpu(replica: Replica, layers: int) -> float:
+        if not replica.HasField("gpu_layers"):
+            return 0.0
+        return replica.gpu_layers / layers if layers else float(not replica.gpu_layers)
+
+    return np.array(list(map(on_gpu, candidates._replicas, candidates._layers)))
+
+
 def status(candidates: Candidates) -> Floats:
     """Whether the replica is serving: 1 if so, 0 if it or its node has failed, else a half."""
 
     def health(replica: Replica, node: Node) -> float:
         if node.state != Node.READY or replica.stop_cause == Replica.FAILURE:
             return 0.0
-        return 1.0 if replica.ready_at else 0.5
+        return 1.0 if replica.ready_at and not node.cordoned else 0.5
 
     return np.array(list(map(health, candidates._replicas, candidates.nodes)))

@@ -11,6 +11,10 @@ class Where(NamedTuple):
 
     models: tuple[str, ...] = ()
     admin: bool = False
+    uuids: tuple[str, ...] = ()
+    mix_models: bool = False
+    labels: tuple[tuple[str, str], ...] = ()
+    pool: str = ""
 
 
 class Shape(NamedTuple):
@@ -32,7 +36,15 @@ class Shape(NamedTuple):
 
 def shape_of(spec: WorkloadSpec, admin: bool) -> Shape:
     need = spec.resources
-    where = Where(tuple(need.gpu_models), admin)
+    where = Where(
+        tuple(need.gpu_models),
+        admin,
+        tuple(need.gpu_uuids),
+        # Whoever names the GPUs has chosen their models too.
+        need.mix_gpu_models or bool(need.gpu_uuids),
+        tuple(sorted(spec.node_labels.items())),
+        spec.pool,
+    )
     return Shape(
         need.cpu_milli,
         need.memory_bytes,

@@ -3,13 +3,12 @@
 import contextlib
 from collections.abc import Collection, Iterator
 
-from instance_manager.scheduler import scorers
 from instance_manager.scheduler.candidates import existing
-from instance_manager.scheduler.chain import Scorer, first_highest, total_scores
+from instance_manager.scheduler.chain import first_highest
 from instance_manager.scheduler.ledger import Ledger
 from instance_manager.scheduler.plan import Stop
 from instance_manager.scheduler.room import room_left
-from instance_manager.scheduler.strategies import STRATEGIES, strategy_name
+from instance_manager.scheduler.scoring import Scoring
 from instance_manager.state.snapshot import Snapshot, bookings_on
 from instance_manager.state.workload_lifecycle import is_active
 from instance_manager.v1.workload_pb2 import Replica, Workload
@@ -34,21 +33,18 @@ def as_if_gone(ledger: Ledger, snapshot: Snapshot, gone: Collection[Replica]) ->
 
 
 def shrink(
-    ledger: Ledger, snapshot: Snapshot, workload: Workload, count: int, problems: set[str]
+    ledger: Ledger, snapshot: Snapshot, workload: Workload, count: int, scoring: Scoring
 ) -> tuple[Stop, ...]:
     """Remove the lowest scorer and score again: one ranking could empty a node of a spread."""
-    chain = [
-        Scorer("status", 100, scorers.status),
-        Scorer("placement", 1, STRATEGIES[strategy_name(workload.spec)].score),
-    ]
     active = sorted(filter(is_active, workload.replicas), key=lambda r: (r.index, r.placed_at))
     kept = active if workload.spec.replicas else []
     for _ in range(count if kept else 0):
         staying = {replica.attempt_id for replica in kept}
         gone = [replica for replica in workload.replicas if replica.attempt_id not in staying]
         with as_if_gone(ledger, snapshot, gone):
-            candidates = existing(ledger, Workload(spec=workload.spec, replicas=kept), kept)
-            worst = kept[first_highest(-total_scores(chain, candidates, problems))]
+            rest = Workload(spec=workload.spec, earlier_specs=workload.earlier_specs, replicas=kept)
+            candidates = existing(ledger, rest, kept)
+            worst = kept[first_highest(-scoring.worth_keeping(candidates))]
         kept = [replica for replica in kept if replica.index != worst.index]
     indexes = {replica.index for replica in kept}
     return tuple((r.attempt_id, Replica.SCALED_DOWN) for r in active if r.index not in indexes)

@@ -19,12 +19,13 @@ class Booking(NamedTuple):
     cpu_milli: int
     memory_bytes: int
     gpus: tuple[tuple[str, int], ...]  # UUID and bytes; 0 bytes is the whole GPU
+    is_lead: bool
 
 
-def booking_of(workload_id: str, attempt_id: str, part: Part) -> Booking:
+def booking_of(workload_id: str, attempt_id: str, rank: int, part: Part) -> Booking:
     claim = part.claim
     gpus = tuple((gpu.uuid, gpu.memory_bytes) for gpu in claim.gpus)
-    return Booking(workload_id, attempt_id, claim.cpu_milli, claim.memory_bytes, gpus)
+    return Booking(workload_id, attempt_id, claim.cpu_milli, claim.memory_bytes, gpus, not rank)
 
 
 def claim_of(cpu_milli: int, memory_bytes: int, gpus: Iterable[tuple[str, int]]) -> Claim:
@@ -48,9 +49,9 @@ def rebook(
                 if before.get(replica.attempt_id) == replica:
                     del before[replica.attempt_id]
                     continue
-                for part in replica.parts:
+                for rank, part in enumerate(replica.parts):
                     if part.state != Part.ENDED:
-                        added[part.node].append(booking_of(new.id, replica.attempt_id, part))
+                        added[part.node].append(booking_of(new.id, replica.attempt_id, rank, part))
         for attempt_id, replica in before.items():
             for part in replica.parts:
                 dropped[part.node].add(attempt_id)

@@ -7,10 +7,12 @@ from typing import Final
 
 from instance_manager.common.errors import InvalidInput
 from instance_manager.state.tables import copy_of
+from instance_manager.v1.node_pb2 import Inventory
 from instance_manager.v1.workload_pb2 import Environment, Workload, WorkloadSpec
 
 MAX_PARTS: Final = 2_000  # replicas times nodes; they all live in one record
 MAX_GPUS_PER_NODE: Final = 128
+MAX_LAYERS: Final = 4_000
 MAX_NAME_LENGTH: Final = 128
 MAX_SPEC_BYTES: Final = 256 * 2**10
 MAX_ENVIRONMENT_BYTES: Final = 2**20
@@ -19,7 +21,15 @@ MAX_AMOUNT: Final = 2**50
 DEFAULT_GRACE_SECONDS: Final = 10.0
 
 # Changing these leaves running replicas as they are.
-_FIELDS_WITHOUT_RESTART: Final = ("replicas", "min_replicas", "priority", "project", "strategy")
+_FIELDS_WITHOUT_RESTART: Final = (
+    "replicas",
+    "min_replicas",
+    "priority",
+    "project",
+    "strategy",
+    "artifact",
+    "draft_artifact",
+)
 
 
 def _amounts(spec: WorkloadSpec) -> tuple[int, ...]:
@@ -57,6 +67,16 @@ _RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
         lambda s: s.resources.gpu_models and not s.resources.gpus,
         "GPU models are named but no GPU is asked for; set `gpus`",
     ),
+    (
+        lambda s: 0 < len(set(s.resources.gpu_uuids)) < s.resources.gpus * s.nodes,
+        "more GPUs are asked for than `gpu_uuids` names; name more, or ask for fewer",
+    ),
+    (lambda s: s.layers > MAX_LAYERS, f"a model may have at most {MAX_LAYERS:,} layers"),
+    (
+        lambda s: s.layers and not s.resources.gpu_memory_bytes,
+        "`layers` needs `gpu_memory`: what the whole model takes of each GPU",
+    ),
+    (lambda s: s.min_gpu_layers > s.layers, "`min_gpu_layers` is above `layers`; set both"),
     (lambda s: s.kind != WorkloadSpec.SERVICE and not s.replicas, "a job needs a replica or more"),
     (
         lambda s: s.min_replicas > s.replicas > 0,
@@ -86,6 +106,10 @@ def checked_spec(given: WorkloadSpec) -> WorkloadSpec:
     if not spec.HasField("grace_seconds"):
         spec.grace_seconds = DEFAULT_GRACE_SECONDS
     spec.nodes = spec.nodes or 1
+    if spec.layers and not spec.HasField("min_gpu_layers"):
+        spec.min_gpu_layers = spec.layers
+    if need.gpu_uuids:
+        need.gpus = need.gpus or max(1, len(set(need.gpu_uuids)) // spec.nodes)
     if need.gpu_share_milli or need.gpu_memory_bytes:
         need.gpus = need.gpus or 1
     for is_broken, message in _RULES:
@@ -108,6 +132,10 @@ def needs_restart(old: WorkloadSpec, new: WorkloadSpec) -> bool:
         old.ClearField(field)
         new.ClearField(field)
     return old != new
+
+
+def pool_of(inventory: Inventory) -> str:
+    return inventory.pool or "default"
 
 
 def minimum_replicas(spec: WorkloadSpec) -> int:

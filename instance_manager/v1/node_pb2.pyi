@@ -267,12 +267,15 @@ class Node(google.protobuf.message.Message):
     STATE_FIELD_NUMBER: builtins.int
     INVENTORY_FIELD_NUMBER: builtins.int
     JOINED_AT_FIELD_NUMBER: builtins.int
+    CORDONED_FIELD_NUMBER: builtins.int
     name: builtins.str
     instance_id: builtins.str
     key_hash: builtins.bytes
     """SHA-256 of the key that the agent saved before it first joined. Never sent to clients."""
     state: global___Node.State.ValueType
     joined_at: builtins.float
+    cordoned: builtins.bool
+    """An operator has closed it to new work."""
     @property
     def inventory(self) -> global___Inventory: ...
     def __init__(
@@ -284,8 +287,9 @@ class Node(google.protobuf.message.Message):
         state: global___Node.State.ValueType = ...,
         inventory: global___Inventory | None = ...,
         joined_at: builtins.float = ...,
+        cordoned: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["inventory", b"inventory"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["instance_id", b"instance_id", "inventory", b"inventory", "joined_at", b"joined_at", "key_hash", b"key_hash", "name", b"name", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cordoned", b"cordoned", "instance_id", b"instance_id", "inventory", b"inventory", "joined_at", b"joined_at", "key_hash", b"key_hash", "name", b"name", "state", b"state"]) -> None: ...
 
 global___Node = Node

@@ -14,47 +14,51 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"instance_manager/v1/workload.proto\x12\x06gim.v1\"\x89\x01\n\tResources\x12\x11\n\tcpu_milli\x18\x01 \x01(\x03\x12\x14\n\x0cmemory_bytes\x18\x02 \x01(\x03\x12\x0c\n\x04gpus\x18\x03 \x01(\r\x12\x17\n\x0fgpu_share_milli\x18\x04 \x01(\r\x12\x18\n\x10gpu_memory_bytes\x18\x05 \x01(\x03\x12\x12\n\ngpu_models\x18\x06 \x03(\t\"\x1e\n\tReadiness\x12\x11\n\thttp_path\x18\x01 \x01(\t\"\xf3\x02\n\x0cWorkloadSpec\x12\'\n\x04kind\x18\x01 \x01(\x0e\x32\x19.gim.v1.WorkloadSpec.Kind\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x03 \x03(\t\x12$\n\tresources\x18\x04 \x01(\x0b\x32\x11.gim.v1.Resources\x12\x15\n\x08replicas\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x14\n\x0cmin_replicas\x18\x06 \x01(\r\x12\r\n\x05nodes\x18\x07 \x01(\r\x12\x10\n\x08priority\x18\x08 \x01(\x05\x12\x0f\n\x07project\x18\t \x01(\t\x12\x1a\n\x12time_limit_seconds\x18\n \x01(\x01\x12\x1a\n\rgrace_seconds\x18\x0b \x01(\x01H\x01\x88\x01\x01\x12\x10\n\x08strategy\x18\x0c \x01(\t\x12\x0f\n\x07retries\x18\r \x01(\r\"\x1c\n\x04Kind\x12\x07\n\x03JOB\x10\x00\x12\x0b\n\x07SERVICE\x10\x01\x42\x0b\n\t_replicasB\x10\n\x0e_grace_seconds\"\x9e\x01\n\x0b\x45nvironment\x12\x13\n\x0bworking_dir\x18\x01 \x01(\t\x12\x35\n\tvariables\x18\x02 \x03(\x0b\x32\".gim.v1.Environment.VariablesEntry\x12\x11\n\tinherited\x18\x03 \x03(\x0c\x1a\x30\n\x0eVariablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\".\n\x08GpuClaim\x12\x0c\n\x04uuid\x18\x01 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x02 \x01(\x03\"P\n\x05\x43laim\x12\x11\n\tcpu_milli\x18\x01 \x01(\x03\x12\x14\n\x0cmemory_bytes\x18\x02 \x01(\x03\x12\x1e\n\x04gpus\x18\x03 \x03(\x0b\x32\x10.gim.v1.GpuClaim\"Q\n\x04\x45xit\x12\x11\n\x04\x63ode\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x11\n\ttimed_out\x18\x03 \x01(\x08\x12\n\n\x02\x61t\x18\x04 \x01(\x01\x42\x07\n\x05_code\"\xf6\x01\n\x04Part\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x1c\n\x05\x63laim\x18\x02 \x01(\x0b\x32\r.gim.v1.Claim\x12!\n\x05state\x18\x03 \x01(\x0e\x32\x12.gim.v1.Part.State\x12\r\n\x05ready\x18\x04 \x01(\x08\x12\r\n\x05ports\x18\x05 \x03(\r\x12\x12\n\nstarted_at\x18\x06 \x01(\x01\x12\x1a\n\x04\x65xit\x18\x07 \x01(\x0b\x32\x0c.gim.v1.Exit\x12\x0e\n\x06\x64\x65tail\x18\x08 \x01(\t\x12\x12\n\nover_claim\x18\t \x01(\x08\"-\n\x05State\x12\x0c\n\x08\x41SSIGNED\x10\x00\x12\x0b\n\x07RUNNING\x10\x01\x12\t\n\x05\x45NDED\x10\x02\"\xc5\x02\n\x07Replica\x12\r\n\x05index\x18\x01 \x01(\r\x12\x12\n\nattempt_id\x18\x02 \x01(\t\x12\x1b\n\x05parts\x18\x03 \x03(\x0b\x32\x0c.gim.v1.Part\x12\x10\n\x08revision\x18\x04 \x01(\r\x12\x11\n\tplaced_at\x18\x05 \x01(\x01\x12-\n\nstop_cause\x18\x06 \x01(\x0e\x32\x19.gim.v1.Replica.StopCause\x12\x1a\n\x04\x65xit\x18\x07 \x01(\x0b\x32\x0c.gim.v1.Exit\x12\x10\n\x08\x66\x61ilures\x18\x08 \x01(\r\x12\x10\n\x08ready_at\x18\t \x01(\x01\"f\n\tStopCause\x12\x0f\n\x0bNOT_STOPPED\x10\x00\x12\r\n\tCANCELLED\x10\x01\x12\x0b\n\x07\x46\x41ILURE\x10\x02\x12\x0f\n\x0bSCALED_DOWN\x10\x03\x12\x0c\n\x08REPLACED\x10\x04\x12\r\n\tNODE_LOST\x10\x05\"\x96\x05\n\x08Workload\x12\n\n\x02id\x18\x01 \x01(\t\x12\"\n\x04spec\x18\x02 \x01(\x0b\x32\x14.gim.v1.WorkloadSpec\x12\r\n\x05owner\x18\x03 \x01(\t\x12\x16\n\x0eowner_is_admin\x18\x04 \x01(\x08\x12%\n\x05state\x18\x05 \x01(\x0e\x32\x16.gim.v1.Workload.State\x12,\n\x07outcome\x18\x06 \x01(\x0e\x32\x16.gim.v1.Workload.StateH\x00\x88\x01\x01\x12\x0e\n\x06reason\x18\x07 \x01(\t\x12\x16\n\texit_code\x18\x08 \x01(\x05H\x01\x88\x01\x01\x12\x14\n\x0csubmitted_at\x18\t \x01(\x01\x12\x13\n\x0b\x66inished_at\x18\n \x01(\x01\x12!\n\x08replicas\x18\x0b \x03(\x0b\x32\x0f.gim.v1.Replica\x12\x1e\n\x05\x65nded\x18\x0c \x03(\x0b\x32\x0f.gim.v1.Replica\x12\x10\n\x08revision\x18\r \x01(\r\x12\x39\n\rearlier_specs\x18\x0e \x03(\x0b\x32\".gim.v1.Workload.EarlierSpecsEntry\x12\x16\n\x0eready_replicas\x18\x0f \x01(\r\x1aI\n\x11\x45\x61rlierSpecsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.gim.v1.WorkloadSpec:\x02\x38\x01\"~\n\x05State\x12\n\n\x06QUEUED\x10\x00\x12\x0c\n\x08STARTING\x10\x01\x12\x0b\n\x07RUNNING\x10\x02\x12\x0c\n\x08STOPPING\x10\x03\x12\r\n\tSUCCEEDED\x10\x04\x12\n\n\x06\x46\x41ILED\x10\x05\x12\r\n\tCANCELLED\x10\x06\x12\x08\n\x04IDLE\x10\x07\x12\x0c\n\x08\x44\x45GRADED\x10\x08\x42\n\n\x08_outcomeB\x0c\n\n_exit_codeb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"instance_manager/v1/workload.proto\x12\x06gim.v1\"\xb4\x01\n\tResources\x12\x11\n\tcpu_milli\x18\x01 \x01(\x03\x12\x14\n\x0cmemory_bytes\x18\x02 \x01(\x03\x12\x0c\n\x04gpus\x18\x03 \x01(\r\x12\x17\n\x0fgpu_share_milli\x18\x04 \x01(\r\x12\x18\n\x10gpu_memory_bytes\x18\x05 \x01(\x03\x12\x12\n\ngpu_models\x18\x06 \x03(\t\x12\x11\n\tgpu_uuids\x18\x07 \x03(\t\x12\x16\n\x0emix_gpu_models\x18\x08 \x01(\x08\"\x1e\n\tReadiness\x12\x11\n\thttp_path\x18\x01 \x01(\t\"\xf8\x04\n\x0cWorkloadSpec\x12\'\n\x04kind\x18\x01 \x01(\x0e\x32\x19.gim.v1.WorkloadSpec.Kind\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x03 \x03(\t\x12$\n\tresources\x18\x04 \x01(\x0b\x32\x11.gim.v1.Resources\x12\x15\n\x08replicas\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x14\n\x0cmin_replicas\x18\x06 \x01(\r\x12\r\n\x05nodes\x18\x07 \x01(\r\x12\x10\n\x08priority\x18\x08 \x01(\x05\x12\x0f\n\x07project\x18\t \x01(\t\x12\x1a\n\x12time_limit_seconds\x18\n \x01(\x01\x12\x1a\n\rgrace_seconds\x18\x0b \x01(\x01H\x01\x88\x01\x01\x12\x10\n\x08strategy\x18\x0c \x01(\t\x12\x0f\n\x07retries\x18\r \x01(\r\x12\x39\n\x0bnode_labels\x18\x0e \x03(\x0b\x32$.gim.v1.WorkloadSpec.NodeLabelsEntry\x12\x0c\n\x04pool\x18\x0f \x01(\t\x12\x1d\n\x15max_replicas_per_node\x18\x10 \x01(\r\x12\x10\n\x08\x61rtifact\x18\x11 \x01(\t\x12\x16\n\x0e\x64raft_artifact\x18\x12 \x01(\t\x12\x0e\n\x06layers\x18\x13 \x01(\r\x12\x1b\n\x0emin_gpu_layers\x18\x14 \x01(\rH\x02\x88\x01\x01\x1a\x31\n\x0fNodeLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x1c\n\x04Kind\x12\x07\n\x03JOB\x10\x00\x12\x0b\n\x07SERVICE\x10\x01\x42\x0b\n\t_replicasB\x10\n\x0e_grace_secondsB\x11\n\x0f_min_gpu_layers\"\x9e\x01\n\x0b\x45nvironment\x12\x13\n\x0bworking_dir\x18\x01 \x01(\t\x12\x35\n\tvariables\x18\x02 \x03(\x0b\x32\".gim.v1.Environment.VariablesEntry\x12\x11\n\tinherited\x18\x03 \x03(\x0c\x1a\x30\n\x0eVariablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\".\n\x08GpuClaim\x12\x0c\n\x04uuid\x18\x01 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x02 \x01(\x03\"P\n\x05\x43laim\x12\x11\n\tcpu_milli\x18\x01 \x01(\x03\x12\x14\n\x0cmemory_bytes\x18\x02 \x01(\x03\x12\x1e\n\x04gpus\x18\x03 \x03(\x0b\x32\x10.gim.v1.GpuClaim\"Q\n\x04\x45xit\x12\x11\n\x04\x63ode\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x11\n\ttimed_out\x18\x03 \x01(\x08\x12\n\n\x02\x61t\x18\x04 \x01(\x01\x42\x07\n\x05_code\"\xf6\x01\n\x04Part\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x1c\n\x05\x63laim\x18\x02 \x01(\x0b\x32\r.gim.v1.Claim\x12!\n\x05state\x18\x03 \x01(\x0e\x32\x12.gim.v1.Part.State\x12\r\n\x05ready\x18\x04 \x01(\x08\x12\r\n\x05ports\x18\x05 \x03(\r\x12\x12\n\nstarted_at\x18\x06 \x01(\x01\x12\x1a\n\x04\x65xit\x18\x07 \x01(\x0b\x32\x0c.gim.v1.Exit\x12\x0e\n\x06\x64\x65tail\x18\x08 \x01(\t\x12\x12\n\nover_claim\x18\t \x01(\x08\"-\n\x05State\x12\x0c\n\x08\x41SSIGNED\x10\x00\x12\x0b\n\x07RUNNING\x10\x01\x12\t\n\x05\x45NDED\x10\x02\"\xed\x02\n\x07Replica\x12\r\n\x05index\x18\x01 \x01(\r\x12\x12\n\nattempt_id\x18\x02 \x01(\t\x12\x1b\n\x05parts\x18\x03 \x03(\x0b\x32\x0c.gim.v1.Part\x12\x10\n\x08revision\x18\x04 \x01(\r\x12\x11\n\tplaced_at\x18\x05 \x01(\x01\x12-\n\nstop_cause\x18\x06 \x01(\x0e\x32\x19.gim.v1.Replica.StopCause\x12\x1a\n\x04\x65xit\x18\x07 \x01(\x0b\x32\x0c.gim.v1.Exit\x12\x10\n\x08\x66\x61ilures\x18\x08 \x01(\r\x12\x10\n\x08ready_at\x18\t \x01(\x01\x12\x17\n\ngpu_layers\x18\n \x01(\rH\x00\x88\x01\x01\"f\n\tStopCause\x12\x0f\n\x0bNOT_STOPPED\x10\x00\x12\r\n\tCANCELLED\x10\x01\x12\x0b\n\x07\x46\x41ILURE\x10\x02\x12\x0f\n\x0bSCALED_DOWN\x10\x03\x12\x0c\n\x08REPLACED\x10\x04\x12\r\n\tNODE_LOST\x10\x05\x42\r\n\x0b_gpu_layers\"\x96\x05\n\x08Workload\x12\n\n\x02id\x18\x01 \x01(\t\x12\"\n\x04spec\x18\x02 \x01(\x0b\x32\x14.gim.v1.WorkloadSpec\x12\r\n\x05owner\x18\x03 \x01(\t\x12\x16\n\x0eowner_is_admin\x18\x04 \x01(\x08\x12%\n\x05state\x18\x05 \x01(\x0e\x32\x16.gim.v1.Workload.State\x12,\n\x07outcome\x18\x06 \x01(\x0e\x32\x16.gim.v1.Workload.StateH\x00\x88\x01\x01\x12\x0e\n\x06reason\x18\x07 \x01(\t\x12\x16\n\texit_code\x18\x08 \x01(\x05H\x01\x88\x01\x01\x12\x14\n\x0csubmitted_at\x18\t \x01(\x01\x12\x13\n\x0b\x66inished_at\x18\n \x01(\x01\x12!\n\x08replicas\x18\x0b \x03(\x0b\x32\x0f.gim.v1.Replica\x12\x1e\n\x05\x65nded\x18\x0c \x03(\x0b\x32\x0f.gim.v1.Replica\x12\x10\n\x08revision\x18\r \x01(\r\x12\x39\n\rearlier_specs\x18\x0e \x03(\x0b\x32\".gim.v1.Workload.EarlierSpecsEntry\x12\x16\n\x0eready_replicas\x18\x0f \x01(\r\x1aI\n\x11\x45\x61rlierSpecsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.gim.v1.WorkloadSpec:\x02\x38\x01\"~\n\x05State\x12\n\n\x06QUEUED\x10\x00\x12\x0c\n\x08STARTING\x10\x01\x12\x0b\n\x07RUNNING\x10\x02\x12\x0c\n\x08STOPPING\x10\x03\x12\r\n\tSUCCEEDED\x10\x04\x12\n\n\x06\x46\x41ILED\x10\x05\x12\r\n\tCANCELLED\x10\x06\x12\x08\n\x04IDLE\x10\x07\x12\x0c\n\x08\x44\x45GRADED\x10\x08\x42\n\n\x08_outcomeB\x0c\n\n_exit_codeb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'instance_manager.v1.workload_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
+  _globals['_WORKLOADSPEC_NODELABELSENTRY']._options = None
+  _globals['_WORKLOADSPEC_NODELABELSENTRY']._serialized_options = b'8\001'
   _globals['_ENVIRONMENT_VARIABLESENTRY']._options = None
   _globals['_ENVIRONMENT_VARIABLESENTRY']._serialized_options = b'8\001'
   _globals['_WORKLOAD_EARLIERSPECSENTRY']._options = None
   _globals['_WORKLOAD_EARLIERSPECSENTRY']._serialized_options = b'8\001'
   _globals['_RESOURCES']._serialized_start=47
-  _globals['_RESOURCES']._serialized_end=184
-  _globals['_READINESS']._serialized_start=186
-  _globals['_READINESS']._serialized_end=216
-  _globals['_WORKLOADSPEC']._serialized_start=219
-  _globals['_WORKLOADSPEC']._serialized_end=590
-  _globals['_WORKLOADSPEC_KIND']._serialized_start=531
-  _globals['_WORKLOADSPEC_KIND']._serialized_end=559
-  _globals['_ENVIRONMENT']._serialized_start=593
-  _globals['_ENVIRONMENT']._serialized_end=751
-  _globals['_ENVIRONMENT_VARIABLESENTRY']._serialized_start=703
-  _globals['_ENVIRONMENT_VARIABLESENTRY']._serialized_end=751
-  _globals['_GPUCLAIM']._serialized_start=753
-  _globals['_GPUCLAIM']._serialized_end=799
-  _globals['_CLAIM']._serialized_start=801
-  _globals['_CLAIM']._serialized_end=881
-  _globals['_EXIT']._serialized_start=883
-  _globals['_EXIT']._serialized_end=964
-  _globals['_PART']._serialized_start=967
-  _globals['_PART']._serialized_end=1213
-  _globals['_PART_STATE']._serialized_start=1168
-  _globals['_PART_STATE']._serialized_end=1213
-  _globals['_REPLICA']._serialized_start=1216
-  _globals['_REPLICA']._serialized_end=1541
-  _globals['_REPLICA_STOPCAUSE']._serialized_start=1439
-  _globals['_REPLICA_STOPCAUSE']._serialized_end=1541
-  _globals['_WORKLOAD']._serialized_start=1544
-  _globals['_WORKLOAD']._serialized_end=2206
-  _globals['_WORKLOAD_EARLIERSPECSENTRY']._serialized_start=1979
-  _globals['_WORKLOAD_EARLIERSPECSENTRY']._serialized_end=2052
-  _globals['_WORKLOAD_STATE']._serialized_start=2054
-  _globals['_WORKLOAD_STATE']._serialized_end=2180
+  _globals['_RESOURCES']._serialized_end=227
+  _globals['_READINESS']._serialized_start=229
+  _globals['_READINESS']._serialized_end=259
+  _globals['_WORKLOADSPEC']._serialized_start=262
+  _globals['_WORKLOADSPEC']._serialized_end=894
+  _globals['_WORKLOADSPEC_NODELABELSENTRY']._serialized_start=765
+  _globals['_WORKLOADSPEC_NODELABELSENTRY']._serialized_end=814
+  _globals['_WORKLOADSPEC_KIND']._serialized_start=816
+  _globals['_WORKLOADSPEC_KIND']._serialized_end=844
+  _globals['_ENVIRONMENT']._serialized_start=897
+  _globals['_ENVIRONMENT']._serialized_end=1055
+  _globals['_ENVIRONMENT_VARIABLESENTRY']._serialized_start=1007
+  _globals['_ENVIRONMENT_VARIABLESENTRY']._serialized_end=1055
+  _globals['_GPUCLAIM']._serialized_start=1057
+  _globals['_GPUCLAIM']._serialized_end=1103
+  _globals['_CLAIM']._serialized_start=1105
+  _globals['_CLAIM']._serialized_end=1185
+  _globals['_EXIT']._serialized_start=1187
+  _globals['_EXIT']._serialized_end=1268
+  _globals['_PART']._serialized_start=1271
+  _globals['_PART']._serialized_end=1517
+  _globals['_PART_STATE']._serialized_start=1472
+  _globals['_PART_STATE']._serialized_end=1517
+  _globals['_REPLICA']._serialized_start=1520
+  _globals['_REPLICA']._serialized_end=1885
+  _globals['_REPLICA_STOPCAUSE']._serialized_start=1768
+  _globals['_REPLICA_STOPCAUSE']._serialized_end=1870
+  _globals['_WORKLOAD']._serialized_start=1888
+  _globals['_WORKLOAD']._serialized_end=2550
+  _globals['_WORKLOAD_EARLIERSPECSENTRY']._serialized_start=2323
+  _globals['_WORKLOAD_EARLIERSPECSENTRY']._serialized_end=2396
+  _globals['_WORKLOAD_STATE']._serialized_start=2398
+  _globals['_WORKLOAD_STATE']._serialized_end=2524
 # @@protoc_insertion_point(module_scope)

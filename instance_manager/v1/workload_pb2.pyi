@@ -31,6 +31,8 @@ class Resources(google.protobuf.message.Message):
     GPU_SHARE_MILLI_FIELD_NUMBER: builtins.int
     GPU_MEMORY_BYTES_FIELD_NUMBER: builtins.int
     GPU_MODELS_FIELD_NUMBER: builtins.int
+    GPU_UUIDS_FIELD_NUMBER: builtins.int
+    MIX_GPU_MODELS_FIELD_NUMBER: builtins.int
     cpu_milli: builtins.int
     memory_bytes: builtins.int
     gpus: builtins.int
@@ -39,9 +41,15 @@ class Resources(google.protobuf.message.Message):
     """Thousandths of each GPU's usable memory, 1 to 999."""
     gpu_memory_bytes: builtins.int
     """Bytes of each GPU's memory."""
+    mix_gpu_models: builtins.bool
+    """Let the GPUs of one part be of different models."""
     @property
     def gpu_models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Allowed models, matched by whole words in any case: "a100" allows "NVIDIA A100-SXM4-80GB"."""
+
+    @property
+    def gpu_uuids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Only these GPUs will do. Unless `gpus` says fewer, all of them are taken."""
 
     def __init__(
         self,
@@ -52,8 +60,10 @@ class Resources(google.protobuf.message.Message):
         gpu_share_milli: builtins.int = ...,
         gpu_memory_bytes: builtins.int = ...,
         gpu_models: collections.abc.Iterable[builtins.str] | None = ...,
+        gpu_uuids: collections.abc.Iterable[builtins.str] | None = ...,
+        mix_gpu_models: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cpu_milli", b"cpu_milli", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_models", b"gpu_models", "gpu_share_milli", b"gpu_share_milli", "gpus", b"gpus", "memory_bytes", b"memory_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cpu_milli", b"cpu_milli", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_models", b"gpu_models", "gpu_share_milli", b"gpu_share_milli", "gpu_uuids", b"gpu_uuids", "gpus", b"gpus", "memory_bytes", b"memory_bytes", "mix_gpu_models", b"mix_gpu_models"]) -> None: ...
 
 global___Resources = Resources
 
@@ -96,6 +106,22 @@ class WorkloadSpec(google.protobuf.message.Message):
     SERVICE: WorkloadSpec.Kind.ValueType  # 1
     """Is kept running."""
 
+    @typing.final
+    class NodeLabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     KIND_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     COMMAND_FIELD_NUMBER: builtins.int
@@ -109,6 +135,13 @@ class WorkloadSpec(google.protobuf.message.Message):
     GRACE_SECONDS_FIELD_NUMBER: builtins.int
     STRATEGY_FIELD_NUMBER: builtins.int
     RETRIES_FIELD_NUMBER: builtins.int
+    NODE_LABELS_FIELD_NUMBER: builtins.int
+    POOL_FIELD_NUMBER: builtins.int
+    MAX_REPLICAS_PER_NODE_FIELD_NUMBER: builtins.int
+    ARTIFACT_FIELD_NUMBER: builtins.int
+    DRAFT_ARTIFACT_FIELD_NUMBER: builtins.int
+    LAYERS_FIELD_NUMBER: builtins.int
+    MIN_GPU_LAYERS_FIELD_NUMBER: builtins.int
     kind: global___WorkloadSpec.Kind.ValueType
     name: builtins.str
     replicas: builtins.int
@@ -125,15 +158,30 @@ class WorkloadSpec(google.protobuf.message.Message):
     grace_seconds: builtins.float
     """The time between SIGTERM and SIGKILL. Default 10."""
     strategy: builtins.str
-    """How to choose among the nodes that fit. Default: "spread" for services, else "binpack"."""
+    """How to choose among the nodes that fit. Default: "spread" for services, else "pack"."""
     retries: builtins.int
     """How many times a job's failed replica is tried again. Services always restart."""
+    pool: builtins.str
+    max_replicas_per_node: builtins.int
+    """0 means no limit."""
+    artifact: builtins.str
+    """Nodes that hold these are preferred. A draft counts half."""
+    draft_artifact: builtins.str
+    layers: builtins.int
+    """The model's layers, which together take `gpu_memory_bytes`. Where they do not all fit, as few
+    as `min_gpu_layers` (default: all) go on the GPUs, and the rest are charged to RAM.
+    """
+    min_gpu_layers: builtins.int
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The program and its arguments. No shell reads them."""
 
     @property
     def resources(self) -> global___Resources: ...
+    @property
+    def node_labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Only nodes with all of these labels, and in this pool, will do."""
+
     def __init__(
         self,
         *,
@@ -150,11 +198,20 @@ class WorkloadSpec(google.protobuf.message.Message):
         grace_seconds: builtins.float | None = ...,
         strategy: builtins.str = ...,
         retries: builtins.int = ...,
+        node_labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        pool: builtins.str = ...,
+        max_replicas_per_node: builtins.int = ...,
+        artifact: builtins.str = ...,
+        draft_artifact: builtins.str = ...,
+        layers: builtins.int = ...,
+        min_gpu_layers: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_replicas", b"_replicas", "grace_seconds", b"grace_seconds", "replicas", b"replicas", "resources", b"resources"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_replicas", b"_replicas", "command", b"command", "grace_seconds", b"grace_seconds", "kind", b"kind", "min_replicas", b"min_replicas", "name", b"name", "nodes", b"nodes", "priority", b"priority", "project", b"project", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "strategy", b"strategy", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "grace_seconds", b"grace_seconds", "min_gpu_layers", b"min_gpu_layers", "replicas", b"replicas", "resources", b"resources"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "artifact", b"artifact", "command", b"command", "draft_artifact", b"draft_artifact", "grace_seconds", b"grace_seconds", "kind", b"kind", "layers", b"layers", "max_replicas_per_node", b"max_replicas_per_node", "min_gpu_layers", b"min_gpu_layers", "min_replicas", b"min_replicas", "name", b"name", "node_labels", b"node_labels", "nodes", b"nodes", "pool", b"pool", "priority", b"priority", "project", b"project", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "strategy", b"strategy", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_grace_seconds", b"_grace_seconds"]) -> typing.Literal["grace_seconds"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_min_gpu_layers", b"_min_gpu_layers"]) -> typing.Literal["min_gpu_layers"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_replicas", b"_replicas"]) -> typing.Literal["replicas"] | None: ...
 
@@ -387,6 +444,7 @@ class Replica(google.protobuf.message.Message):
     EXIT_FIELD_NUMBER: builtins.int
     FAILURES_FIELD_NUMBER: builtins.int
     READY_AT_FIELD_NUMBER: builtins.int
+    GPU_LAYERS_FIELD_NUMBER: builtins.int
     index: builtins.int
     attempt_id: builtins.str
     revision: builtins.int
@@ -398,6 +456,8 @@ class Replica(google.protobuf.message.Message):
     """How many attempts at this index have failed in a row, this one included once it has."""
     ready_at: builtins.float
     """Since when all of its parts have been ready; 0 while any is not."""
+    gpu_layers: builtins.int
+    """How many of the spec's layers are on GPUs, if it states any."""
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]:
         """One for each node that it spans; the first is the lead."""
@@ -418,9 +478,11 @@ class Replica(google.protobuf.message.Message):
         exit: global___Exit | None = ...,
         failures: builtins.int = ...,
         ready_at: builtins.float = ...,
+        gpu_layers: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["exit", b"exit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "exit", b"exit", "failures", b"failures", "index", b"index", "parts", b"parts", "placed_at", b"placed_at", "ready_at", b"ready_at", "revision", b"revision", "stop_cause", b"stop_cause"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_gpu_layers", b"_gpu_layers", "exit", b"exit", "gpu_layers", b"gpu_layers"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_gpu_layers", b"_gpu_layers", "attempt_id", b"attempt_id", "exit", b"exit", "failures", b"failures", "gpu_layers", b"gpu_layers", "index", b"index", "parts", b"parts", "placed_at", b"placed_at", "ready_at", b"ready_at", "revision", b"revision", "stop_cause", b"stop_cause"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_gpu_layers", b"_gpu_layers"]) -> typing.Literal["gpu_layers"] | None: ...
 
 global___Replica = Replica
 

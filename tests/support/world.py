@@ -105,6 +105,11 @@ class World:
         self._end(self.attempts[attempt.parts[part].node][attempt.attempt_id], code)
         self.settle()
 
+    def end_attempt(self, attempt_id, code):
+        for known in self.attempts.values():
+            if attempt_id in known:
+                self._end(known[attempt_id], code)
+
     def advance(self, seconds):
         """A second at a time, as a running server would see it."""
         for _ in range(seconds):
@@ -113,15 +118,19 @@ class World:
 
     def settle(self):
         for _ in range(200):
-            self._exchange()
+            for node, report in self.reports().items():
+                self.loop.report(node, report)
+            for node in self.attempts.keys() - self.silent:
+                self.loop.heard(node)
             busy = self.loop.run_once()
             check_nothing_overcommitted(self.snapshot)
             if not busy:
                 return
         raise AssertionError("the loop never came to rest")
 
-    def _exchange(self):
-        answering = self.attempts.keys() - self.silent
+    def reports(self):
+        """What the agents answer to their present assignments."""
+        answering, reports = sorted(self.attempts.keys() - self.silent), {}
         for node, wanted in assignments_for(self.storage, self.snapshot, answering).items():
             known = self.attempts[node]
             for order in wanted.assignments:
@@ -133,9 +142,8 @@ class World:
                 elif order.action == Assignment.STOP and self.obeys_stop:
                     self._end(status, 143)
             listed = [known[order.attempt_id] for order in wanted.assignments]
-            self.loop.report(node, Report(applied_version=wanted.version, attempts=listed))
-        for node in answering:
-            self.loop.heard(node)
+            reports[node] = Report(applied_version=wanted.version, attempts=listed)
+        return reports
 
     def _start(self, status, order):
         self.starts.append(order)

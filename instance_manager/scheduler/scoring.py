@@ -1,0 +1,61 @@
+"""The two chains of scorers: where to place a replica, and which replicas to keep."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from instance_manager.scheduler import scorers
+from instance_manager.scheduler.candidates import Candidates
+from instance_manager.scheduler.chain import Scorer, first_highest, total_scores
+from instance_manager.scheduler.ledger import Floats
+from instance_manager.scheduler.strategies import STRATEGIES, Strategy, strategy_name
+from instance_manager.v1.workload_pb2 import WorkloadSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class Maxima:
+    """The most that each built-in scorer can give. 0 switches one off."""
+
+    placement: float = 100
+    locality: float = 5
+    scale_down_status: float = 100
+    scale_down_offload: float = 10
+    scale_down_placement: float = 1
+    # If set, scale-down totals are rescaled so that the best possible is this.
+    scale_down_total: float | None = None
+
+
+class Scoring:
+    def __init__(self, maxima: Maxima, extra: tuple[Scorer, ...] = ()) -> None:
+        self._maxima, self._extra = maxima, extra
+        # The scorers that have failed in this pass.
+        self.problems: set[str] = set()
+
+    def strategy(self, spec: WorkloadSpec) -> Strategy:
+        return STRATEGIES[strategy_name(spec)]
+
+    def placing_chain(self, spec: WorkloadSpec) -> list[Scorer]:
+        chain = [Scorer("placement", self._maxima.placement, self.strategy(spec).score)]
+        if spec.artifact or spec.draft_artifact:
+            chain.append(Scorer("locality", self._maxima.locality, scorers.locality))
+        return [*chain, *self._extra]
+
+    def keeping_chain(self, spec: WorkloadSpec) -> list[Scorer]:
+        return [
+            Scorer("status", self._maxima.scale_down_status, scorers.status),
+            Scorer("offload", self._maxima.scale_down_offload, scorers.offload),
+            Scorer("placement", self._maxima.scale_down_placement, self.strategy(spec).score),
+        ]
+
+    def best(self, candidates: Candidates) -> int:
+        """The position of the place to take."""
+        totals = total_scores(self.placing_chain(candidates.spec), candidates, self.problems)
+        if self.strategy(candidates.spec).new_nodes_first:
+            used = candidates._own.uses[candidates._columns[:, 0]] > 0
+            if not used.all():
+                totals[used] = -np.inf
+        return first_highest(totals)
+
+    def worth_keeping(self, replicas: Candidates) -> Floats:
+        chain = self.keeping_chain(replicas.spec)
+        return total_scores(chain, replicas, self.problems, self._maxima.scale_down_total)

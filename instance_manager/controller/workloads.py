@@ -13,6 +13,7 @@ from instance_manager.common.errors import (
     WrongState,
 )
 from instance_manager.controller.cluster import Cluster
+from instance_manager.state.request_mix import learn
 from instance_manager.state.snapshot import Snapshot, is_unreadable
 from instance_manager.state.specs import (
     MAX_NAME_LENGTH,
@@ -73,7 +74,7 @@ class Workloads:
         def decide(snapshot: Snapshot) -> tuple[Step, list[Workload]]:
             counter = COUNTERS.get(self._storage, _LAST_ID)
             last_id = int(counter.value) if counter else 0
-            results = []
+            results, created = [], []
             for spec, environment in checked:
                 if existing := self._live_service(spec):
                     if not update_services:
@@ -84,13 +85,15 @@ class Workloads:
                     results.append(self._updated(existing, spec, environment, caller))
                 else:
                     last_id += 1
+                    created.append(spec)
                     results.append(self._created(str(last_id), spec, environment, caller))
             counted = Step(
                 (COUNTERS.put(_LAST_ID, str(last_id)),),
                 (COUNTERS.at(_LAST_ID, version_of(counter)),),
             )
             steps = [step for step, _ in results if step.writes]
-            return merged([counted, *steps] if steps else []), [w for _, w in results]
+            learned = learn(self._storage, last_id - len(created), created)
+            return merged([counted, learned, *steps] if steps else []), [w for _, w in results]
 
         with self._submitting:
             return self._cluster.change(decide)

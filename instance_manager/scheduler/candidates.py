@@ -8,11 +8,14 @@ import numpy as np
 
 from instance_manager.scheduler.ledger import Ints, Ledger
 from instance_manager.scheduler.room import Room
+from instance_manager.scheduler.shape import Shape
 from instance_manager.state.specs import spec_at
 from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.workload_pb2 import Part, Replica, Workload, WorkloadSpec
 
 NONE: Final = -1
+
+Choice = tuple[int, Sequence[int]]  # a node's column, and the slots of the GPUs to take there
 
 
 class Footprint:
@@ -58,6 +61,8 @@ class Candidates:
     # When scaling down: the replicas themselves, whose claims the ledger already counts.
     _replicas: Sequence[Replica] = ()
     _layers: Sequence[int] = ()  # how many each one's model has
+    # When placing: what the part asks for.
+    _shape: Shape | None = None
 
     def __len__(self) -> int:
         return len(self._columns)

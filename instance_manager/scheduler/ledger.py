@@ -8,7 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from instance_manager.scheduler.room import Machine, Room, machine_of, room_left
-from instance_manager.state.snapshot import Changes, Snapshot, bookings_on, is_frozen
+from instance_manager.state.snapshot import (
+    Changes,
+    Snapshot,
+    bookings_on,
+    is_frozen,
+    request_mix_of,
+)
+from instance_manager.v1.request_mix_pb2 import RequestMix
 
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
@@ -80,6 +87,9 @@ class Ledger:
         self.edition = 0
         # Counts the times that room has appeared. What did not fit still does not, until it moves.
         self.gains = 0
+        self.mix: RequestMix | None = None
+        # The columns whose room has changed since `pack` last emptied this set.
+        self.moved: set[int] = set()
         self._arrays = Arrays(0, 1)
         self._unwritten: set[int] = set()
         self._booked_in_pass: set[str] = set()
@@ -95,6 +105,7 @@ class Ledger:
     def set_room(self, column: int, room: Room) -> None:
         self.rooms[column] = room
         self._unwritten.add(column)
+        self.moved.add(column)
         self._booked_in_pass.add(self.names[column])
 
     def nodes_where(self, key: Hashable, test: Callable[[Machine], object]) -> Bools:
@@ -106,6 +117,7 @@ class Ledger:
         return self._masks[key]
 
     def sync(self, snapshot: Snapshot, changes: Changes | None) -> None:
+        self.mix = request_mix_of(snapshot)
         edited = changes.nodes if changes else {*self.names, *snapshot.nodes}
         if edited:
             self._load_machines(snapshot, edited)

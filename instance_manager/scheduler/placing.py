@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from instance_manager.scheduler.candidates import NONE, Candidates, Footprint
+from instance_manager.scheduler.candidates import NONE, Candidates, Choice, Footprint
 from instance_manager.scheduler.filters import Fit
 from instance_manager.scheduler.ledger import Bools, Ints, Ledger
 from instance_manager.scheduler.offload import layer_choices, least_shape
@@ -103,14 +103,18 @@ class Placer:
         allowed[taken] = False
         return allowed if only is None else allowed & only
 
-    def _choose(self, shape: Shape, allowed: Bools | None) -> tuple[int, Sequence[int]] | None:
-        """The best node's column, and the slots of the GPUs to take there."""
+    def _choose(self, shape: Shape, allowed: Bools | None) -> Choice | None:
+        strategy = self._scoring.strategy(self._spec)
+        if strategy.shortcut and self._scoring.is_strategy_alone(self._spec):
+            choice = strategy.shortcut(self._ledger, shape, allowed)
+            if choice is not True:
+                return choice or None
         fit, own = Fit(self._ledger, shape), self._own
         columns = np.flatnonzero(fit.nodes if allowed is None else fit.nodes & allowed)
         if not len(columns):
             return None
         if shape.gpus:
-            order = self._scoring.strategy(self._spec).gpu_order(fit, own)
+            order = strategy.gpu_order(fit, own)
             order = np.where(fit.gpus, order, np.inf).T[columns]
             slots = np.argsort(order, axis=1, kind="stable")[:, : shape.gpus]
             gpu_bytes = fit.gpu_bytes[slots, columns[:, None]]
@@ -125,6 +129,7 @@ class Placer:
             np.full((len(columns), 1), shape.memory),
             slots[:, None],
             gpu_bytes[:, None],
+            _shape=shape,
         )
         best = self._scoring.best(candidates)
         return int(columns[best]), sorted(slots[best, : shape.gpus].tolist())

@@ -28,17 +28,23 @@ class Maxima:
 class Scoring:
     def __init__(self, maxima: Maxima, extra: tuple[Scorer, ...] = ()) -> None:
         self._maxima, self._extra = maxima, extra
+        self.strategies = {name: make() for name, make in STRATEGIES.items()}
         # The scorers that have failed in this pass.
         self.problems: set[str] = set()
 
     def strategy(self, spec: WorkloadSpec) -> Strategy:
-        return STRATEGIES[strategy_name(spec)]
+        return self.strategies[strategy_name(spec)]
 
     def placing_chain(self, spec: WorkloadSpec) -> list[Scorer]:
         chain = [Scorer("placement", self._maxima.placement, self.strategy(spec).score)]
         if spec.artifact or spec.draft_artifact:
             chain.append(Scorer("locality", self._maxima.locality, scorers.locality))
         return [*chain, *self._extra]
+
+    def is_strategy_alone(self, spec: WorkloadSpec) -> bool:
+        """Whether nothing else in the placing chain can count."""
+        local = self._maxima.locality > 0 and (spec.artifact or spec.draft_artifact)
+        return self._maxima.placement > 0 and not local and not self._extra
 
     def keeping_chain(self, spec: WorkloadSpec) -> list[Scorer]:
         return [

@@ -1,5 +1,6 @@
 """What one part asks of a node, as a value that can key a cache."""
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -55,6 +56,7 @@ def shape_of(spec: WorkloadSpec, admin: bool) -> Shape:
     )
 
 
+@functools.lru_cache(maxsize=4096)
 def model_matches(wanted: str, model: str) -> bool:
     """Whole words only, so that "a10" finds "NVIDIA A10" and neither "A100" nor "A10G"."""
     words = set(_words(wanted))

@@ -16,7 +16,9 @@ from rpds import HashTrieMap
 from instance_manager.state.bookings import Booking, rebook
 from instance_manager.state.tables import (
     GUARDS,
+    MIX_KEY,
     NODES,
+    REQUEST_MIX,
     TOKENS,
     WORKLOADS,
     InstanceTable,
@@ -26,6 +28,7 @@ from instance_manager.state.tables import (
 from instance_manager.v1.cluster_pb2 import Token
 from instance_manager.v1.instance_pb2 import Instance
 from instance_manager.v1.node_pb2 import Node
+from instance_manager.v1.request_mix_pb2 import RequestMix
 from instance_manager.v1.workload_pb2 import Workload
 from storage import Storage, TooFarBehind
 
@@ -59,6 +62,7 @@ class Snapshot:
     workloads: Mapping[str, Record[Workload]] = field(default_factory=HashTrieMap)
     _guards: Mapping[str, Record[str]] = field(default_factory=HashTrieMap, repr=False)
     _tokens: Mapping[str, Record[Token]] = field(default_factory=HashTrieMap, repr=False)
+    _mixes: Mapping[str, Record[RequestMix]] = field(default_factory=HashTrieMap, repr=False)
     _bookings: HashTrieMap[str, tuple[Booking, ...]] = field(
         default_factory=HashTrieMap, repr=False
     )
@@ -88,6 +92,11 @@ def guard_of(snapshot: Snapshot, node: str) -> Record[str] | None:
 
 def token_of(snapshot: Snapshot, digest: str) -> Token | None:
     record = snapshot._tokens.get(digest)
+    return record.value if record else None
+
+
+def request_mix_of(snapshot: Snapshot) -> RequestMix | None:
+    record = snapshot._mixes.get(MIX_KEY)
     return record.value if record else None
 
 
@@ -153,6 +162,7 @@ def _advance(old: Snapshot, instances: InstanceTable, edits: _Edits, version: in
         workloads,
         edited(GUARDS, old._guards),
         edited(TOKENS, old._tokens),
+        edited(REQUEST_MIX, old._mixes),
         bookings,
         frozenset(unreadable),
         old._lineage,
@@ -174,7 +184,7 @@ class SnapshotCache:
         self._storage = storage
         self._instances = InstanceTable(cluster_id)
         self._tables = frozenset(
-            table.name for table in (self._instances, NODES, WORKLOADS, GUARDS, TOKENS)
+            table.name for table in (self._instances, NODES, WORKLOADS, GUARDS, TOKENS, REQUEST_MIX)
         )
         self._latest: Snapshot | None = None
         self._lock = threading.Lock()

@@ -8,6 +8,7 @@ from google.protobuf.message import Message
 from instance_manager.v1.cluster_pb2 import Cluster, LogTail, Token
 from instance_manager.v1.instance_pb2 import Instance
 from instance_manager.v1.node_pb2 import Node
+from instance_manager.v1.request_mix_pb2 import RequestMix
 from instance_manager.v1.workload_pb2 import Environment, Workload
 from storage import ABSENT, EntryAt, Storage, Write
 
@@ -99,9 +100,12 @@ TOKENS: Final = MessageTable("tokens", Token)
 # By node. Every commit that adds a claim to a node, or changes what it offers, compares and
 # rewrites its guard. The value lists the workloads that may hold claims there.
 GUARDS: Final = TextTable("guards")
+REQUEST_MIX: Final = MessageTable("request_mix", RequestMix)
+MIX_KEY: Final = "current"  # its only entry
 
 # Records that are read by key.
 CLUSTER: Final = MessageTable("cluster", Cluster)
+ARRIVALS: Final = MessageTable("arrivals", RequestMix)  # what the next mix is made from
 COUNTERS: Final = TextTable("counters")
 FINISHED: Final = MessageTable("finished_workloads", Workload)
 ENVIRONMENTS: Final = MessageTable("environments", Environment)

@@ -1,0 +1,1 @@
+"""The `pack` strategy: take the place that costs the expected requests least."""

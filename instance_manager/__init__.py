@@ -19,11 +19,22 @@ if TYPE_CHECKING:
         Unavailable,
         WrongState,
     )
-    from instance_manager.v1.instance_pb2 import Instance
+    from instance_manager.controller.controller import Controller
+    from instance_manager.scheduler.candidates import Candidates
+    from instance_manager.scheduler.chain import Scorer
+    from instance_manager.scheduler.scheduler import Scheduler
+    from instance_manager.scheduler.scoring import Maxima
+    from instance_manager.server.embedded import Server
+    from instance_manager.state.instance_lifecycle import IllegalTransition
+    from instance_manager.state.instance_manager import InstanceManager
+    from instance_manager.state.instance_storage import InstanceStorage
+    from instance_manager.state.snapshot import Snapshot, SnapshotCache
+    from instance_manager.v1.instance_pb2 import Instance, InstanceUpdateEvent
     from instance_manager.v1.workload_pb2 import Workload
     from storage import (
         InMemoryStorage,
         RedisStorage,
+        SqliteStorage,
         Storage,
         StorageError,
         StoreStatus,
@@ -33,14 +44,27 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AlreadyExists",
+    "Candidates",
     "Client",
+    "Controller",
     "GimError",
+    "IllegalTransition",
     "InMemoryStorage",
     "Instance",
+    "InstanceManager",
+    "InstanceStorage",
+    "InstanceUpdateEvent",
     "InvalidInput",
+    "Maxima",
     "NotFound",
     "PermissionDenied",
     "RedisStorage",
+    "Scheduler",
+    "Scorer",
+    "Server",
+    "Snapshot",
+    "SnapshotCache",
+    "SqliteStorage",
     "Storage",
     "StorageError",
     "StoreStatus",
@@ -52,14 +76,32 @@ __all__ = [
     "open_storage",
 ]
 
-# Searched in order, so the modules that are slow to import come last.
-_HOMES = (
-    "instance_manager.common.errors",
-    "storage",
-    "instance_manager.v1.instance_pb2",
-    "instance_manager.v1.workload_pb2",
-    "instance_manager.client.client",
-)
+# The names that are not found here come from `storage`.
+_HOMES = {
+    ".common.errors": (
+        "AlreadyExists",
+        "GimError",
+        "InvalidInput",
+        "NotFound",
+        "PermissionDenied",
+        "Unauthenticated",
+        "Unavailable",
+        "WrongState",
+    ),
+    ".v1.instance_pb2": ("Instance", "InstanceUpdateEvent"),
+    ".v1.workload_pb2": ("Workload",),
+    ".state.instance_lifecycle": ("IllegalTransition",),
+    ".state.instance_storage": ("InstanceStorage",),
+    ".state.instance_manager": ("InstanceManager",),
+    ".state.snapshot": ("Snapshot", "SnapshotCache"),
+    ".scheduler.candidates": ("Candidates",),
+    ".scheduler.chain": ("Scorer",),
+    ".scheduler.scoring": ("Maxima",),
+    ".scheduler.scheduler": ("Scheduler",),
+    ".controller.controller": ("Controller",),
+    ".client.client": ("Client",),
+    ".server.embedded": ("Server",),
+}
 
 
 def __dir__() -> list[str]:
@@ -69,8 +111,8 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        for home in _HOMES if name in __all__ else ():
-            if found := getattr(importlib.import_module(home), name, None):
-                globals()[name] = found
-                return found
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        home = next((home for home, names in _HOMES.items() if name in names), "storage")
+        globals()[name] = getattr(importlib.import_module(home, __name__), name)
+        return globals()[name]

@@ -1,5 +1,6 @@
 """Choosing a back end by URL."""
 
+import os
 from urllib.parse import unquote
 
 from storage._contract import Storage
@@ -9,8 +10,10 @@ from storage._sqlite import SqliteStorage
 from storage._urls import FEED_OPTIONS, SECONDS, parse_options, split_url
 
 
-def open_storage(url: str) -> Storage:
-    """Open the store at `url`, creating it if it is new. docs/store.md lists the options.
+def open_storage(url: str, *, create: bool = True) -> Storage:
+    """Open the store at `url`. One that has no commit yet is refused unless `create` is set.
+
+    docs/store.md lists the options.
 
     memory://
     sqlite:///var/lib/gim/store.db   (absolute, with three slashes or four)
@@ -18,6 +21,14 @@ def open_storage(url: str) -> Storage:
     redis://[USER:PASSWORD@]HOST[:PORT][/DB]   (rediss:// for TLS)
     redis+sentinel://[USER:PASSWORD@]HOST[:PORT],HOST[:PORT]/NAME[/DB]
     """
+    storage = _open(url, create)
+    if not create and not storage.get_version():
+        storage.close()
+        raise UnusableStore("Nothing has ever been stored at this URL; check it, and its prefix.")
+    return storage
+
+
+def _open(url: str, create: bool) -> Storage:
     parts = split_url(url)
     if parts.scheme == "memory":
         if parts.location:
@@ -25,7 +36,10 @@ def open_storage(url: str) -> Storage:
         return InMemoryStorage(**parse_options(parts, FEED_OPTIONS))
     if parts.scheme == "sqlite":
         options = parse_options(parts, {**FEED_OPTIONS, "timeout": SECONDS})
-        return SqliteStorage(_sqlite_path(unquote(parts.location)), **options)
+        path = _sqlite_path(unquote(parts.location))
+        if not create and not os.access(path, os.R_OK):
+            raise UnusableStore(f"There is no store to read at {path!r}; check the path.")
+        return SqliteStorage(path, **options)
     if parts.scheme in ("redis", "rediss", "redis+sentinel", "rediss+sentinel"):
         from storage._redis import RedisStorage
 

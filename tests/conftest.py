@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import itertools
+import signal
 import uuid
 from urllib.parse import quote
 
@@ -21,6 +22,8 @@ from tests.support.world import World
 
 
 def pytest_configure(config):
+    # A shell's background jobs ignore SIGINT, and so would every process that a test interrupts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "ray: compares with Ray itself; skipped without it")
 
 

@@ -1,6 +1,6 @@
 """Score a file of cases with the production scorers, and print each case's result by id.
 
-The cases describe a fleet in GPUStack's terms; docs/scheduling.md gives the format. This file only
+The cases describe a fleet in GPUStack's terms; tests/scheduler/score_cases.json shows the format. This file only
 translates them into records, and computes no score.
 """
 

@@ -14,7 +14,8 @@ from instance_manager.agent.fake_gpus import fake_gpus
 from instance_manager.agent.settings import AgentSettings
 from instance_manager.cli.render import printable
 from instance_manager.cli.words import gpus_offered
-from instance_manager.common.credentials import CREDENTIALS_VARIABLE, default_data_dir
+from instance_manager.common.credentials import CREDENTIALS_VARIABLE
+from instance_manager.common.folders import data_folder
 from instance_manager.common.tasks import first_of
 from instance_manager.v1.node_pb2 import Inventory
 
@@ -24,17 +25,13 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def folder(data_dir: Path | None) -> Path:
-    return (data_dir or default_data_dir()).expanduser().absolute()
-
-
 def server_settings(
     data_dir: Path | None, listen: str, store: str, config: Path | None
 ) -> "ServerSettings":
     # An agent alone should not carry the server's libraries in its memory.
     from instance_manager.server.server import ServerSettings
 
-    return ServerSettings(folder(data_dir), listen, store, config)
+    return ServerSettings(data_folder(data_dir), listen, store, config)
 
 
 def agent_settings(
@@ -42,7 +39,7 @@ def agent_settings(
 ) -> AgentSettings:
     if options["fake_gpus"]:
         fake_gpus(options["fake_gpus"], "")  # A typo is refused before anything starts.
-    home = folder(data_dir)
+    home = data_folder(data_dir)
     return AgentSettings(home / "agent", credentials or home / "agent.yaml", **options)
 
 
@@ -64,7 +61,7 @@ async def _run(server: "ServerSettings | None", agent: AgentSettings | None) -> 
             serving = await stack.enter_async_context(serve(server))
             running.append(serving.failure)
             log.info("listening on %s%s", serving.address, " with TLS" * serving.uses_tls)
-            if server.data_dir != default_data_dir():
+            if server.data_dir != data_folder():
                 admin = shlex.quote(str(server.data_dir / "admin.yaml"))
                 log.info("to use it: export %s=%s", CREDENTIALS_VARIABLE, admin)
         if agent:

@@ -1,5 +1,7 @@
 """Commands that show what there is."""
 
+from typing import Annotated
+
 import typer
 
 from instance_manager.cli.connect import connect
@@ -37,7 +39,12 @@ def nodes(as_json: AsJson = False) -> None:
 
 
 @app.command()
-def instances(as_json: AsJson = False) -> None:
+def instances(
+    cluster: Annotated[
+        str, typer.Option(metavar="ID", help="An outside autoscaler's cluster.")
+    ] = "",
+    as_json: AsJson = False,
+) -> None:
     """List the machines' lifecycle records."""
     with connect() as client:
-        _print(client.instances(), as_json, "print_instances")
+        _print(client.instances(cluster=cluster), as_json, "print_instances")

@@ -158,9 +158,15 @@ class Client:
         pages = self._pages(_fleet("ListNodes"), fleet.ListNodesRequest())
         return [node for page in pages for node in page.nodes]
 
-    def instances(self) -> list[Instance]:
-        pages = self._pages(_fleet("ListInstances"), fleet.ListInstancesRequest())
+    def instances(self, *, cluster: str = "") -> list[Instance]:
+        """gim's own, or those that an outside autoscaler keeps under its cluster id."""
+        request = fleet.ListInstancesRequest(cluster_id=_text(cluster))
+        pages = self._pages(_fleet("ListInstances"), request)
         return [instance for page in pages for instance in page.instances]
+
+    def resume(self) -> bool:
+        """Let a restored store launch and terminate machines. Returns whether it was paused."""
+        return bool(self._connection.call(_fleet("Resume"), fleet.ResumeRequest()).was_paused)
 
     def _submit(self, submissions: list[api.Submission], update: bool) -> list[Workload]:
         request = api.SubmitRequest(submissions=submissions, update_services=update)

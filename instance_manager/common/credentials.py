@@ -4,10 +4,10 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import platformdirs
 import yaml
 
 from instance_manager.common.errors import InvalidInput
+from instance_manager.common.folders import data_folder
 
 CREDENTIALS_VARIABLE = "GIM_CREDENTIALS"
 
@@ -24,13 +24,9 @@ class Credentials:
         return yaml.safe_dump({key: value for key, value in content.items() if value})
 
 
-def default_data_dir() -> Path:
-    return platformdirs.user_data_path("gim")
-
-
 def load_credentials(path: str | os.PathLike[str] | None = None) -> Credentials:
     """Read the given file, else the one that GIM_CREDENTIALS names, else the local server's."""
-    path = Path(path or os.environ.get(CREDENTIALS_VARIABLE) or default_data_dir() / "admin.yaml")
+    path = Path(path or os.environ.get(CREDENTIALS_VARIABLE) or data_folder() / "admin.yaml")
     try:
         content = yaml.safe_load(path.expanduser().read_bytes())
     except OSError as error:

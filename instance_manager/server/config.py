@@ -1,7 +1,7 @@
 """The server's config file."""
 
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
@@ -9,6 +9,7 @@ from instance_manager.common.channels import split_address
 from instance_manager.common.documents import Document, Duration, read_documents, validated
 from instance_manager.common.errors import InvalidInput
 from instance_manager.controller.loop import LOST_AFTER_SECONDS, NOT_READY_AFTER_SECONDS
+from instance_manager.scheduler.scoring import Maxima
 
 
 class TlsFiles(Document):
@@ -19,12 +20,25 @@ class TlsFiles(Document):
     ca: Path | None = None
 
 
+_Maximum = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class ScoringSection(Document):
+    placement: _Maximum = Maxima.placement
+    locality: _Maximum = Maxima.locality
+    scale_down_status: _Maximum = Maxima.scale_down_status
+    scale_down_offload: _Maximum = Maxima.scale_down_offload
+    scale_down_placement: _Maximum = Maxima.scale_down_placement
+    scale_down_total: Annotated[_Maximum, Field(gt=0)] | None = Maxima.scale_down_total
+
+
 class Config(Document):
     # The addresses written into the credentials files. Default: worked out from --listen.
     advertise: tuple[str, ...] = ()
     tls: TlsFiles | None = None
     not_ready_after: Duration = Field(NOT_READY_AFTER_SECONDS, gt=0)
     lost_after: Duration = Field(LOST_AFTER_SECONDS, gt=0)
+    scoring: ScoringSection = ScoringSection()
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -22,9 +22,9 @@ class Feed:
     async def fresh(self) -> Snapshot:
         return await asyncio.to_thread(self._snapshots.get)
 
-    async def after(self, snapshot: Snapshot) -> Snapshot:
-        """The next snapshot. Several commits may lie between the two."""
-        while self.latest.version <= snapshot.version:
+    async def after(self, version: int) -> Snapshot:
+        """The first snapshot that we see past the version."""
+        while self.latest.version <= version:
             await self._changed.wait()
         return self.latest
 

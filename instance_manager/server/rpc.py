@@ -14,7 +14,7 @@ from instance_manager.common.errors import GimError, PermissionDenied, Unauthent
 from instance_manager.common.status import CODES, OWN_ERROR
 from instance_manager.controller.workloads import Caller
 from instance_manager.v1.cluster_pb2 import Token
-from storage import LimitExceeded, OutcomeUnknown, StorageError, StoreFull
+from storage import LimitExceeded, OutcomeUnknown, StorageError, StoreFull, TooFarBehind
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,12 @@ ROLES: Final[Mapping[str, _Roles]] = {
     "AgentService.SendLog": _AGENTS,
     "FleetService.ListInstances": _READERS,
     "FleetService.ListNodes": _READERS,
+    "FleetService.Resume": _ADMINS,
+    "FleetService.WatchInstances": _READERS,
+    "FleetService.WatchNodes": _READERS,
+    "InstanceManagerService.DeleteInstances": _ADMINS,
+    "InstanceManagerService.GetInstanceManagerState": _READERS,
+    "InstanceManagerService.UpdateInstanceManagerState": _ADMINS,
     "WorkloadService.CancelWorkload": _USERS,
     "WorkloadService.GetWorkload": _READERS,
     "WorkloadService.ListWorkloads": _READERS,
@@ -37,6 +43,7 @@ ROLES: Final[Mapping[str, _Roles]] = {
     "WorkloadService.ScaleWorkload": _USERS,
     "WorkloadService.Submit": _USERS,
     "WorkloadService.WaitWorkload": _READERS,
+    "WorkloadService.WatchWorkloads": _READERS,
 }
 
 
@@ -51,6 +58,7 @@ _CODES: Final[Mapping[type[Exception], grpc.StatusCode]] = {
     LimitExceeded: grpc.StatusCode.INVALID_ARGUMENT,
     StoreFull: grpc.StatusCode.RESOURCE_EXHAUSTED,
     OutcomeUnknown: grpc.StatusCode.UNKNOWN,
+    TooFarBehind: grpc.StatusCode.OUT_OF_RANGE,
     StorageError: grpc.StatusCode.UNAVAILABLE,
 }
 # By whether the client streams and whether the server does.
@@ -88,7 +96,11 @@ def _guarded(
 
     async def answer(request: Any, context: Any) -> Any:
         try:
-            caller = await _authenticate(dict(context.invocation_metadata()), lookup, roles)
+            metadata = dict(context.invocation_metadata())
+            caller = await _authenticate(metadata, lookup, roles)
+            # Ray's messages have no field for it.
+            if getattr(request, "cluster_id", None) == "":
+                request.cluster_id = metadata.get("gim-cluster-id", "")
             if not streams:
                 return await serve(request, caller)
             replies: AsyncIterator[Any]

@@ -2,35 +2,48 @@
 
 import asyncio
 import contextlib
+import logging
 import socket
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import quote
 
 import grpc
 
 from instance_manager.common.channels import SERVER_OPTIONS, is_loopback, split_address
 from instance_manager.common.errors import GimError
 from instance_manager.common.files import lock_data_dir, write_private
+from instance_manager.common.folders import default_store
 from instance_manager.controller.loop import ControlLoop
 from instance_manager.controller.tokens import find_token
+from instance_manager.scheduler.chain import Scorer
+from instance_manager.scheduler.scheduler import Scheduler
+from instance_manager.scheduler.scoring import Maxima
 from instance_manager.server.addresses import check_can_listen, joined, reachable_hosts
 from instance_manager.server.agent_service import AgentService
 from instance_manager.server.config import Config, load_config
 from instance_manager.server.credential_files import credential_files
 from instance_manager.server.feed import Feed
 from instance_manager.server.fleet_service import FleetService
+from instance_manager.server.instance_service import RAYS_NAME, InstanceManagerService
 from instance_manager.server.logs import LogRelay
 from instance_manager.server.rpc import service_handler
 from instance_manager.server.sessions import Sessions
 from instance_manager.server.tls import Identity, identity_from_cluster, identity_from_files
 from instance_manager.server.workload_service import WorkloadService
-from instance_manager.v1 import agent_pb2, fleet_service_pb2, workload_service_pb2
+from instance_manager.state.restored import is_paused
+from instance_manager.v1 import (
+    agent_pb2,
+    fleet_service_pb2,
+    instance_service_pb2,
+    workload_service_pb2,
+)
 from instance_manager.v1.cluster_pb2 import Token
 from storage import open_storage
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -39,6 +52,7 @@ class ServerSettings:
     listen: str
     store: str = field(default="", repr=False)  # it may hold a password
     config: Path | None = None
+    scorers: tuple[Scorer, ...] = ()
 
 
 class Serving(NamedTuple):
@@ -46,10 +60,6 @@ class Serving(NamedTuple):
     uses_tls: bool
     # Ends only if the server breaks.
     failure: Awaitable[None]
-
-
-def default_store(data_dir: Path) -> str:
-    return f"sqlite://{quote(str(data_dir.resolve() / 'store.db'))}"
 
 
 @contextlib.asynccontextmanager
@@ -67,8 +77,14 @@ async def serve(settings: ServerSettings) -> AsyncIterator[Serving]:
         storage = stack.enter_context(
             open_storage(settings.store or default_store(settings.data_dir))
         )
+        if is_paused(storage):
+            log.warning(
+                "this store was restored: no machine is launched or terminated until `gim resume`"
+            )
+        maxima = Maxima(**config.scoring.model_dump())
+        scheduler = Scheduler(scorers=settings.scorers, maxima=maxima)
         loop = ControlLoop(
-            storage, not_ready_after=config.not_ready_after, lost_after=config.lost_after
+            storage, scheduler, not_ready_after=config.not_ready_after, lost_after=config.lost_after
         )
         hosts = reachable_hosts(host)
         advertised = [split_address(address)[0] for address in config.advertise]
@@ -114,11 +130,14 @@ def _add_services(
 ) -> Sessions:
     sessions = Sessions(loop.cluster, feed)
     logs = LogRelay(loop.cluster.storage, feed, sessions)
-    servicers = {
-        agent_pb2.DESCRIPTOR: AgentService(loop, sessions, logs, config.not_ready_after),
-        fleet_service_pb2.DESCRIPTOR: FleetService(feed, sessions),
-        workload_service_pb2.DESCRIPTOR: WorkloadService(loop, feed, logs),
-    }
+    instances = InstanceManagerService(loop.cluster)
+    services = (
+        (agent_pb2, AgentService(loop, sessions, logs, config.not_ready_after), ""),
+        (fleet_service_pb2, FleetService(loop, feed, sessions, instances.instances_of), ""),
+        (instance_service_pb2, instances, ""),
+        (instance_service_pb2, instances, RAYS_NAME),
+        (workload_service_pb2, WorkloadService(loop, feed, logs), ""),
+    )
 
     async def lookup(secret: str) -> Token | None:
         # A token made a moment ago may not have come through the feed yet.
@@ -126,9 +145,9 @@ def _add_services(
 
     server.add_generic_rpc_handlers(
         [
-            service_handler(service, servicer, lookup)
-            for file, servicer in servicers.items()
-            for service in file.services_by_name.values()
+            service_handler(service, servicer, lookup, name)
+            for module, servicer, name in services
+            for service in module.DESCRIPTOR.services_by_name.values()
         ]
     )
     return sessions

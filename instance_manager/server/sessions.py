@@ -95,7 +95,7 @@ class Sessions:
         delivered: Snapshot | None = None
         while True:
             if delivered and not self._new:
-                await first_of(self._feed.after(delivered), self._opened.wait())
+                await first_of(self._feed.after(delivered.version), self._opened.wait())
             new, self._new = self._new, set()
             try:
                 delivered, sets = await asyncio.to_thread(self._sets, delivered, new)

@@ -14,8 +14,9 @@ from instance_manager.scheduler.scheduler import Scheduler
 from instance_manager.server.feed import Feed
 from instance_manager.server.logs import LogRelay
 from instance_manager.server.paging import page_of
+from instance_manager.server.watching import watch
 from instance_manager.state.snapshot import Snapshot
-from instance_manager.state.tables import copy_of
+from instance_manager.state.tables import FINISHED, WORKLOADS, copy_of
 from instance_manager.state.workload_lifecycle import FINAL_STATES, latest_attempts
 from instance_manager.v1 import workload_service_pb2 as api
 from instance_manager.v1.workload_pb2 import Part, Replica, Workload
@@ -75,6 +76,18 @@ class WorkloadService:
 
         return await asyncio.to_thread(list_page)
 
+    async def WatchWorkloads(
+        self, request: api.WatchWorkloadsRequest, _: Caller
+    ) -> AsyncGenerator[api.WatchWorkloadsReply]:
+        # Leaving the live table is told by the record that arrives in the other.
+        async for batch in watch(self._cluster.storage, self._feed, request, WORKLOADS, FINISHED):
+            reply = api.WatchWorkloadsReply(version=batch.version)
+            for change, workload in batch.events:
+                if workload:
+                    is_last = change.table == FINISHED.name
+                    reply.events.add(version=change.version, workload=workload, deleted=is_last)
+            yield reply
+
     async def CancelWorkload(self, request: api.CancelWorkloadRequest, caller: Caller) -> Workload:
         return await asyncio.to_thread(self._workloads.cancel, request.workload, caller)
 
@@ -121,7 +134,7 @@ class WorkloadService:
         snapshot = await self._feed.fresh()
         workload = await asyncio.to_thread(self._workloads.find, snapshot, reference, caller)
         while workload.state not in FINAL_STATES and not is_reached(workload):
-            snapshot = await self._feed.after(snapshot)
+            snapshot = await self._feed.after(snapshot.version)
             if record := snapshot.workloads.get(workload.id):
                 workload = record.value
             else:

@@ -78,6 +78,18 @@ def apply_event(instance: Instance | None, event: InstanceUpdateEvent, now_ns: i
     return after
 
 
+def last_event(instance: Instance) -> InstanceUpdateEvent:
+    """The event that gave the instance its status, as far as the record tells."""
+    event = InstanceUpdateEvent(
+        instance_id=instance.instance_id, new_instance_status=instance.status
+    )
+    event.details = instance.status_history[-1].details if instance.status_history else ""
+    for source, target in _COPIED.items():
+        if value := getattr(instance, target):
+            setattr(event, source, value)
+    return event
+
+
 def _problem(instance: Instance | None, event: InstanceUpdateEvent) -> str:
     status, name = event.new_instance_status, status_name(event.new_instance_status)
     if not event.instance_id:

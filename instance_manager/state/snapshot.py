@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from rpds import HashTrieMap
 
 from instance_manager.state.bookings import Booking, rebook
+from instance_manager.state.feed import edits_since
 from instance_manager.state.tables import (
     GUARDS,
     MIX_KEY,
@@ -209,14 +210,5 @@ class SnapshotCache:
         return _advance(Snapshot(self._cluster_id, -1), self._instances, tables, version)
 
     def _follow(self, old: Snapshot) -> Snapshot:
-        # A fixed goal, or a busy writer could keep this loop from ever ending.
-        goal = self._storage.get_version()
-        edits: dict[str, dict[str, tuple[bytes | str | None, int]]] = {}
-        reached = old.version
-        while True:
-            changes, reached = self._storage.changes(reached, tables=self._tables)
-            for version, table, key, value in changes:
-                edits.setdefault(table, {})[key] = (value, version)
-            if reached >= goal:
-                break
+        edits, reached = edits_since(self._storage, old.version, self._tables)
         return old if reached == old.version else _advance(old, self._instances, edits, reached)

@@ -24,6 +24,21 @@ class FleetServiceStub(object):
                 request_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.ListInstancesRequest.SerializeToString,
                 response_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.ListInstancesReply.FromString,
                 )
+        self.WatchNodes = channel.unary_stream(
+                '/gim.v1.FleetService/WatchNodes',
+                request_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.WatchNodesRequest.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.WatchNodesReply.FromString,
+                )
+        self.WatchInstances = channel.unary_stream(
+                '/gim.v1.FleetService/WatchInstances',
+                request_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.WatchInstancesRequest.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.WatchInstancesReply.FromString,
+                )
+        self.Resume = channel.unary_unary(
+                '/gim.v1.FleetService/Resume',
+                request_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.ResumeRequest.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.ResumeReply.FromString,
+                )
 
 
 class FleetServiceServicer(object):
@@ -41,6 +56,25 @@ class FleetServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchNodes(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchInstances(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resume(self, request, context):
+        """Lets a store that was restored from a backup launch and terminate machines again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_FleetServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -53,6 +87,21 @@ def add_FleetServiceServicer_to_server(servicer, server):
                     servicer.ListInstances,
                     request_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.ListInstancesRequest.FromString,
                     response_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.ListInstancesReply.SerializeToString,
+            ),
+            'WatchNodes': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchNodes,
+                    request_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.WatchNodesRequest.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.WatchNodesReply.SerializeToString,
+            ),
+            'WatchInstances': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchInstances,
+                    request_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.WatchInstancesRequest.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.WatchInstancesReply.SerializeToString,
+            ),
+            'Resume': grpc.unary_unary_rpc_method_handler(
+                    servicer.Resume,
+                    request_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.ResumeRequest.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.ResumeReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -95,5 +144,56 @@ class FleetService(object):
         return grpc.experimental.unary_unary(request, target, '/gim.v1.FleetService/ListInstances',
             instance__manager_dot_v1_dot_fleet__service__pb2.ListInstancesRequest.SerializeToString,
             instance__manager_dot_v1_dot_fleet__service__pb2.ListInstancesReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def WatchNodes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/gim.v1.FleetService/WatchNodes',
+            instance__manager_dot_v1_dot_fleet__service__pb2.WatchNodesRequest.SerializeToString,
+            instance__manager_dot_v1_dot_fleet__service__pb2.WatchNodesReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def WatchInstances(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/gim.v1.FleetService/WatchInstances',
+            instance__manager_dot_v1_dot_fleet__service__pb2.WatchInstancesRequest.SerializeToString,
+            instance__manager_dot_v1_dot_fleet__service__pb2.WatchInstancesReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Resume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gim.v1.FleetService/Resume',
+            instance__manager_dot_v1_dot_fleet__service__pb2.ResumeRequest.SerializeToString,
+            instance__manager_dot_v1_dot_fleet__service__pb2.ResumeReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

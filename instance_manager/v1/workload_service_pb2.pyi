@@ -169,6 +169,65 @@ class ListWorkloadsReply(google.protobuf.message.Message):
 global___ListWorkloadsReply = ListWorkloadsReply
 
 @typing.final
+class WatchWorkloadsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SINCE_VERSION_FIELD_NUMBER: builtins.int
+    since_version: builtins.int
+    def __init__(
+        self,
+        *,
+        since_version: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_since_version", b"_since_version", "since_version", b"since_version"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_since_version", b"_since_version", "since_version", b"since_version"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_since_version", b"_since_version"]) -> typing.Literal["since_version"] | None: ...
+
+global___WatchWorkloadsRequest = WatchWorkloadsRequest
+
+@typing.final
+class WatchWorkloadsReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Event(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        VERSION_FIELD_NUMBER: builtins.int
+        WORKLOAD_FIELD_NUMBER: builtins.int
+        DELETED_FIELD_NUMBER: builtins.int
+        version: builtins.int
+        deleted: builtins.bool
+        """The workload has finished and left the listing. This is its last event."""
+        @property
+        def workload(self) -> instance_manager.v1.workload_pb2.Workload: ...
+        def __init__(
+            self,
+            *,
+            version: builtins.int = ...,
+            workload: instance_manager.v1.workload_pb2.Workload | None = ...,
+            deleted: builtins.bool = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["workload", b"workload"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["deleted", b"deleted", "version", b"version", "workload", b"workload"]) -> None: ...
+
+    EVENTS_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    version: builtins.int
+    """Where to resume."""
+    @property
+    def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WatchWorkloadsReply.Event]: ...
+    def __init__(
+        self,
+        *,
+        events: collections.abc.Iterable[global___WatchWorkloadsReply.Event] | None = ...,
+        version: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["events", b"events", "version", b"version"]) -> None: ...
+
+global___WatchWorkloadsReply = WatchWorkloadsReply
+
+@typing.final
 class CancelWorkloadRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

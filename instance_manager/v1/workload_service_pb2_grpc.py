@@ -35,6 +35,11 @@ class WorkloadServiceStub(object):
                 request_serializer=instance__manager_dot_v1_dot_workload__service__pb2.ListWorkloadsRequest.SerializeToString,
                 response_deserializer=instance__manager_dot_v1_dot_workload__service__pb2.ListWorkloadsReply.FromString,
                 )
+        self.WatchWorkloads = channel.unary_stream(
+                '/gim.v1.WorkloadService/WatchWorkloads',
+                request_serializer=instance__manager_dot_v1_dot_workload__service__pb2.WatchWorkloadsRequest.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_workload__service__pb2.WatchWorkloadsReply.FromString,
+                )
         self.CancelWorkload = channel.unary_unary(
                 '/gim.v1.WorkloadService/CancelWorkload',
                 request_serializer=instance__manager_dot_v1_dot_workload__service__pb2.CancelWorkloadRequest.SerializeToString,
@@ -82,6 +87,15 @@ class WorkloadServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchWorkloads(self, request, context):
+        """Every change after `since_version` (default: now), in order and with no gap. Start from a
+        listing's version, and resume from the last reply's. The first reply has no events.
+        OUT_OF_RANGE means that the store no longer has that history: list again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CancelWorkload(self, request, context):
         """Does nothing to a workload whose outcome is already decided.
         """
@@ -123,6 +137,11 @@ def add_WorkloadServiceServicer_to_server(servicer, server):
                     servicer.ListWorkloads,
                     request_deserializer=instance__manager_dot_v1_dot_workload__service__pb2.ListWorkloadsRequest.FromString,
                     response_serializer=instance__manager_dot_v1_dot_workload__service__pb2.ListWorkloadsReply.SerializeToString,
+            ),
+            'WatchWorkloads': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchWorkloads,
+                    request_deserializer=instance__manager_dot_v1_dot_workload__service__pb2.WatchWorkloadsRequest.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_workload__service__pb2.WatchWorkloadsReply.SerializeToString,
             ),
             'CancelWorkload': grpc.unary_unary_rpc_method_handler(
                     servicer.CancelWorkload,
@@ -214,6 +233,23 @@ class WorkloadService(object):
         return grpc.experimental.unary_unary(request, target, '/gim.v1.WorkloadService/ListWorkloads',
             instance__manager_dot_v1_dot_workload__service__pb2.ListWorkloadsRequest.SerializeToString,
             instance__manager_dot_v1_dot_workload__service__pb2.ListWorkloadsReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def WatchWorkloads(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/gim.v1.WorkloadService/WatchWorkloads',
+            instance__manager_dot_v1_dot_workload__service__pb2.WatchWorkloadsRequest.SerializeToString,
+            instance__manager_dot_v1_dot_workload__service__pb2.WatchWorkloadsReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -45,6 +45,15 @@ class WorkloadServiceStub:
     ]
     """Workloads that have not finished, in order of id."""
 
+    WatchWorkloads: grpc.UnaryStreamMultiCallable[
+        instance_manager.v1.workload_service_pb2.WatchWorkloadsRequest,
+        instance_manager.v1.workload_service_pb2.WatchWorkloadsReply,
+    ]
+    """Every change after `since_version` (default: now), in order and with no gap. Start from a
+    listing's version, and resume from the last reply's. The first reply has no events.
+    OUT_OF_RANGE means that the store no longer has that history: list again.
+    """
+
     CancelWorkload: grpc.UnaryUnaryMultiCallable[
         instance_manager.v1.workload_service_pb2.CancelWorkloadRequest,
         instance_manager.v1.workload_pb2.Workload,
@@ -84,6 +93,15 @@ class WorkloadServiceAsyncStub:
         instance_manager.v1.workload_service_pb2.ListWorkloadsReply,
     ]
     """Workloads that have not finished, in order of id."""
+
+    WatchWorkloads: grpc.aio.UnaryStreamMultiCallable[
+        instance_manager.v1.workload_service_pb2.WatchWorkloadsRequest,
+        instance_manager.v1.workload_service_pb2.WatchWorkloadsReply,
+    ]
+    """Every change after `since_version` (default: now), in order and with no gap. Start from a
+    listing's version, and resume from the last reply's. The first reply has no events.
+    OUT_OF_RANGE means that the store no longer has that history: list again.
+    """
 
     CancelWorkload: grpc.aio.UnaryUnaryMultiCallable[
         instance_manager.v1.workload_service_pb2.CancelWorkloadRequest,
@@ -132,6 +150,17 @@ class WorkloadServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[instance_manager.v1.workload_service_pb2.ListWorkloadsReply, collections.abc.Awaitable[instance_manager.v1.workload_service_pb2.ListWorkloadsReply]]:
         """Workloads that have not finished, in order of id."""
+
+    @abc.abstractmethod
+    def WatchWorkloads(
+        self,
+        request: instance_manager.v1.workload_service_pb2.WatchWorkloadsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[instance_manager.v1.workload_service_pb2.WatchWorkloadsReply], collections.abc.AsyncIterator[instance_manager.v1.workload_service_pb2.WatchWorkloadsReply]]:
+        """Every change after `since_version` (default: now), in order and with no gap. Start from a
+        listing's version, and resume from the last reply's. The first reply has no events.
+        OUT_OF_RANGE means that the store no longer has that history: list again.
+        """
 
     @abc.abstractmethod
     def CancelWorkload(

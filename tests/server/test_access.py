@@ -8,10 +8,10 @@ import pytest
 
 from instance_manager import PermissionDenied, Unavailable, v1
 from instance_manager.common.credentials import load_credentials
+from instance_manager.common.folders import default_store
 from instance_manager.controller.cluster import Cluster
 from instance_manager.controller.tokens import create_token
 from instance_manager.server.rpc import ROLES
-from instance_manager.server.server import default_store
 from instance_manager.v1.cluster_pb2 import Token
 from storage import open_storage
 from tests.support.redis import wait_until

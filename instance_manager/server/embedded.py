@@ -1,0 +1,56 @@
+"""A server inside another program."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Iterable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Self
+
+from instance_manager.common.tasks import first_of
+from instance_manager.scheduler.chain import Scorer
+from instance_manager.server.server import ServerSettings, serve
+
+
+class Server:
+    """What `gim server` runs, in a thread of its own for the length of a `with` block.
+
+    `scorers` are added to the built-in ones when a replica is placed.
+    """
+
+    def __init__(
+        self,
+        data_dir: str | os.PathLike[str],
+        listen: str = "127.0.0.1:0",
+        *,
+        store: str = "",
+        config: str | os.PathLike[str] | None = None,
+        scorers: Iterable[Scorer] = (),
+    ) -> None:
+        folder, file = Path(data_dir).absolute(), Path(config) if config else None
+        self._settings = ServerSettings(folder, listen, store, file, tuple(scorers))
+        self.admin_credentials = folder / "admin.yaml"
+        self.agent_credentials = folder / "agent.yaml"
+
+    def __enter__(self) -> Self:
+        started: Future[None] = Future()
+        self._stop: Future[None] = Future()
+        self._thread = threading.Thread(target=asyncio.run, args=(self._serve(started),))
+        self._thread.start()
+        started.result()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.cancel()
+        self._thread.join()
+
+    async def _serve(self, started: Future[None]) -> None:
+        try:
+            async with serve(self._settings) as serving:
+                started.set_result(None)
+                await first_of(asyncio.wait([asyncio.wrap_future(self._stop)]), serving.failure)
+        except Exception as error:
+            if started.done():
+                raise
+            started.set_exception(error)

@@ -1,0 +1,1 @@
+"""Providers start, list and stop machines."""

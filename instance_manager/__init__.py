@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from instance_manager.client.client import Client
+    from instance_manager.client.lease import Lease
     from instance_manager.common.errors import (
         AlreadyExists,
         GimError,
@@ -55,6 +56,7 @@ __all__ = [
     "InstanceStorage",
     "InstanceUpdateEvent",
     "InvalidInput",
+    "Lease",
     "Maxima",
     "NotFound",
     "PermissionDenied",
@@ -100,6 +102,7 @@ _HOMES = {
     ".scheduler.scheduler": ("Scheduler",),
     ".controller.controller": ("Controller",),
     ".client.client": ("Client",),
+    ".client.lease": ("Lease",),
     ".server.embedded": ("Server",),
 }
 

@@ -65,7 +65,7 @@ def main() -> None:
         programs = install(scratch / "wheel", wheel, *oldest, *PROJECT["dependency-groups"]["test"])
         run_a_job(programs, scratch / "wheel-data")
         # A copy without the packages, so that the tests can import only what the wheel holds.
-        for part in ("tests", "tools", "docs", "proto"):
+        for part in ("tests", "tools", "docs", "deploy"):
             shutil.copytree(ROOT / part, scratch / "copy" / part)
         shutil.copy(ROOT / "pyproject.toml", scratch / "copy")
         tests = [programs / "pytest", "-q", "-n", "2", "-m", "not ray"]

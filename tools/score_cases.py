@@ -1,7 +1,7 @@
 """Score a file of cases with the production scorers, and print each case's result by id.
 
-The cases describe a fleet in GPUStack's terms; tests/scheduler/score_cases.json shows the format. This file only
-translates them into records, and computes no score.
+The cases describe a fleet in GPUStack's terms, as in tests/scheduler/score_cases.json. This file
+only translates them into records, and computes no score.
 """
 
 import argparse

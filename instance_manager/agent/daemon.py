@@ -10,6 +10,7 @@ from instance_manager.agent.attempts import Attempts
 from instance_manager.agent.connection import Connection, read_credentials
 from instance_manager.agent.launcher import Launcher
 from instance_manager.agent.machine import Machine
+from instance_manager.agent.origin import check_not_copied
 from instance_manager.agent.settings import AgentSettings
 from instance_manager.common.errors import GimError
 from instance_manager.common.files import lock_data_dir, write_private
@@ -28,6 +29,7 @@ async def run_agent(
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(lock_data_dir(settings.data_dir, "agent"))
             node_key = await asyncio.to_thread(_node_key, settings.data_dir)
+            await asyncio.to_thread(check_not_copied, settings.data_dir)
             changed = asyncio.Event()
             machine = Machine(settings, node_key, changed.set)
             stack.push_async_callback(machine.close)

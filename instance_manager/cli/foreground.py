@@ -7,10 +7,9 @@ import shlex
 import signal
 from collections.abc import Awaitable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from instance_manager.agent.daemon import run_agent
-from instance_manager.agent.fake_gpus import fake_gpus
 from instance_manager.agent.settings import AgentSettings
 from instance_manager.cli.render import printable
 from instance_manager.cli.words import gpus_offered
@@ -32,15 +31,6 @@ def server_settings(
     from instance_manager.server.server import ServerSettings
 
     return ServerSettings(data_folder(data_dir), listen, store, config)
-
-
-def agent_settings(
-    data_dir: Path | None, credentials: Path | None, **options: Any
-) -> AgentSettings:
-    if options["fake_gpus"]:
-        fake_gpus(options["fake_gpus"], "")  # A typo is refused before anything starts.
-    home = data_folder(data_dir)
-    return AgentSettings(home / "agent", credentials or home / "agent.yaml", **options)
 
 
 def run(server: "ServerSettings | None", agent: AgentSettings | None) -> None:

@@ -39,6 +39,15 @@ def nodes(as_json: AsJson = False) -> None:
 
 
 @app.command()
+def gpus(as_json: AsJson = False) -> None:
+    """List every GPU: its readings, who holds it, and what is wrong with it."""
+    from instance_manager.cli.gpu_view import describe_gpus, print_gpus
+
+    with connect() as client:
+        (print_json if as_json else print_gpus)(describe_gpus(client.nodes()))
+
+
+@app.command()
 def instances(
     cluster: Annotated[
         str, typer.Option(metavar="ID", help="An outside autoscaler's cluster.")

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from instance_manager.cli import words
 from instance_manager.cli.render import print_table
-from instance_manager.common.units import format_duration, format_size
+from instance_manager.common.nodes import gpu_trouble, pool_of
+from instance_manager.common.units import format_duration, format_size, plural
 from instance_manager.v1.fleet_service_pb2 import NodeStatus
 from instance_manager.v1.instance_pb2 import Instance
 from instance_manager.v1.workload_pb2 import Workload
@@ -45,6 +46,7 @@ def print_workload(workload: Workload) -> None:
         "reason": workload.reason,
         "exit code": workload.HasField("exit_code") and str(workload.exit_code),
         "ready": not workload.finished_at and words.counted(workload),
+        "endpoints": " ".join(workload.endpoints),
         "command": shlex.join(spec.command),
         "gpus": words.gpus_asked(need),
         "cpus": need.cpu_milli and f"{need.cpu_milli / 1000:g}",
@@ -65,7 +67,7 @@ def print_workload(workload: Workload) -> None:
             part.node,
             words.part_state(replica, part),
             words.gpus_held(part.claim),
-            part.exit.reason or part.detail,
+            part.exit.reason or part.detail or "over its claim of GPU memory" * part.over_claim,
         )
         for replica in sorted((*workload.replicas, *ended), key=lambda replica: replica.index)
         for rank, part in enumerate(replica.parts)
@@ -76,25 +78,38 @@ def print_workload(workload: Workload) -> None:
 
 
 def print_nodes(statuses: Iterable[NodeStatus]) -> None:
-    header = ("NAME", "STATE", "GPUS", "FREE GPUS", "FREE CPUS", "FREE MEMORY", "LABELS", "NOTE")
+    header = (
+        "NAME",
+        "STATE",
+        "POOL",
+        "GPUS",
+        "FREE GPUS",
+        "FREE CPUS",
+        "FREE MEMORY",
+        "LABELS",
+        "NOTE",
+    )
     print_table(header, map(_node_row, statuses))
 
 
 def _node_row(status: NodeStatus) -> tuple[object, ...]:
     inventory, claims = status.node.inventory, [holder.claim for holder in status.holders]
     held = {gpu.uuid for claim in claims for gpu in claim.gpus}
-    free = [g for g in inventory.gpus if not (g.uuid in held or g.unavailable or g.foreign_pids)]
+    unusable = {gpu.uuid for gpu in inventory.gpus if gpu_trouble(status.node, gpu)}
+    free = [g for g in inventory.gpus if not (g.uuid in held | unusable or g.foreign_pids)]
+    out_of_use = f"{plural(len(unusable), 'GPU')} out of use; see `gim gpus`" * bool(unusable)
     cpu = max(0, inventory.cpu_milli - sum(claim.cpu_milli for claim in claims))
     memory = max(0, inventory.memory_bytes - sum(claim.memory_bytes for claim in claims))
     return (
         status.node.name,
-        words.word(status.node, "state"),
+        words.node_state(status.node),
+        pool_of(inventory),
         words.gpus_offered(inventory.gpus),
-        f"{0 if inventory.probe_error else len(free)}/{len(inventory.gpus)}",
+        f"{len(free)}/{len(inventory.gpus)}",
         f"{cpu / 1000:g}/{inventory.cpu_milli / 1000:g}",
         format_size(memory),
         words.pairs(inventory.labels) or "-",
-        inventory.probe_error or inventory.no_gpu_reason,
+        inventory.probe_error or inventory.no_gpu_reason or out_of_use,
     )
 
 

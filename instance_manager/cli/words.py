@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from instance_manager.cli.render import enum_name
 from instance_manager.common.units import format_duration, format_size
-from instance_manager.v1.node_pb2 import Gpu
+from instance_manager.v1.node_pb2 import Gpu, Node
 from instance_manager.v1.workload_pb2 import Claim, Part, Replica, Resources, Workload, WorkloadSpec
 
 
@@ -66,7 +66,14 @@ def part_state(replica: Replica, part: Part) -> str:
         return f"exit {part.exit.code}" if part.exit.HasField("code") else "ended"
     if replica.stop_cause:
         return f"stopping ({word(replica, 'stop_cause').replace('_', ' ')})"
-    return "starting" if not part.ready else "running"
+    if part.state == Part.ASSIGNED:
+        return "starting"
+    return "running" if part.ready else "not ready"
+
+
+def node_state(node: Node) -> str:
+    closed = ",draining" if node.HasField("drain") else ",cordoned" * node.cordoned
+    return word(node, "state") + closed
 
 
 def pairs(mapping: Mapping[str, str]) -> str:

@@ -79,6 +79,10 @@ def _start(
     priority: Annotated[int | None, _text("N", "Higher goes first; the default is 0.")] = None,
     project: Annotated[str | None, _text("NAME", "The project that it belongs to.")] = None,
     strategy: Annotated[str | None, _text("NAME", "How to choose among nodes.")] = None,
+    port: Annotated[bool, Option("--port", help="Put a free TCP port in PORT.")] = False,
+    gpu_indexes: Annotated[
+        bool, Option("--gpu-indexes", help="Name GPUs by index in CUDA_VISIBLE_DEVICES.")
+    ] = False,
     working_dir: Annotated[str | None, _text("DIR", "Start here, not in this folder.")] = None,
     env: Annotated[list[str] | None, _text("NAME=VALUE", "Set a variable; repeatable.")] = None,
     inherit_env: Annotated[bool, Option(help="Pass this shell's variables on.")] = True,

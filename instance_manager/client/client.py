@@ -1,5 +1,7 @@
 """The client: everything that the `gim` command does, from Python."""
 
+import contextlib
+import functools
 import math
 import os
 import sys
@@ -9,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal, Self
 
 from instance_manager.client.connection import Connection, Patience
+from instance_manager.client.lease import Lease, lease_of, renewing
 from instance_manager.client.output import copy_output
 from instance_manager.common.credentials import load_credentials
 from instance_manager.common.errors import Unavailable
@@ -36,6 +39,10 @@ def _text(workload: Reference) -> str:
     return text.encode(errors="replace").decode()
 
 
+def _given(options: dict[str, object]) -> dict[str, object]:
+    return {key: value for key, value in options.items() if value is not None}
+
+
 class Client:
     """Talks to a server. Errors are subclasses of GimError. Safe to share between threads.
 
@@ -60,8 +67,7 @@ class Client:
         # Imported here, as pydantic would slow the start of every other command.
         from instance_manager.client.request import submission_of
 
-        given = {key: value for key, value in options.items() if value is not None}
-        return self._submit([submission_of({"command": command, **given})], False)[0]
+        return self._submit([submission_of({"command": command, **_given(options)})], False)[0]
 
     def apply(self, path: str | os.PathLike[str]) -> list[Workload]:
         """Submit all of a file's workloads, or none. A live service of the same name is updated."""
@@ -83,6 +89,29 @@ class Client:
         except BaseException:
             self.cancel(workload)
             raise
+
+    @contextlib.contextmanager
+    def lease(
+        self, *, timeout: float | None = None, expires_after: float = 30, **options: object
+    ) -> Iterator[Lease]:
+        """Wait for GPUs, and hold them for the length of the `with` block.
+
+        Options are those of `submit` that say what to claim. The lease renews itself, and ends
+        `expires_after` seconds after this process dies. Raises TimeoutError after `timeout`.
+        """
+        from instance_manager.client.request import submission_of
+
+        spec = submission_of({**_given(options), "inherit_env": False}).spec
+        spec.kind, spec.lease_seconds = spec.LEASE, expires_after
+        (queued,) = self._submit([api.Submission(spec=spec)], False)
+        request = api.LeaseRequest(workload=queued.id)
+        renew = functools.partial(self._connection.call, _workloads("RenewLease"), request)
+        try:
+            with renewing(renew, expires_after) as lost:
+                yield lease_of(self.wait(queued, until="running", timeout=timeout), lost)
+        finally:
+            with contextlib.suppress(Unavailable):  # It will expire.
+                self._connection.call(_workloads("ReleaseLease"), request)
 
     def show(self, workload: Reference) -> Workload:
         request = api.GetWorkloadRequest(workload=_text(workload))
@@ -163,6 +192,28 @@ class Client:
         request = fleet.ListInstancesRequest(cluster_id=_text(cluster))
         pages = self._pages(_fleet("ListInstances"), request)
         return [instance for page in pages for instance in page.instances]
+
+    def cordon(self, node: str) -> None:
+        """Close the node to new work."""
+        request = fleet.CordonNodeRequest(node=_text(node), cordoned=True)
+        self._connection.call(_fleet("CordonNode"), request)
+
+    def uncordon(self, node: str) -> None:
+        """Open the node again, ending any drain."""
+        self._connection.call(_fleet("CordonNode"), fleet.CordonNodeRequest(node=_text(node)))
+
+    def drain(self, node: str, *, deadline: float | None = None) -> None:
+        """Start emptying the node. After `deadline` seconds, what still runs there is stopped."""
+        request = fleet.DrainNodeRequest(node=_text(node), deadline_seconds=deadline)
+        self._connection.call(_fleet("DrainNode"), request)
+
+    def remove_node(self, node: str) -> None:
+        """Forget the node for good. You vouch that nothing runs there any more."""
+        self._connection.call(_fleet("RemoveNode"), fleet.RemoveNodeRequest(node=_text(node)))
+
+    def clear_gpu(self, uuid: str) -> None:
+        """Put a quarantined GPU back in use."""
+        self._connection.call(_fleet("ClearGpu"), fleet.ClearGpuRequest(uuid=_text(uuid)))
 
     def resume(self) -> bool:
         """Let a restored store launch and terminate machines. Returns whether it was paused."""

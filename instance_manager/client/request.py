@@ -20,7 +20,7 @@ from instance_manager.common.documents import (
 )
 from instance_manager.common.errors import InvalidInput
 from instance_manager.common.units import parse_milli
-from instance_manager.v1.workload_pb2 import Environment, Resources, WorkloadSpec
+from instance_manager.v1.workload_pb2 import Environment, Readiness, Resources, WorkloadSpec
 from instance_manager.v1.workload_service_pb2 import Submission
 
 
@@ -51,6 +51,13 @@ def _words(command: object) -> object:
     if re.search(r"[|&;<>$`\n]", re.sub(r"'[^']*'", "", command.strip())):
         raise InvalidInput("no shell reads the command; write it as [sh, -c, '...'] to use one")
     return shlex.split(command)
+
+
+def _readiness(value: object) -> Readiness:
+    check = str(value).strip()
+    if check.lower() != "tcp" and not check.startswith("/"):
+        raise InvalidInput("write `tcp`, or an HTTP path such as /health")
+    return Readiness(http_path=check if check.startswith("/") else "")
 
 
 def _comma_separated(value: object) -> object:
@@ -92,6 +99,9 @@ class WorkloadRequest(Document):
     priority: Annotated[int, Field(gt=-(2**31), lt=2**31)] = 0
     project: str = ""
     strategy: str = ""
+    port: bool = False
+    readiness: Annotated[Readiness | None, PlainValidator(_readiness)] = None
+    gpu_indexes: bool = False
     working_dir: Path | None = None
     env: Mapping[str, str] = {}
     inherit_env: bool = True
@@ -135,6 +145,9 @@ class WorkloadRequest(Document):
             max_replicas_per_node=self.max_replicas_per_node,
             artifact=self.artifact,
             draft_artifact=self.draft_artifact,
+            port=self.port,
+            readiness=self.readiness,
+            gpu_indexes=self.gpu_indexes,
             layers=self.layers,
             min_gpu_layers=self.min_gpu_layers,
         )

@@ -1,21 +1,31 @@
 """What each node should be running, worked out from stored state alone."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
+from instance_manager.common.nodes import joined, pool_of
 from instance_manager.state.snapshot import Snapshot, bookings_on, is_frozen
 from instance_manager.state.specs import spec_at
 from instance_manager.state.tables import ENVIRONMENTS, environment_key
 from instance_manager.state.workload_lifecycle import is_active
 from instance_manager.v1.agent_pb2 import Assignment, Assignments
+from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.workload_pb2 import Part, Replica, Workload
 from storage import Storage
 
 
 def assignments_for(
-    storage: Storage, snapshot: Snapshot, nodes: Iterable[str]
+    storage: Storage, snapshot: Snapshot, nodes: Iterable[str], strict_pools: Container[str] = ()
 ) -> dict[str, Assignments]:
-    """A frozen node gets no set: one with an attempt missing would make its agent stop it."""
+    """A frozen node gets no set: one with an attempt missing would make its agent stop it.
+
+    In `strict_pools`, an attempt that uses more GPU memory than it claimed is stopped.
+    """
     sets = {n: Assignments(version=snapshot.version) for n in nodes if not is_frozen(snapshot, n)}
+    strict = {
+        name
+        for name in sets
+        if (node := snapshot.nodes.get(name)) and pool_of(node.value.inventory) in strict_pools
+    }
     starting: list[tuple[Assignment, Workload, Replica, int]] = []
     for workload_id in {b.workload_id for node in sets for b in bookings_on(snapshot, node)}:
         workload = snapshot.workloads[workload_id].value
@@ -27,6 +37,7 @@ def assignments_for(
                         action=_action(replica, rank),
                         workload_id=workload_id,
                         claim=part.claim,
+                        stop_over_claim=part.node in strict,
                     )
                     if assignment.action == Assignment.START:
                         starting.append((assignment, workload, replica, rank))
@@ -57,6 +68,11 @@ def _add_launch(
     assignment.owner, assignment.owner_is_admin = workload.owner, workload.owner_is_admin
     assignment.time_limit_seconds = spec.time_limit_seconds
     assignment.grace_seconds = spec.grace_seconds
+    assignment.gpu_indexes = spec.gpu_indexes
+    if spec.port and not rank:
+        assignment.port_variables.append("PORT")
+        if spec.HasField("readiness"):
+            assignment.readiness.CopyFrom(spec.readiness)
     variables: dict[str, object] = {
         "GIM_WORKLOAD_ID": workload.id,
         "GIM_WORKLOAD_NAME": spec.name,
@@ -75,5 +91,20 @@ def _add_launch(
             assignment.port_variables.append("MASTER_PORT")
         elif lead.ports:
             gang["MASTER_PORT"] = lead.ports[-1]
-        variables |= gang
+        # torchrun takes the defaults of its flags from variables with this prefix.
+        variables |= gang | {f"PET_{name}": value for name, value in gang.items()}
     assignment.environment.variables.update({k: str(v) for k, v in variables.items()})
+
+
+def endpoints_of(snapshot: Snapshot, workload: Workload) -> list[str]:
+    """Where the replicas that can take requests listen."""
+    leads = (
+        replica.parts[0]
+        for replica in sorted(workload.replicas, key=lambda replica: replica.index)
+        if replica.ready_at and spec_at(workload, replica.revision).port
+    )
+    return [
+        joined(node.value.inventory.address or lead.node, lead.ports[0])
+        for lead in leads
+        if lead.ports and (node := snapshot.nodes.get(lead.node)) and node.value.state == Node.READY
+    ]

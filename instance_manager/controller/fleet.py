@@ -1,12 +1,16 @@
 """Changes to node records. Each bumps the node's guard, so none can race a placement."""
 
 import hmac
+import math
 import re
+from collections.abc import Callable
 from typing import Final
 
 from instance_manager.common.errors import AlreadyExists, InvalidInput, NotFound, WrongState
+from instance_manager.common.nodes import quarantine_of
 from instance_manager.controller.cluster import Cluster, random_id
 from instance_manager.controller.tokens import digest
+from instance_manager.state.node_steps import remove_node, save_node
 from instance_manager.state.snapshot import (
     Snapshot,
     bookings_on,
@@ -15,18 +19,19 @@ from instance_manager.state.snapshot import (
     is_unreadable,
 )
 from instance_manager.state.specs import MAX_AMOUNT, MAX_GPUS_PER_NODE
-from instance_manager.state.steps import Step, bump_guard, merged
-from instance_manager.state.tables import GPU_OWNERS, GUARDS, NODES, copy_of, version_of
-from instance_manager.v1.node_pb2 import Inventory, Node
+from instance_manager.state.steps import Step, merged
+from instance_manager.state.tables import (
+    GPU_OWNERS,
+    GUARDS,
+    NODES,
+    REMOVED_NODES,
+    copy_of,
+    version_of,
+)
+from instance_manager.v1.node_pb2 import Drain, Inventory, Node, Quarantine
 
 MAX_INVENTORY_BYTES: Final = 2**20
 _IDENTIFIER: Final = r"\w[\w./:-]{0,127}"
-
-
-def save_node(snapshot: Snapshot, node: Node) -> Step:
-    relied_on = NODES.at(node.name, version_of(snapshot.nodes.get(node.name)))
-    saved = Step((NODES.put(node.name, node),), (relied_on,))
-    return merged([saved, bump_guard(snapshot, node.name)])
 
 
 def node_named(snapshot: Snapshot, name: str) -> Node:
@@ -54,13 +59,72 @@ class Fleet:
                 raise AlreadyExists(
                     f"another machine has joined as {name}; give this one another --name"
                 )
+            if not known and REMOVED_NODES.get(
+                self._cluster.storage, _tombstone(name, digest(key))
+            ):
+                raise WrongState(
+                    f"node {name} was removed for good; to join as a new node, give it another "
+                    "--name or an empty data folder"
+                )
             node = copy_of(known) if known else self._new_node(name, key)
             node.state = Node.READY
             node.inventory.CopyFrom(inventory)
+            _quarantine_faults(node, self._cluster.clock.time())
             ownership = self._take_gpus(snapshot, node, is_new=not known)
             return Step() if node == known else merged([ownership, save_node(snapshot, node)]), None
 
         self._cluster.change(decide)
+
+    def cordon(self, name: str, cordoned: bool) -> Node:
+        def edit(node: Node) -> None:
+            node.cordoned = cordoned
+            if not cordoned:
+                node.ClearField("drain")
+
+        return self._edit(name, edit)
+
+    def drain(self, name: str, seconds: float | None) -> Node:
+        if seconds is not None and not 0 <= seconds < math.inf:
+            raise InvalidInput("the deadline is negative or not a number")
+        drain = Drain(deadline=None if seconds is None else self._cluster.clock.time() + seconds)
+
+        def edit(node: Node) -> None:
+            node.cordoned = True
+            node.drain.CopyFrom(drain)
+
+        return self._edit(name, edit)
+
+    def clear_gpu(self, uuid: str) -> Node:
+        def edit(node: Node) -> None:
+            if not quarantine_of(node, uuid):
+                raise WrongState(f"GPU {uuid} is not quarantined; `gim gpus` shows its state")
+            node.quarantines[uuid].cleared = True
+
+        if not (owner := GPU_OWNERS.get(self._cluster.storage, uuid[:200])):
+            raise NotFound(f"there is no GPU {uuid[:200]!r}; `gim gpus` lists the UUIDs")
+        return self._edit(owner.value, edit)
+
+    def remove(self, name: str) -> None:
+        def decide(snapshot: Snapshot) -> tuple[Step, None]:
+            node = node_named(snapshot, name)
+            if is_frozen(snapshot, name):
+                raise WrongState(f"a damaged workload may hold claims on {name}; restore a backup")
+            if node.state == Node.READY and bookings_on(snapshot, name):
+                raise WrongState(f"node {name} still runs work; empty it first with `gim drain`")
+            tombstone = Step((REMOVED_NODES.put(_tombstone(name, node.key_hash), ""),))
+            return merged(
+                [tombstone, remove_node(snapshot, name, self._cluster.clock.time())]
+            ), None
+
+        self._cluster.change(decide)
+
+    def _edit(self, name: str, edit: Callable[[Node], None]) -> Node:
+        def decide(snapshot: Snapshot) -> tuple[Step, Node]:
+            before = node_named(snapshot, name)
+            edit(node := copy_of(before))
+            return Step() if node == before else save_node(snapshot, node), node
+
+        return self._cluster.change(decide)
 
     def _new_node(self, name: str, key: str) -> Node:
         now = self._cluster.clock.time()
@@ -90,6 +154,18 @@ class Fleet:
             else:
                 gpu.unavailable = f"belongs to node {owner}"
         return merged(steps)
+
+
+def _tombstone(name: str, key_hash: bytes) -> str:
+    return f"{name}/{key_hash.hex()}"
+
+
+def _quarantine_faults(node: Node, now: float) -> None:
+    """The quarantine is ours to keep: the agent may restart and forget the fault."""
+    for gpu in node.inventory.gpus:
+        known = node.quarantines.get(gpu.uuid)
+        if gpu.HasField("fault") and not (known and known.fault.id == gpu.fault.id):
+            node.quarantines[gpu.uuid].CopyFrom(Quarantine(fault=gpu.fault, since=now))
 
 
 def _still_has(snapshot: Snapshot, name: str, uuid: str) -> bool:

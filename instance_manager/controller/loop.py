@@ -9,13 +9,15 @@ from typing import Final
 
 from instance_manager.controller.cluster import Clock, Cluster
 from instance_manager.controller.decisions import plan_steps
-from instance_manager.controller.fleet import Fleet, save_node
+from instance_manager.controller.fleet import Fleet
+from instance_manager.controller.leases import Leases
 from instance_manager.controller.liveness import Liveness
 from instance_manager.controller.reports import report_steps
 from instance_manager.controller.workloads import Workloads
 from instance_manager.reconciler.reconciler import Reconciler
 from instance_manager.scheduler.scheduler import Scheduler
 from instance_manager.scheduler.strategies import STRATEGIES
+from instance_manager.state.node_steps import save_node
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.steps import Step, commit_steps
 from instance_manager.state.tables import copy_of
@@ -47,6 +49,7 @@ class ControlLoop:
         self.cluster = Cluster(storage, clock)
         self.workloads = Workloads(self.cluster, STRATEGIES)
         self.fleet = Fleet(self.cluster)
+        self.leases = Leases(clock)
         self._clock = clock
         self._scheduler = scheduler or Scheduler()
         self._reconciler = Reconciler()
@@ -98,21 +101,23 @@ class ControlLoop:
     def run_once(self) -> bool:
         """One pass. Returns whether it had anything to do, in which case there may be more."""
         snapshot, busy = self.cluster.snapshots.get(), False
-        for decide in (self._judge_nodes, self._take_reports, self._schedule, self._reconcile):
+        for decide in (self._judge_silence, self._take_reports, self._schedule, self._reconcile):
             if steps := decide(snapshot, self._clock.time()):
                 commit_steps(self.cluster.storage, snapshot, steps)
                 snapshot, busy = self.cluster.snapshots.get(), True
         return busy
 
-    def _judge_nodes(self, snapshot: Snapshot, _: float) -> Sequence[Step]:
+    def _judge_silence(self, snapshot: Snapshot, _: float) -> Sequence[Step]:
         now = self._clock.monotonic()
         with self._inbox_lock:
             hung_up, self._hung_up = self._hung_up, set()
         names: Iterable[str] = hung_up
+        self._liveness.look(now)
+        self.leases.follow(snapshot)
+        steps = []
         if now >= self._next_sweep:
             names, self._next_sweep = snapshot.nodes, now + self._sweep_seconds
-        self._liveness.look(now)
-        steps = []
+            steps += self.leases.expiries(snapshot)
         for record in filter(None, map(snapshot.nodes.get, names)):
             if (state := self._liveness.state_of(record.value, now)) != record.value.state:
                 node = copy_of(record.value)

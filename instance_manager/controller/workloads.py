@@ -36,7 +36,7 @@ from instance_manager.state.tables import (
     own_name_key,
     version_of,
 )
-from instance_manager.state.workload_lifecycle import conclude, is_service, save, settle
+from instance_manager.state.workload_lifecycle import conclude, is_lease, is_service, save, settle
 from instance_manager.v1.workload_pb2 import Environment, Workload, WorkloadSpec
 from storage import ABSENT
 
@@ -54,6 +54,11 @@ def check_owner(caller: Caller, workload: Workload) -> None:
         raise PermissionDenied(
             f"workload {workload.id} belongs to {workload.owner}; ask them or an admin"
         )
+
+
+def check_lease(workload: Workload) -> None:
+    if not is_lease(workload):
+        raise WrongState(f"workload {workload.id} is not a lease; stop it with `gim cancel`")
 
 
 class Workloads:
@@ -119,6 +124,13 @@ class Workloads:
     def cancel(self, reference: str, caller: Caller) -> Workload:
         reason = f"cancelled by {caller.name}"
         return self._edit(reference, caller, lambda w: conclude(w, Workload.CANCELLED, reason))
+
+    def release(self, reference: str, caller: Caller) -> Workload:
+        def edit(draft: Workload) -> None:
+            check_lease(draft)
+            conclude(draft, Workload.SUCCEEDED, "released")
+
+        return self._edit(reference, caller, edit)
 
     def scale(self, reference: str, replicas: int, caller: Caller) -> Workload:
         def edit(draft: Workload) -> None:

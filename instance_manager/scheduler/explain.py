@@ -1,7 +1,10 @@
 """Why a workload lacks replicas, in words and numbers."""
 
+from collections import Counter
+
 import numpy as np
 
+from instance_manager.common.nodes import gpu_trouble
 from instance_manager.common.units import plural
 from instance_manager.scheduler.filters import Fit, refusals
 from instance_manager.state.snapshot import Snapshot, bookings_on
@@ -22,7 +25,7 @@ def shortfall(snapshot: Snapshot, fit: Fit, spec: WorkloadSpec, room: int, at_le
         reasons.append(f"room on {fitting} of the {spec.nodes} nodes that a replica spans")
     if fitting >= spec.nodes and spec.max_replicas_per_node:
         reasons.append(f"at most {plural(spec.max_replicas_per_node, 'replica')} to a node")
-    reasons += _holders(snapshot, fit) + refusals(fit)
+    reasons += _holders(snapshot, fit) + refusals(fit) + _out_of_use(fit)
     free = fit.free_gpus[:, fit.arrays.is_open].sum(axis=0)
     needed = spec.nodes * at_least
     if (
@@ -32,6 +35,17 @@ def shortfall(snapshot: Snapshot, fit: Fit, spec: WorkloadSpec, room: int, at_le
     ):
         reasons.append(f"{plural(int(free.sum()), 'GPU')} are free in all, but fragmented")
     return "; ".join(reasons)
+
+
+def _out_of_use(fit: Fit) -> list[str]:
+    """GPUs that would do, and are neither free nor claimed."""
+    arrays, machines = fit.arrays, fit.ledger.machines
+    unclaimed = fit.wanted_gpus & arrays.is_open & ~arrays.gpu_idle & (arrays.gpu_claims == 0)
+    causes: Counter[str] = Counter()
+    for slot, column in np.argwhere(unclaimed & ~fit.free_gpus).tolist() if fit.shape.gpus else ():
+        node = machines[column].node
+        causes[gpu_trouble(node, node.inventory.gpus[slot]) or "used outside gim"] += 1
+    return [f"{plural(count, 'GPU')}: {cause}" for cause, count in causes.most_common(3)]
 
 
 def _holders(snapshot: Snapshot, fit: Fit) -> list[str]:
@@ -54,6 +68,8 @@ def trouble_with_parts(snapshot: Snapshot, workload: Workload) -> str:
             node = snapshot.nodes.get(part.node)
             if part.state != Part.ENDED and node and node.value.state != Node.READY:
                 return f"node {part.node} is not answering; its claims are kept"
+            if part.over_claim and part.state != Part.ENDED:
+                return f"replica {replica.index} has used more GPU memory than it claimed"
             if part.detail and not part.ready and part.state != Part.ENDED:
                 return f"replica {replica.index} on {part.node}: {part.detail}"
     return ""

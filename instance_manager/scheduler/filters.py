@@ -5,11 +5,12 @@ from functools import cached_property
 from typing import Final, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from instance_manager.common.nodes import pool_of
 from instance_manager.common.units import format_size, plural
 from instance_manager.scheduler.ledger import NO_GPU, Bools, Ints, Ledger
 from instance_manager.scheduler.shape import Shape, model_matches
-from instance_manager.state.specs import pool_of
 from instance_manager.v1.node_pb2 import Node
 
 _PLENTY: Final = 2**31
@@ -102,8 +103,9 @@ class Filter(NamedTuple):
     refusal: Callable[[Fit, Ints], str]
 
 
-def _count(gpus: Bools) -> Ints:
-    counts: Ints = gpus.sum(axis=0)
+def _count(gpus: Bools) -> NDArray[np.uint8]:
+    """A byte holds any node's count, and adding bytes is several times quicker."""
+    counts: NDArray[np.uint8] = np.add.reduce(gpus.view(np.uint8), dtype=np.uint8)
     return counts
 
 

@@ -2,9 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Final, NamedTuple
 
+from instance_manager.common.nodes import quarantine_of
 from instance_manager.scheduler.plan import Stop
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.specs import minimum_replicas
@@ -47,6 +48,9 @@ def needs_of(snapshot: Snapshot, workload: Workload, now: float) -> Needs:
     if not workload.replicas and not workload.ended:
         return Needs(missing=range(spec.replicas), at_least=minimum_replicas(spec))
     active = list(filter(is_active, workload.replicas))
+    deadlines = {replica.attempt_id: _drain_deadline(snapshot, replica) for replica in active}
+    if evicted := [attempt_id for attempt_id, deadline in deadlines.items() if deadline <= now]:
+        return Needs(stop=tuple((attempt_id, Replica.EVICTED) for attempt_id in evicted))
     present = {replica.index for replica in active}
     present.update(replica.index for replica in workload.ended if has_succeeded(replica))
     if len(present) > spec.replicas:
@@ -61,11 +65,38 @@ def needs_of(snapshot: Snapshot, workload: Workload, now: float) -> Needs:
     needs = Needs(
         missing=missing,
         at_least=max(1, minimum_replicas(spec) - len(present) - len(delayed)),
-        wake_at=min((start for start in starts.values() if start > now), default=math.inf),
+        wake_at=_soonest([*starts.values(), *deadlines.values()], now),
         note=_delay_note(delayed[0]) if delayed else "",
     )
-    outgoing = [replica for replica in active if replica.revision != workload.revision]
-    return _roll_over(workload, outgoing, needs, now) if outgoing else needs
+    outgoing = [
+        replica
+        for replica in active
+        if replica.revision != workload.revision
+        or (is_service(workload) and _must_move(snapshot, replica))
+    ]
+    return _replace(workload, outgoing, needs, now) if outgoing else needs
+
+
+def _soonest(times: Iterable[float], now: float) -> float:
+    return min((time for time in times if time > now), default=math.inf)
+
+
+def _live_parts(snapshot: Snapshot, replica: Replica) -> Iterator[tuple[Part, Node]]:
+    for part in replica.parts:
+        if part.state != Part.ENDED and (node := snapshot.nodes.get(part.node)):
+            yield part, node.value
+
+
+def _drain_deadline(snapshot: Snapshot, replica: Replica) -> float:
+    drains = (node.drain for _, node in _live_parts(snapshot, replica))
+    return min((drain.deadline for drain in drains if drain.HasField("deadline")), default=math.inf)
+
+
+def _must_move(snapshot: Snapshot, replica: Replica) -> bool:
+    return any(
+        node.HasField("drain") or any(quarantine_of(node, gpu.uuid) for gpu in part.claim.gpus)
+        for part, node in _live_parts(snapshot, replica)
+    )
 
 
 def _is_given_up(snapshot: Snapshot, workload: Workload, replica: Replica) -> bool:
@@ -74,10 +105,7 @@ def _is_given_up(snapshot: Snapshot, workload: Workload, replica: Replica) -> bo
         return False
     may_rerun = is_service(workload) or replica.failures < workload.spec.retries
     return (may_rerun or not is_active(replica)) and any(
-        part.state != Part.ENDED
-        and (node := snapshot.nodes.get(part.node))
-        and node.value.state == Node.LOST
-        for part in replica.parts
+        node.state == Node.LOST for _, node in _live_parts(snapshot, replica)
     )
 
 
@@ -99,8 +127,8 @@ def _delay_note(last: Replica) -> str:
     return f"replica {last.index} failed{times} ({describe_exit(last.exit)}) and will be restarted"
 
 
-def _roll_over(workload: Workload, outgoing: list[Replica], needs: Needs, now: float) -> Needs:
-    """Replace one replica at a time, each only after its successor has proved itself."""
+def _replace(workload: Workload, outgoing: list[Replica], needs: Needs, now: float) -> Needs:
+    """An outgoing replica stops only after its successor has proved itself."""
     leaving = {replica.attempt_id for replica in outgoing}
     fresh = {r.index: r for r in workload.replicas if is_active(r) and r.attempt_id not in leaving}
     settled_at = {
@@ -112,20 +140,25 @@ def _roll_over(workload: Workload, outgoing: list[Replica], needs: Needs, now: f
         return Needs(stop=tuple((replica.attempt_id, Replica.REPLACED) for replica in done))
 
     latest = latest_attempts(workload)
-    waits = [(at, _unsettled_note(fresh[index])) for index, at in settled_at.items()]
-    tried = [latest[replica.index] for replica in outgoing if replica.index not in fresh]
-    waits += [(_next_start(workload, last), _delay_note(last)) for last in tried]
-    waits += [
-        (math.inf, _delay_note(r)) for r in workload.replicas if r.stop_cause == Replica.REPLACED
-    ]
-    waits += [(needs.wake_at, needs.note)] if needs.note else []
-    if pending := [wait for wait in waits if wait[0] > now]:
-        wake_at, note = min(pending)
+    # By index: until when its replacement is busy, and with what.
+    waits = {index: (at, _unsettled_note(fresh[index])) for index, at in settled_at.items()}
+    for index in {replica.index for replica in outgoing} - fresh.keys():
+        waits[index] = _next_start(workload, latest[index]), _delay_note(latest[index])
+    due = [replica for replica in outgoing if waits[replica.index][0] <= now]
+    if all(replica.revision == workload.revision for replica in outgoing):
+        # Moving a version that works risks nothing, so no replica waits for another.
+        pending, doing = [] if due else [waits[replica.index] for replica in outgoing], "moving"
+    else:
+        stopping = (r for r in workload.replicas if r.stop_cause == Replica.REPLACED)
+        pending = [wait for wait in waits.values() if wait[0] > now]
+        pending += [(math.inf, _delay_note(replica)) for replica in stopping]
+        pending += [(math.inf, needs.note)] * bool(needs.note)
         failing = any(r.failures and r.revision == workload.revision for r in latest.values())
-        return needs._replace(
-            wake_at=wake_at, note=f"{'roll-out stalled' if failing else 'rolling out'}: {note}"
-        )
-    return needs._replace(replace=min(outgoing, key=lambda replica: replica.index).attempt_id)
+        doing = "roll-out stalled" if failing else "rolling out"
+    wake_at = _soonest([needs.wake_at, *(at for at, _ in waits.values())], now)
+    if pending:
+        return needs._replace(wake_at=wake_at, note=f"{doing}: {min(pending)[1]}")
+    return needs._replace(wake_at=wake_at, replace=min(due, key=lambda r: r.index).attempt_id)
 
 
 def _unsettled_note(replica: Replica) -> str:

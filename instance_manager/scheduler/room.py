@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from instance_manager.common.nodes import gpu_trouble
 from instance_manager.state.bookings import Booking
 from instance_manager.v1.node_pb2 import Gpu, Node
 
@@ -36,7 +37,7 @@ class Machine(NamedTuple):
 def machine_of(node: Node, frozen: bool) -> Machine:
     inventory = node.inventory
     gpus = inventory.gpus
-    usable = [not inventory.probe_error and not gpu.unavailable for gpu in gpus]
+    usable = [not gpu_trouble(node, gpu) for gpu in gpus]
     empty = Room(
         inventory.cpu_milli,
         inventory.memory_bytes,

@@ -7,12 +7,9 @@ import socket
 import psutil
 
 from instance_manager.common.errors import GimError
+from instance_manager.common.nodes import joined
 
 _EVERY_INTERFACE = ("0.0.0.0", "::")
-
-
-def joined(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def check_can_listen(host: str, port: int) -> None:

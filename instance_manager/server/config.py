@@ -32,6 +32,11 @@ class ScoringSection(Document):
     scale_down_total: Annotated[_Maximum, Field(gt=0)] | None = Maxima.scale_down_total
 
 
+class PoolSection(Document):
+    name: str
+    stop_over_claim: bool = False
+
+
 class Config(Document):
     # The addresses written into the credentials files. Default: worked out from --listen.
     advertise: tuple[str, ...] = ()
@@ -39,6 +44,7 @@ class Config(Document):
     not_ready_after: Duration = Field(NOT_READY_AFTER_SECONDS, gt=0)
     lost_after: Duration = Field(LOST_AFTER_SECONDS, gt=0)
     scoring: ScoringSection = ScoringSection()
+    pools: tuple[PoolSection, ...] = ()
 
     @model_validator(mode="after")
     def _check(self) -> Self:

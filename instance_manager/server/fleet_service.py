@@ -9,13 +9,13 @@ from instance_manager.server.feed import Feed
 from instance_manager.server.paging import page_of
 from instance_manager.server.sessions import Sessions
 from instance_manager.server.watching import watch
-from instance_manager.state.bookings import claim_of
 from instance_manager.state.instance_storage import InstanceStorage
 from instance_manager.state.restored import resume
 from instance_manager.state.snapshot import Snapshot, bookings_on
-from instance_manager.state.tables import NODES, InstanceTable
+from instance_manager.state.tables import NODES, InstanceTable, copy_of
 from instance_manager.v1 import fleet_service_pb2 as api
 from instance_manager.v1.instance_pb2 import Instance
+from instance_manager.v1.node_pb2 import Node
 
 
 class FleetService:
@@ -26,7 +26,7 @@ class FleetService:
         sessions: Sessions,
         instances_of: Callable[[str], InstanceStorage],
     ) -> None:
-        self._cluster, self._instances_of = loop.cluster, instances_of
+        self._cluster, self._fleet, self._instances_of = loop.cluster, loop.fleet, instances_of
         self._feed, self._sessions = feed, sessions
 
     async def ListNodes(self, request: api.ListNodesRequest, _: Caller) -> api.ListNodesReply:
@@ -56,10 +56,9 @@ class FleetService:
         async for batch in watch(self._cluster.storage, self._feed, request, NODES):
             reply = api.WatchNodesReply(version=batch.version)
             for change, node in batch.events:
-                if node:
-                    node.ClearField("key_hash")
+                shown = node and _public(node)
                 reply.events.add(
-                    version=change.version, name=change.key, deleted=not node, node=node
+                    version=change.version, name=change.key, deleted=not node, node=shown
                 )
             yield reply
 
@@ -75,19 +74,44 @@ class FleetService:
                 )
             yield reply
 
+    async def CordonNode(self, request: api.CordonNodeRequest, _: Caller) -> Node:
+        return _public(await asyncio.to_thread(self._fleet.cordon, request.node, request.cordoned))
+
+    async def DrainNode(self, request: api.DrainNodeRequest, _: Caller) -> Node:
+        seconds = request.deadline_seconds if request.HasField("deadline_seconds") else None
+        return _public(await asyncio.to_thread(self._fleet.drain, request.node, seconds))
+
+    async def ClearGpu(self, request: api.ClearGpuRequest, _: Caller) -> Node:
+        return _public(await asyncio.to_thread(self._fleet.clear_gpu, request.uuid))
+
+    async def RemoveNode(self, request: api.RemoveNodeRequest, _: Caller) -> api.RemoveNodeReply:
+        await asyncio.to_thread(self._fleet.remove, request.node)
+        if session := self._sessions.get(request.node):
+            session.close()
+        return api.RemoveNodeReply()
+
     async def Resume(self, request: api.ResumeRequest, _: Caller) -> api.ResumeReply:
         return api.ResumeReply(was_paused=await asyncio.to_thread(resume, self._cluster.storage))
 
     def _status(self, snapshot: Snapshot, name: str) -> api.NodeStatus:
         session = self._sessions.get(name)
         status = api.NodeStatus(
-            node=snapshot.nodes[name].value, usage=session.usage if session else ()
+            node=_public(snapshot.nodes[name].value), usage=session.usage if session else ()
         )
-        status.node.ClearField("key_hash")
         for booking in bookings_on(snapshot, name):
+            workload = snapshot.workloads[booking.workload_id].value
+            replica = next(r for r in workload.replicas if r.attempt_id == booking.attempt_id)
+            part = next(part for part in replica.parts if part.node == name)
             status.holders.add(
-                workload_id=booking.workload_id,
-                owner=snapshot.workloads[booking.workload_id].value.owner,
-                claim=claim_of(booking.cpu_milli, booking.memory_bytes, booking.gpus),
+                workload_id=workload.id,
+                owner=workload.owner,
+                claim=part.claim,
+                over_claim=part.over_claim,
             )
         return status
+
+
+def _public(node: Node) -> Node:
+    shown = copy_of(node)
+    shown.ClearField("key_hash")
+    return shown

@@ -16,12 +16,13 @@ from instance_manager.common.channels import SERVER_OPTIONS, is_loopback, split_
 from instance_manager.common.errors import GimError
 from instance_manager.common.files import lock_data_dir, write_private
 from instance_manager.common.folders import default_store
+from instance_manager.common.nodes import joined
 from instance_manager.controller.loop import ControlLoop
 from instance_manager.controller.tokens import find_token
 from instance_manager.scheduler.chain import Scorer
 from instance_manager.scheduler.scheduler import Scheduler
 from instance_manager.scheduler.scoring import Maxima
-from instance_manager.server.addresses import check_can_listen, joined, reachable_hosts
+from instance_manager.server.addresses import check_can_listen, reachable_hosts
 from instance_manager.server.agent_service import AgentService
 from instance_manager.server.config import Config, load_config
 from instance_manager.server.credential_files import credential_files
@@ -128,7 +129,7 @@ def _listen(server: grpc.aio.Server, address: str, identity: Identity | None) ->
 def _add_services(
     server: grpc.aio.Server, loop: ControlLoop, feed: Feed, config: Config
 ) -> Sessions:
-    sessions = Sessions(loop.cluster, feed)
+    sessions = Sessions(loop.cluster, feed, {p.name for p in config.pools if p.stop_over_claim})
     logs = LogRelay(loop.cluster.storage, feed, sessions)
     instances = InstanceManagerService(loop.cluster)
     services = (

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Final
 
 from instance_manager.common.tasks import first_of
@@ -57,8 +57,8 @@ class Session:
 
 
 class Sessions:
-    def __init__(self, cluster: Cluster, feed: Feed) -> None:
-        self._cluster, self._feed = cluster, feed
+    def __init__(self, cluster: Cluster, feed: Feed, strict_pools: Container[str]) -> None:
+        self._cluster, self._feed, self._strict_pools = cluster, feed, strict_pools
         self._by_name: dict[str, Session] = {}
         self._new: set[str] = set()
         self._opened = asyncio.Event()
@@ -114,4 +114,6 @@ class Sessions:
         changes = changes_between(delivered, snapshot)
         due = new.union(changes.booked if changes else snapshot.nodes)
         connected = [name for name in due if name in self._by_name and name in snapshot.nodes]
-        return snapshot, assignments_for(self._cluster.storage, snapshot, connected)
+        return snapshot, assignments_for(
+            self._cluster.storage, snapshot, connected, self._strict_pools
+        )

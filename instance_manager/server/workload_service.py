@@ -8,8 +8,9 @@ from typing import Final
 
 from instance_manager.common.errors import InvalidInput, NotFound
 from instance_manager.common.units import plural
+from instance_manager.controller.assignments import endpoints_of
 from instance_manager.controller.loop import ControlLoop
-from instance_manager.controller.workloads import Caller, check_owner
+from instance_manager.controller.workloads import Caller, check_lease, check_owner
 from instance_manager.scheduler.scheduler import Scheduler
 from instance_manager.server.feed import Feed
 from instance_manager.server.logs import LogRelay
@@ -31,7 +32,7 @@ _GOALS: Final[Mapping[int, Callable[[Workload], bool]]] = {
 class WorkloadService:
     def __init__(self, loop: ControlLoop, feed: Feed, logs: LogRelay) -> None:
         self._cluster, self._workloads = loop.cluster, loop.workloads
-        self._feed, self._logs = feed, logs
+        self._leases, self._feed, self._logs = loop.leases, feed, logs
         # A scheduler of its own, so that explaining never holds up placing.
         self._explainer = Scheduler()
         self._explaining = threading.Lock()
@@ -56,7 +57,9 @@ class WorkloadService:
     async def WaitWorkload(self, request: api.WaitWorkloadRequest, caller: Caller) -> Workload:
         if request.until not in _GOALS:
             raise InvalidInput("`until` has a value that this server does not know")
-        return await self._wait(request.workload, caller, _GOALS[request.until])
+        workload = copy_of(await self._wait(request.workload, caller, _GOALS[request.until]))
+        workload.endpoints.extend(endpoints_of(self._feed.latest, workload))
+        return workload
 
     async def ListWorkloads(
         self, request: api.ListWorkloadsRequest, _: Caller
@@ -94,6 +97,16 @@ class WorkloadService:
     async def ScaleWorkload(self, request: api.ScaleWorkloadRequest, caller: Caller) -> Workload:
         scale = self._workloads.scale
         return await asyncio.to_thread(scale, request.workload, request.replicas, caller)
+
+    async def RenewLease(self, request: api.LeaseRequest, caller: Caller) -> Workload:
+        lease = await self._wait(request.workload, caller, lambda _: True)
+        check_owner(caller, lease)
+        check_lease(lease)
+        self._leases.renew(lease.id)
+        return lease
+
+    async def ReleaseLease(self, request: api.LeaseRequest, caller: Caller) -> Workload:
+        return await asyncio.to_thread(self._workloads.release, request.workload, caller)
 
     async def ReadLog(
         self, request: api.ReadLogRequest, caller: Caller
@@ -149,6 +162,7 @@ class WorkloadService:
         )
         for workload, reason in zip(live, reasons, strict=True):
             workload.reason = "; ".join(filter(None, (workload.reason, reason)))
+            workload.endpoints.extend(endpoints_of(snapshot, workload))
 
 
 def _check_position(workload: Workload, request: api.ReadLogRequest) -> None:

@@ -7,7 +7,6 @@ from typing import Final
 
 from instance_manager.common.errors import InvalidInput
 from instance_manager.state.tables import copy_of
-from instance_manager.v1.node_pb2 import Inventory
 from instance_manager.v1.workload_pb2 import Environment, Workload, WorkloadSpec
 
 MAX_PARTS: Final = 2_000  # replicas times nodes; they all live in one record
@@ -18,7 +17,9 @@ MAX_SPEC_BYTES: Final = 256 * 2**10
 MAX_ENVIRONMENT_BYTES: Final = 2**20
 # Far above any machine, and far enough below 2**63 that sums and products of amounts are exact.
 MAX_AMOUNT: Final = 2**50
+MAX_LEASE_SECONDS: Final = 86_400
 DEFAULT_GRACE_SECONDS: Final = 10.0
+DEFAULT_LEASE_SECONDS: Final = 30.0
 
 # Changing these leaves running replicas as they are.
 _FIELDS_WITHOUT_RESTART: Final = (
@@ -41,7 +42,31 @@ def _amounts(spec: WorkloadSpec) -> tuple[int, ...]:
 _RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
     (lambda s: s.ByteSize() > MAX_SPEC_BYTES, f"the spec is over {MAX_SPEC_BYTES >> 10} KiB"),
     (lambda s: s.kind not in WorkloadSpec.Kind.values(), "the kind is unknown"),
-    (lambda s: not s.command or not s.command[0], "there is no command; give the program to run"),
+    (
+        lambda s: s.kind != WorkloadSpec.LEASE and not any(s.command[:1]),
+        "there is no command; give the program to run",
+    ),
+    (
+        lambda s: (
+            s.kind == WorkloadSpec.LEASE
+            and (
+                s.command or s.port or s.retries or s.time_limit_seconds or s.replicas * s.nodes > 1
+            )
+        ),
+        "a lease is one claim on one node, with no command, port, retries or time limit",
+    ),
+    (
+        lambda s: s.kind == WorkloadSpec.LEASE and not 1 <= s.lease_seconds <= MAX_LEASE_SECONDS,
+        "a lease must need renewing after 1 second to 1 day",
+    ),
+    (
+        lambda s: s.HasField("readiness") and s.kind != WorkloadSpec.SERVICE,
+        "only a service has a readiness check; set `kind: service`",
+    ),
+    (
+        lambda s: not re.fullmatch(r"(/[!-~]*)?", s.readiness.http_path),
+        "the readiness path must start with / and hold no spaces; percent-encode it",
+    ),
     (lambda s: any("\0" in word for word in s.command), "the command holds a NUL character"),
     (lambda s: s.kind == WorkloadSpec.SERVICE and not s.name, "a service needs a name"),
     (
@@ -106,6 +131,9 @@ def checked_spec(given: WorkloadSpec) -> WorkloadSpec:
     if not spec.HasField("grace_seconds"):
         spec.grace_seconds = DEFAULT_GRACE_SECONDS
     spec.nodes = spec.nodes or 1
+    spec.port = spec.port or spec.HasField("readiness")
+    if spec.kind == WorkloadSpec.LEASE:
+        spec.lease_seconds = spec.lease_seconds or DEFAULT_LEASE_SECONDS
     if spec.layers and not spec.HasField("min_gpu_layers"):
         spec.min_gpu_layers = spec.layers
     if need.gpu_uuids:
@@ -132,10 +160,6 @@ def needs_restart(old: WorkloadSpec, new: WorkloadSpec) -> bool:
         old.ClearField(field)
         new.ClearField(field)
     return old != new
-
-
-def pool_of(inventory: Inventory) -> str:
-    return inventory.pool or "default"
 
 
 def minimum_replicas(spec: WorkloadSpec) -> int:

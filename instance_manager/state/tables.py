@@ -112,6 +112,7 @@ ENVIRONMENTS: Final = MessageTable("environments", Environment)
 LOG_TAILS: Final = MessageTable("log_tails", LogTail)
 SERVICE_NAMES: Final = TextTable("service_names")  # name -> the live service's id
 OWN_NAMES: Final = TextTable("own_names")  # owner and name -> the latest workload's id
+REMOVED_NODES: Final = TextTable("removed_nodes")  # by name and key, which may not join again
 GPU_OWNERS: Final = TextTable("gpu_owners")  # UUID -> the node that last offered it
 
 

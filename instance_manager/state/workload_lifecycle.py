@@ -34,6 +34,10 @@ def is_service(workload: Workload) -> bool:
     return workload.spec.kind == WorkloadSpec.SERVICE
 
 
+def is_lease(workload: Workload) -> bool:
+    return workload.spec.kind == WorkloadSpec.LEASE
+
+
 def is_active(replica: Replica) -> bool:
     return replica.stop_cause == Replica.NOT_STOPPED
 
@@ -95,6 +99,9 @@ def settle(workload: Workload, now: float) -> None:
             replica.ready_at = 0
         elif not replica.ready_at:
             replica.ready_at = now
+    if is_lease(workload) and not all(map(is_active, workload.replicas)):
+        # Its holder knows only these GPUs, so it cannot be placed again.
+        conclude(workload, Workload.FAILED, "its node was drained or removed")
     _retire_ended(workload, now)
     if (
         not is_service(workload)
@@ -151,9 +158,9 @@ def _is_clean(exit: Exit) -> bool:
 
 
 def _notice_failure(workload: Workload, replica: Replica, now: float) -> None:
-    """One part's failure stops its whole replica. For a service, any exit is a failure."""
+    """One part's failure stops its whole replica. Only a job is meant to end by itself."""
     exits = [part.exit for part in replica.parts if part.state == Part.ENDED]
-    failed = [exit for exit in exits if is_service(workload) or not _is_clean(exit)]
+    failed = [e for e in exits if workload.spec.kind != WorkloadSpec.JOB or not _is_clean(e)]
     if not failed:
         return
     replica.stop_cause = Replica.FAILURE

@@ -46,8 +46,10 @@ class NodeStatus(google.protobuf.message.Message):
         WORKLOAD_ID_FIELD_NUMBER: builtins.int
         OWNER_FIELD_NUMBER: builtins.int
         CLAIM_FIELD_NUMBER: builtins.int
+        OVER_CLAIM_FIELD_NUMBER: builtins.int
         workload_id: builtins.str
         owner: builtins.str
+        over_claim: builtins.bool
         @property
         def claim(self) -> instance_manager.v1.workload_pb2.Claim: ...
         def __init__(
@@ -56,9 +58,10 @@ class NodeStatus(google.protobuf.message.Message):
             workload_id: builtins.str = ...,
             owner: builtins.str = ...,
             claim: instance_manager.v1.workload_pb2.Claim | None = ...,
+            over_claim: builtins.bool = ...,
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["claim", b"claim"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["claim", b"claim", "owner", b"owner", "workload_id", b"workload_id"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["claim", b"claim", "over_claim", b"over_claim", "owner", b"owner", "workload_id", b"workload_id"]) -> None: ...
 
     NODE_FIELD_NUMBER: builtins.int
     HOLDERS_FIELD_NUMBER: builtins.int
@@ -269,6 +272,85 @@ class WatchInstancesReply(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["events", b"events", "version", b"version"]) -> None: ...
 
 global___WatchInstancesReply = WatchInstancesReply
+
+@typing.final
+class CordonNodeRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    CORDONED_FIELD_NUMBER: builtins.int
+    node: builtins.str
+    cordoned: builtins.bool
+    def __init__(
+        self,
+        *,
+        node: builtins.str = ...,
+        cordoned: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cordoned", b"cordoned", "node", b"node"]) -> None: ...
+
+global___CordonNodeRequest = CordonNodeRequest
+
+@typing.final
+class DrainNodeRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    DEADLINE_SECONDS_FIELD_NUMBER: builtins.int
+    node: builtins.str
+    deadline_seconds: builtins.float
+    """From now. Unset means no deadline."""
+    def __init__(
+        self,
+        *,
+        node: builtins.str = ...,
+        deadline_seconds: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_deadline_seconds", b"_deadline_seconds", "deadline_seconds", b"deadline_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_deadline_seconds", b"_deadline_seconds", "deadline_seconds", b"deadline_seconds", "node", b"node"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_deadline_seconds", b"_deadline_seconds"]) -> typing.Literal["deadline_seconds"] | None: ...
+
+global___DrainNodeRequest = DrainNodeRequest
+
+@typing.final
+class RemoveNodeRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    node: builtins.str
+    def __init__(
+        self,
+        *,
+        node: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["node", b"node"]) -> None: ...
+
+global___RemoveNodeRequest = RemoveNodeRequest
+
+@typing.final
+class RemoveNodeReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___RemoveNodeReply = RemoveNodeReply
+
+@typing.final
+class ClearGpuRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    UUID_FIELD_NUMBER: builtins.int
+    uuid: builtins.str
+    def __init__(
+        self,
+        *,
+        uuid: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["uuid", b"uuid"]) -> None: ...
+
+global___ClearGpuRequest = ClearGpuRequest
 
 @typing.final
 class ResumeRequest(google.protobuf.message.Message):

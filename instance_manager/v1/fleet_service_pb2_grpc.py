@@ -3,6 +3,7 @@
 import grpc
 
 from instance_manager.v1 import fleet_service_pb2 as instance__manager_dot_v1_dot_fleet__service__pb2
+from instance_manager.v1 import node_pb2 as instance__manager_dot_v1_dot_node__pb2
 
 
 class FleetServiceStub(object):
@@ -33,6 +34,26 @@ class FleetServiceStub(object):
                 '/gim.v1.FleetService/WatchInstances',
                 request_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.WatchInstancesRequest.SerializeToString,
                 response_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.WatchInstancesReply.FromString,
+                )
+        self.CordonNode = channel.unary_unary(
+                '/gim.v1.FleetService/CordonNode',
+                request_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.CordonNodeRequest.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_node__pb2.Node.FromString,
+                )
+        self.DrainNode = channel.unary_unary(
+                '/gim.v1.FleetService/DrainNode',
+                request_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.DrainNodeRequest.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_node__pb2.Node.FromString,
+                )
+        self.RemoveNode = channel.unary_unary(
+                '/gim.v1.FleetService/RemoveNode',
+                request_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.RemoveNodeRequest.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.RemoveNodeReply.FromString,
+                )
+        self.ClearGpu = channel.unary_unary(
+                '/gim.v1.FleetService/ClearGpu',
+                request_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.ClearGpuRequest.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_node__pb2.Node.FromString,
                 )
         self.Resume = channel.unary_unary(
                 '/gim.v1.FleetService/Resume',
@@ -68,6 +89,34 @@ class FleetServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CordonNode(self, request, context):
+        """Closes a node to new work, or opens it again, which also ends a drain.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DrainNode(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveNode(self, request, context):
+        """Forgets a node for good. The caller vouches that nothing runs there any more: its claims are
+        released and its work is placed again. A node that answers must be empty first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ClearGpu(self, request, context):
+        """Puts a quarantined GPU back in use.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Resume(self, request, context):
         """Lets a store that was restored from a backup launch and terminate machines again.
         """
@@ -97,6 +146,26 @@ def add_FleetServiceServicer_to_server(servicer, server):
                     servicer.WatchInstances,
                     request_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.WatchInstancesRequest.FromString,
                     response_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.WatchInstancesReply.SerializeToString,
+            ),
+            'CordonNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.CordonNode,
+                    request_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.CordonNodeRequest.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_node__pb2.Node.SerializeToString,
+            ),
+            'DrainNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.DrainNode,
+                    request_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.DrainNodeRequest.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_node__pb2.Node.SerializeToString,
+            ),
+            'RemoveNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveNode,
+                    request_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.RemoveNodeRequest.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.RemoveNodeReply.SerializeToString,
+            ),
+            'ClearGpu': grpc.unary_unary_rpc_method_handler(
+                    servicer.ClearGpu,
+                    request_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.ClearGpuRequest.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_node__pb2.Node.SerializeToString,
             ),
             'Resume': grpc.unary_unary_rpc_method_handler(
                     servicer.Resume,
@@ -178,6 +247,74 @@ class FleetService(object):
         return grpc.experimental.unary_stream(request, target, '/gim.v1.FleetService/WatchInstances',
             instance__manager_dot_v1_dot_fleet__service__pb2.WatchInstancesRequest.SerializeToString,
             instance__manager_dot_v1_dot_fleet__service__pb2.WatchInstancesReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def CordonNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gim.v1.FleetService/CordonNode',
+            instance__manager_dot_v1_dot_fleet__service__pb2.CordonNodeRequest.SerializeToString,
+            instance__manager_dot_v1_dot_node__pb2.Node.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def DrainNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gim.v1.FleetService/DrainNode',
+            instance__manager_dot_v1_dot_fleet__service__pb2.DrainNodeRequest.SerializeToString,
+            instance__manager_dot_v1_dot_node__pb2.Node.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def RemoveNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gim.v1.FleetService/RemoveNode',
+            instance__manager_dot_v1_dot_fleet__service__pb2.RemoveNodeRequest.SerializeToString,
+            instance__manager_dot_v1_dot_fleet__service__pb2.RemoveNodeReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ClearGpu(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gim.v1.FleetService/ClearGpu',
+            instance__manager_dot_v1_dot_fleet__service__pb2.ClearGpuRequest.SerializeToString,
+            instance__manager_dot_v1_dot_node__pb2.Node.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

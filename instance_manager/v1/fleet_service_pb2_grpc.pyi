@@ -8,6 +8,7 @@ import collections.abc
 import grpc
 import grpc.aio
 import instance_manager.v1.fleet_service_pb2
+import instance_manager.v1.node_pb2
 import typing
 
 _T = typing.TypeVar("_T")
@@ -39,6 +40,31 @@ class FleetServiceStub:
         instance_manager.v1.fleet_service_pb2.WatchInstancesReply,
     ]
 
+    CordonNode: grpc.UnaryUnaryMultiCallable[
+        instance_manager.v1.fleet_service_pb2.CordonNodeRequest,
+        instance_manager.v1.node_pb2.Node,
+    ]
+    """Closes a node to new work, or opens it again, which also ends a drain."""
+
+    DrainNode: grpc.UnaryUnaryMultiCallable[
+        instance_manager.v1.fleet_service_pb2.DrainNodeRequest,
+        instance_manager.v1.node_pb2.Node,
+    ]
+
+    RemoveNode: grpc.UnaryUnaryMultiCallable[
+        instance_manager.v1.fleet_service_pb2.RemoveNodeRequest,
+        instance_manager.v1.fleet_service_pb2.RemoveNodeReply,
+    ]
+    """Forgets a node for good. The caller vouches that nothing runs there any more: its claims are
+    released and its work is placed again. A node that answers must be empty first.
+    """
+
+    ClearGpu: grpc.UnaryUnaryMultiCallable[
+        instance_manager.v1.fleet_service_pb2.ClearGpuRequest,
+        instance_manager.v1.node_pb2.Node,
+    ]
+    """Puts a quarantined GPU back in use."""
+
     Resume: grpc.UnaryUnaryMultiCallable[
         instance_manager.v1.fleet_service_pb2.ResumeRequest,
         instance_manager.v1.fleet_service_pb2.ResumeReply,
@@ -65,6 +91,31 @@ class FleetServiceAsyncStub:
         instance_manager.v1.fleet_service_pb2.WatchInstancesRequest,
         instance_manager.v1.fleet_service_pb2.WatchInstancesReply,
     ]
+
+    CordonNode: grpc.aio.UnaryUnaryMultiCallable[
+        instance_manager.v1.fleet_service_pb2.CordonNodeRequest,
+        instance_manager.v1.node_pb2.Node,
+    ]
+    """Closes a node to new work, or opens it again, which also ends a drain."""
+
+    DrainNode: grpc.aio.UnaryUnaryMultiCallable[
+        instance_manager.v1.fleet_service_pb2.DrainNodeRequest,
+        instance_manager.v1.node_pb2.Node,
+    ]
+
+    RemoveNode: grpc.aio.UnaryUnaryMultiCallable[
+        instance_manager.v1.fleet_service_pb2.RemoveNodeRequest,
+        instance_manager.v1.fleet_service_pb2.RemoveNodeReply,
+    ]
+    """Forgets a node for good. The caller vouches that nothing runs there any more: its claims are
+    released and its work is placed again. A node that answers must be empty first.
+    """
+
+    ClearGpu: grpc.aio.UnaryUnaryMultiCallable[
+        instance_manager.v1.fleet_service_pb2.ClearGpuRequest,
+        instance_manager.v1.node_pb2.Node,
+    ]
+    """Puts a quarantined GPU back in use."""
 
     Resume: grpc.aio.UnaryUnaryMultiCallable[
         instance_manager.v1.fleet_service_pb2.ResumeRequest,
@@ -100,6 +151,39 @@ class FleetServiceServicer(metaclass=abc.ABCMeta):
         request: instance_manager.v1.fleet_service_pb2.WatchInstancesRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[instance_manager.v1.fleet_service_pb2.WatchInstancesReply], collections.abc.AsyncIterator[instance_manager.v1.fleet_service_pb2.WatchInstancesReply]]: ...
+
+    @abc.abstractmethod
+    def CordonNode(
+        self,
+        request: instance_manager.v1.fleet_service_pb2.CordonNodeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[instance_manager.v1.node_pb2.Node, collections.abc.Awaitable[instance_manager.v1.node_pb2.Node]]:
+        """Closes a node to new work, or opens it again, which also ends a drain."""
+
+    @abc.abstractmethod
+    def DrainNode(
+        self,
+        request: instance_manager.v1.fleet_service_pb2.DrainNodeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[instance_manager.v1.node_pb2.Node, collections.abc.Awaitable[instance_manager.v1.node_pb2.Node]]: ...
+
+    @abc.abstractmethod
+    def RemoveNode(
+        self,
+        request: instance_manager.v1.fleet_service_pb2.RemoveNodeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[instance_manager.v1.fleet_service_pb2.RemoveNodeReply, collections.abc.Awaitable[instance_manager.v1.fleet_service_pb2.RemoveNodeReply]]:
+        """Forgets a node for good. The caller vouches that nothing runs there any more: its claims are
+        released and its work is placed again. A node that answers must be empty first.
+        """
+
+    @abc.abstractmethod
+    def ClearGpu(
+        self,
+        request: instance_manager.v1.fleet_service_pb2.ClearGpuRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[instance_manager.v1.node_pb2.Node, collections.abc.Awaitable[instance_manager.v1.node_pb2.Node]]:
+        """Puts a quarantined GPU back in use."""
 
     @abc.abstractmethod
     def Resume(

@@ -237,6 +237,49 @@ class GpuUsage(google.protobuf.message.Message):
 global___GpuUsage = GpuUsage
 
 @typing.final
+class Drain(google.protobuf.message.Message):
+    """Service replicas move as room allows, and jobs are left to finish."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEADLINE_FIELD_NUMBER: builtins.int
+    deadline: builtins.float
+    """When whatever still runs is stopped, to be placed again elsewhere. Unset means never."""
+    def __init__(
+        self,
+        *,
+        deadline: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_deadline", b"_deadline", "deadline", b"deadline"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_deadline", b"_deadline", "deadline", b"deadline"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_deadline", b"_deadline"]) -> typing.Literal["deadline"] | None: ...
+
+global___Drain = Drain
+
+@typing.final
+class Quarantine(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FAULT_FIELD_NUMBER: builtins.int
+    SINCE_FIELD_NUMBER: builtins.int
+    CLEARED_FIELD_NUMBER: builtins.int
+    since: builtins.float
+    cleared: builtins.bool
+    @property
+    def fault(self) -> global___GpuFault: ...
+    def __init__(
+        self,
+        *,
+        fault: global___GpuFault | None = ...,
+        since: builtins.float = ...,
+        cleared: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["fault", b"fault"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cleared", b"cleared", "fault", b"fault", "since", b"since"]) -> None: ...
+
+global___Quarantine = Quarantine
+
+@typing.final
 class Node(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -261,6 +304,24 @@ class Node(google.protobuf.message.Message):
     LOST: Node.State.ValueType  # 3
     """Silent for long: its service replicas are replaced elsewhere."""
 
+    @typing.final
+    class QuarantinesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___Quarantine: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: global___Quarantine | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     INSTANCE_ID_FIELD_NUMBER: builtins.int
     KEY_HASH_FIELD_NUMBER: builtins.int
@@ -268,6 +329,8 @@ class Node(google.protobuf.message.Message):
     INVENTORY_FIELD_NUMBER: builtins.int
     JOINED_AT_FIELD_NUMBER: builtins.int
     CORDONED_FIELD_NUMBER: builtins.int
+    DRAIN_FIELD_NUMBER: builtins.int
+    QUARANTINES_FIELD_NUMBER: builtins.int
     name: builtins.str
     instance_id: builtins.str
     key_hash: builtins.bytes
@@ -278,6 +341,14 @@ class Node(google.protobuf.message.Message):
     """An operator has closed it to new work."""
     @property
     def inventory(self) -> global___Inventory: ...
+    @property
+    def drain(self) -> global___Drain:
+        """Set while it is being emptied; it is then cordoned too."""
+
+    @property
+    def quarantines(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Quarantine]:
+        """By GPU UUID: the latest fault. The GPU takes no work until it has been cleared."""
+
     def __init__(
         self,
         *,
@@ -288,8 +359,10 @@ class Node(google.protobuf.message.Message):
         inventory: global___Inventory | None = ...,
         joined_at: builtins.float = ...,
         cordoned: builtins.bool = ...,
+        drain: global___Drain | None = ...,
+        quarantines: collections.abc.Mapping[builtins.str, global___Quarantine] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["inventory", b"inventory"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cordoned", b"cordoned", "instance_id", b"instance_id", "inventory", b"inventory", "joined_at", b"joined_at", "key_hash", b"key_hash", "name", b"name", "state", b"state"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["drain", b"drain", "inventory", b"inventory"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cordoned", b"cordoned", "drain", b"drain", "instance_id", b"instance_id", "inventory", b"inventory", "joined_at", b"joined_at", "key_hash", b"key_hash", "name", b"name", "quarantines", b"quarantines", "state", b"state"]) -> None: ...
 
 global___Node = Node

@@ -99,12 +99,16 @@ class WorkloadSpec(google.protobuf.message.Message):
         """Runs to completion."""
         SERVICE: WorkloadSpec._Kind.ValueType  # 1
         """Is kept running."""
+        LEASE: WorkloadSpec._Kind.ValueType  # 2
+        """Holds GPUs for its caller and runs nothing, for as long as it is renewed."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     JOB: WorkloadSpec.Kind.ValueType  # 0
     """Runs to completion."""
     SERVICE: WorkloadSpec.Kind.ValueType  # 1
     """Is kept running."""
+    LEASE: WorkloadSpec.Kind.ValueType  # 2
+    """Holds GPUs for its caller and runs nothing, for as long as it is renewed."""
 
     @typing.final
     class NodeLabelsEntry(google.protobuf.message.Message):
@@ -142,6 +146,10 @@ class WorkloadSpec(google.protobuf.message.Message):
     DRAFT_ARTIFACT_FIELD_NUMBER: builtins.int
     LAYERS_FIELD_NUMBER: builtins.int
     MIN_GPU_LAYERS_FIELD_NUMBER: builtins.int
+    PORT_FIELD_NUMBER: builtins.int
+    READINESS_FIELD_NUMBER: builtins.int
+    GPU_INDEXES_FIELD_NUMBER: builtins.int
+    LEASE_SECONDS_FIELD_NUMBER: builtins.int
     kind: global___WorkloadSpec.Kind.ValueType
     name: builtins.str
     replicas: builtins.int
@@ -172,6 +180,12 @@ class WorkloadSpec(google.protobuf.message.Message):
     as `min_gpu_layers` (default: all) go on the GPUs, and the rest are charged to RAM.
     """
     min_gpu_layers: builtins.int
+    port: builtins.bool
+    """Give the lead part a free TCP port, in the variable PORT. A readiness check implies it."""
+    gpu_indexes: builtins.bool
+    """Put indexes rather than UUIDs in CUDA_VISIBLE_DEVICES, for programs that cannot read UUIDs."""
+    lease_seconds: builtins.float
+    """How long a lease lasts without being renewed. Default 30."""
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The program and its arguments. No shell reads them."""
@@ -182,6 +196,8 @@ class WorkloadSpec(google.protobuf.message.Message):
     def node_labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Only nodes with all of these labels, and in this pool, will do."""
 
+    @property
+    def readiness(self) -> global___Readiness: ...
     def __init__(
         self,
         *,
@@ -205,9 +221,13 @@ class WorkloadSpec(google.protobuf.message.Message):
         draft_artifact: builtins.str = ...,
         layers: builtins.int = ...,
         min_gpu_layers: builtins.int | None = ...,
+        port: builtins.bool = ...,
+        readiness: global___Readiness | None = ...,
+        gpu_indexes: builtins.bool = ...,
+        lease_seconds: builtins.float = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "grace_seconds", b"grace_seconds", "min_gpu_layers", b"min_gpu_layers", "replicas", b"replicas", "resources", b"resources"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "artifact", b"artifact", "command", b"command", "draft_artifact", b"draft_artifact", "grace_seconds", b"grace_seconds", "kind", b"kind", "layers", b"layers", "max_replicas_per_node", b"max_replicas_per_node", "min_gpu_layers", b"min_gpu_layers", "min_replicas", b"min_replicas", "name", b"name", "node_labels", b"node_labels", "nodes", b"nodes", "pool", b"pool", "priority", b"priority", "project", b"project", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "strategy", b"strategy", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "grace_seconds", b"grace_seconds", "min_gpu_layers", b"min_gpu_layers", "readiness", b"readiness", "replicas", b"replicas", "resources", b"resources"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "artifact", b"artifact", "command", b"command", "draft_artifact", b"draft_artifact", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "kind", b"kind", "layers", b"layers", "lease_seconds", b"lease_seconds", "max_replicas_per_node", b"max_replicas_per_node", "min_gpu_layers", b"min_gpu_layers", "min_replicas", b"min_replicas", "name", b"name", "node_labels", b"node_labels", "nodes", b"nodes", "pool", b"pool", "port", b"port", "priority", b"priority", "project", b"project", "readiness", b"readiness", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "strategy", b"strategy", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_grace_seconds", b"_grace_seconds"]) -> typing.Literal["grace_seconds"] | None: ...
     @typing.overload
@@ -424,6 +444,8 @@ class Replica(google.protobuf.message.Message):
         REPLACED: Replica._StopCause.ValueType  # 4
         """Another attempt takes its place."""
         NODE_LOST: Replica._StopCause.ValueType  # 5
+        EVICTED: Replica._StopCause.ValueType  # 6
+        """Its node was drained or removed. This does not count as a failure."""
 
     class StopCause(_StopCause, metaclass=_StopCauseEnumTypeWrapper): ...
     NOT_STOPPED: Replica.StopCause.ValueType  # 0
@@ -434,6 +456,8 @@ class Replica(google.protobuf.message.Message):
     REPLACED: Replica.StopCause.ValueType  # 4
     """Another attempt takes its place."""
     NODE_LOST: Replica.StopCause.ValueType  # 5
+    EVICTED: Replica.StopCause.ValueType  # 6
+    """Its node was drained or removed. This does not count as a failure."""
 
     INDEX_FIELD_NUMBER: builtins.int
     ATTEMPT_ID_FIELD_NUMBER: builtins.int
@@ -560,6 +584,7 @@ class Workload(google.protobuf.message.Message):
     REVISION_FIELD_NUMBER: builtins.int
     EARLIER_SPECS_FIELD_NUMBER: builtins.int
     READY_REPLICAS_FIELD_NUMBER: builtins.int
+    ENDPOINTS_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Never reused."""
     owner: builtins.str
@@ -592,6 +617,10 @@ class Workload(google.protobuf.message.Message):
     def earlier_specs(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___WorkloadSpec]:
         """The specs of earlier revisions that replicas still run."""
 
+    @property
+    def endpoints(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """HOST:PORT of each of those whose node is answering. Worked out on each read, not stored."""
+
     def __init__(
         self,
         *,
@@ -610,9 +639,10 @@ class Workload(google.protobuf.message.Message):
         revision: builtins.int = ...,
         earlier_specs: collections.abc.Mapping[builtins.int, global___WorkloadSpec] | None = ...,
         ready_replicas: builtins.int = ...,
+        endpoints: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "exit_code", b"exit_code", "outcome", b"outcome", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "earlier_specs", b"earlier_specs", "ended", b"ended", "exit_code", b"exit_code", "finished_at", b"finished_at", "id", b"id", "outcome", b"outcome", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "ready_replicas", b"ready_replicas", "reason", b"reason", "replicas", b"replicas", "revision", b"revision", "spec", b"spec", "state", b"state", "submitted_at", b"submitted_at"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "earlier_specs", b"earlier_specs", "ended", b"ended", "endpoints", b"endpoints", "exit_code", b"exit_code", "finished_at", b"finished_at", "id", b"id", "outcome", b"outcome", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "ready_replicas", b"ready_replicas", "reason", b"reason", "replicas", b"replicas", "revision", b"revision", "spec", b"spec", "state", b"state", "submitted_at", b"submitted_at"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload

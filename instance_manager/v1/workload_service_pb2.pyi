@@ -261,6 +261,21 @@ class ScaleWorkloadRequest(google.protobuf.message.Message):
 global___ScaleWorkloadRequest = ScaleWorkloadRequest
 
 @typing.final
+class LeaseRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKLOAD_FIELD_NUMBER: builtins.int
+    workload: builtins.str
+    def __init__(
+        self,
+        *,
+        workload: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["workload", b"workload"]) -> None: ...
+
+global___LeaseRequest = LeaseRequest
+
+@typing.final
 class ReadLogRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -50,6 +50,16 @@ class WorkloadServiceStub(object):
                 request_serializer=instance__manager_dot_v1_dot_workload__service__pb2.ScaleWorkloadRequest.SerializeToString,
                 response_deserializer=instance__manager_dot_v1_dot_workload__pb2.Workload.FromString,
                 )
+        self.RenewLease = channel.unary_unary(
+                '/gim.v1.WorkloadService/RenewLease',
+                request_serializer=instance__manager_dot_v1_dot_workload__service__pb2.LeaseRequest.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_workload__pb2.Workload.FromString,
+                )
+        self.ReleaseLease = channel.unary_unary(
+                '/gim.v1.WorkloadService/ReleaseLease',
+                request_serializer=instance__manager_dot_v1_dot_workload__service__pb2.LeaseRequest.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_workload__pb2.Workload.FromString,
+                )
         self.ReadLog = channel.unary_stream(
                 '/gim.v1.WorkloadService/ReadLog',
                 request_serializer=instance__manager_dot_v1_dot_workload__service__pb2.ReadLogRequest.SerializeToString,
@@ -109,6 +119,20 @@ class WorkloadServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RenewLease(self, request, context):
+        """Restarts a lease's timer, whether it holds its GPUs or still waits for them. The reply has an
+        outcome if it is too late.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReleaseLease(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ReadLog(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -151,6 +175,16 @@ def add_WorkloadServiceServicer_to_server(servicer, server):
             'ScaleWorkload': grpc.unary_unary_rpc_method_handler(
                     servicer.ScaleWorkload,
                     request_deserializer=instance__manager_dot_v1_dot_workload__service__pb2.ScaleWorkloadRequest.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_workload__pb2.Workload.SerializeToString,
+            ),
+            'RenewLease': grpc.unary_unary_rpc_method_handler(
+                    servicer.RenewLease,
+                    request_deserializer=instance__manager_dot_v1_dot_workload__service__pb2.LeaseRequest.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_workload__pb2.Workload.SerializeToString,
+            ),
+            'ReleaseLease': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReleaseLease,
+                    request_deserializer=instance__manager_dot_v1_dot_workload__service__pb2.LeaseRequest.FromString,
                     response_serializer=instance__manager_dot_v1_dot_workload__pb2.Workload.SerializeToString,
             ),
             'ReadLog': grpc.unary_stream_rpc_method_handler(
@@ -283,6 +317,40 @@ class WorkloadService(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/gim.v1.WorkloadService/ScaleWorkload',
             instance__manager_dot_v1_dot_workload__service__pb2.ScaleWorkloadRequest.SerializeToString,
+            instance__manager_dot_v1_dot_workload__pb2.Workload.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def RenewLease(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gim.v1.WorkloadService/RenewLease',
+            instance__manager_dot_v1_dot_workload__service__pb2.LeaseRequest.SerializeToString,
+            instance__manager_dot_v1_dot_workload__pb2.Workload.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ReleaseLease(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gim.v1.WorkloadService/ReleaseLease',
+            instance__manager_dot_v1_dot_workload__service__pb2.LeaseRequest.SerializeToString,
             instance__manager_dot_v1_dot_workload__pb2.Workload.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

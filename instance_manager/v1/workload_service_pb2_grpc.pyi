@@ -65,6 +65,19 @@ class WorkloadServiceStub:
         instance_manager.v1.workload_pb2.Workload,
     ]
 
+    RenewLease: grpc.UnaryUnaryMultiCallable[
+        instance_manager.v1.workload_service_pb2.LeaseRequest,
+        instance_manager.v1.workload_pb2.Workload,
+    ]
+    """Restarts a lease's timer, whether it holds its GPUs or still waits for them. The reply has an
+    outcome if it is too late.
+    """
+
+    ReleaseLease: grpc.UnaryUnaryMultiCallable[
+        instance_manager.v1.workload_service_pb2.LeaseRequest,
+        instance_manager.v1.workload_pb2.Workload,
+    ]
+
     ReadLog: grpc.UnaryStreamMultiCallable[
         instance_manager.v1.workload_service_pb2.ReadLogRequest,
         instance_manager.v1.workload_service_pb2.LogChunk,
@@ -111,6 +124,19 @@ class WorkloadServiceAsyncStub:
 
     ScaleWorkload: grpc.aio.UnaryUnaryMultiCallable[
         instance_manager.v1.workload_service_pb2.ScaleWorkloadRequest,
+        instance_manager.v1.workload_pb2.Workload,
+    ]
+
+    RenewLease: grpc.aio.UnaryUnaryMultiCallable[
+        instance_manager.v1.workload_service_pb2.LeaseRequest,
+        instance_manager.v1.workload_pb2.Workload,
+    ]
+    """Restarts a lease's timer, whether it holds its GPUs or still waits for them. The reply has an
+    outcome if it is too late.
+    """
+
+    ReleaseLease: grpc.aio.UnaryUnaryMultiCallable[
+        instance_manager.v1.workload_service_pb2.LeaseRequest,
         instance_manager.v1.workload_pb2.Workload,
     ]
 
@@ -174,6 +200,23 @@ class WorkloadServiceServicer(metaclass=abc.ABCMeta):
     def ScaleWorkload(
         self,
         request: instance_manager.v1.workload_service_pb2.ScaleWorkloadRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[instance_manager.v1.workload_pb2.Workload, collections.abc.Awaitable[instance_manager.v1.workload_pb2.Workload]]: ...
+
+    @abc.abstractmethod
+    def RenewLease(
+        self,
+        request: instance_manager.v1.workload_service_pb2.LeaseRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[instance_manager.v1.workload_pb2.Workload, collections.abc.Awaitable[instance_manager.v1.workload_pb2.Workload]]:
+        """Restarts a lease's timer, whether it holds its GPUs or still waits for them. The reply has an
+        outcome if it is too late.
+        """
+
+    @abc.abstractmethod
+    def ReleaseLease(
+        self,
+        request: instance_manager.v1.workload_service_pb2.LeaseRequest,
         context: _ServicerContext,
     ) -> typing.Union[instance_manager.v1.workload_pb2.Workload, collections.abc.Awaitable[instance_manager.v1.workload_pb2.Workload]]: ...
 

@@ -2,26 +2,16 @@ import pytest
 
 from instance_manager import WrongState
 from instance_manager.controller.assignments import assignments_for
-from instance_manager.controller.decisions import plan_steps
-from instance_manager.scheduler.scheduler import Scheduler
-from instance_manager.state.steps import commit_steps
 from instance_manager.state.tables import WORKLOADS
 from storage import Write
 from tests.support.world import ADMIN, KEY, World, inventory, submission
-
-
-def decide(world):
-    """A second scheduler's plan, to be committed later."""
-    snapshot = world.snapshot
-    steps = plan_steps(snapshot, Scheduler().plan(snapshot, world.clock.now), world.clock.now)
-    return lambda: commit_steps(world.storage, snapshot, steps)
 
 
 def test_a_stale_plan_cannot_book_a_gpu_that_another_scheduler_took(storage):
     world = World(storage)
     world.add_node("a", 1)
     slow = world.queue(gpus=1)
-    commit = decide(world)
+    commit = world.decide()
     urgent = world.submit(gpus=1, priority=1)
 
     assert commit() == 0
@@ -31,7 +21,7 @@ def test_a_stale_plan_cannot_book_a_gpu_that_another_scheduler_took(storage):
 def test_a_stale_plan_cannot_book_a_gpu_that_has_gone(world):
     world.add_node("a", 1)
     world.queue(gpus=1)
-    commit = decide(world)
+    commit = world.decide()
 
     world.loop.join("a", KEY, inventory("a", 0))
 
@@ -41,7 +31,7 @@ def test_a_stale_plan_cannot_book_a_gpu_that_has_gone(world):
 def test_a_conflict_drops_one_step_and_unrelated_writes_drop_none(world):
     world.add_node("a", 2)
     cancelled, kept = world.queue(gpus=1), world.queue(gpus=1)
-    commit = decide(world)
+    commit = world.decide()
 
     world.loop.workloads.cancel(cancelled, ADMIN)
     world.loop.join("b", KEY, inventory("b", 1))
@@ -54,13 +44,13 @@ def test_steps_that_share_a_guard_land_across_batches(world):
     world.add_node("a")
     world.loop.workloads.submit([submission()] * 1200, ADMIN)
 
-    assert decide(world)() == 1200
+    assert world.decide()() == 1200
 
 
 def test_a_later_batch_fails_if_another_writer_took_the_guard_in_between(world, monkeypatch):
     world.add_node("a")
     world.loop.workloads.submit([submission()] * 700, ADMIN)
-    commit_plan, commit = decide(world), world.storage.commit
+    commit_plan, commit = world.decide(), world.storage.commit
 
     def commit_then_interfere(writes, conditions):
         monkeypatch.undo()
@@ -80,7 +70,7 @@ def test_an_unreadable_workload_freezes_its_node_and_no_other(world, restart):
 
     world.storage.commit([Write(WORKLOADS.name, damaged, b"\xff\xff")])
     if restart:
-        world.loop = World(world.storage).loop
+        world.restart()
 
     assert world.nodes_of(world.submit(gpus=1)) == ["b"]
     assert world.nodes_of(world.submit(gpus=1)) == []

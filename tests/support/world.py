@@ -5,9 +5,11 @@ from collections import Counter
 from instance_manager.client.request import submission_of
 from instance_manager.common.units import GIB
 from instance_manager.controller.assignments import assignments_for
+from instance_manager.controller.decisions import plan_steps
 from instance_manager.controller.loop import ControlLoop
 from instance_manager.controller.workloads import Caller
 from instance_manager.scheduler.scheduler import Scheduler
+from instance_manager.state.steps import commit_steps
 from instance_manager.v1.agent_pb2 import Assignment, AttemptStatus, Report
 from instance_manager.v1.node_pb2 import Gpu, Inventory
 from instance_manager.v1.workload_pb2 import Exit, Part
@@ -49,11 +51,16 @@ def submission(**options):
 class World:
     def __init__(self, storage=None, **loop_options):
         self.storage, self.clock = storage or InMemoryStorage(), FakeClock()
-        self.loop = ControlLoop(self.storage, clock=self.clock, **loop_options)
+        self._loop_options = loop_options
+        self.restart()
         self.attempts = {}  # by node, then by attempt id
         self.starts = []  # every assignment that an agent has started
         self.silent = set()
         self.obeys_stop = True
+
+    def restart(self):
+        """A new server on the same store."""
+        self.loop = ControlLoop(self.storage, clock=self.clock, **self._loop_options)
 
     @property
     def snapshot(self):
@@ -127,6 +134,12 @@ class World:
             if not busy:
                 return
         raise AssertionError("the loop never came to rest")
+
+    def decide(self):
+        """A second scheduler's plan, as a function that commits it."""
+        snapshot, now = self.snapshot, self.clock.now
+        steps = plan_steps(snapshot, Scheduler().plan(snapshot, now), now)
+        return lambda: commit_steps(self.storage, snapshot, steps)
 
     def reports(self):
         """What the agents answer to their present assignments."""

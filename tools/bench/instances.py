@@ -12,7 +12,7 @@ from pathlib import Path
 
 from instance_manager import Instance, InstanceStorage, SnapshotCache, open_storage
 from tests.support.redis import DURABLE, RedisServer
-from tools.bench.report import Row, main
+from tools.bench.report import Row, at_most, faster, main
 
 FLEET = 10_000
 
@@ -57,16 +57,6 @@ def upserting(instances, message, fleet, count):
     return lambda: [instances.upsert_instance(instance) for instance in records]
 
 
-def faster(name, ours, rays, target):
-    ratio = rays / ours
-    return Row(name, ours, "Ray", rays, "ms", ratio, f"at least {target}x", ratio >= target)
-
-
-def at_most(name, ours, peer_name, peer, unit, target):
-    ratio = ours / peer
-    return Row(name, ours, peer_name, peer, unit, ratio, f"at most {target}x", ratio <= target)
-
-
 @contextlib.contextmanager
 def store_urls():
     """For each back end, a function that gives the URL of a new, durable store."""
@@ -106,7 +96,7 @@ def back_end_rows(name, new_url, rays, rounds):
         yield at_most(f"A commit at 100,000, {name}", each[0], "at 10,000", each[1], "us", 1.5)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
         peak = fresh.submit(peak_megabytes, new_url()).result()
-    yield at_most(f"Peak memory, 100,000 and a snapshot, {name}", peak, "limit", 500, "MB", 1)
+    yield at_most(f"Peak memory, 100,000 and a snapshot, {name}", peak, "limit", 500, "MB")
 
 
 def measure(quick: bool) -> list[Row]:

@@ -20,6 +20,18 @@ class Row:
     met: bool
 
 
+def faster(name: str, ours_ms: float, rays_ms: float, target: float) -> Row:
+    ratio = rays_ms / ours_ms
+    return Row(name, ours_ms, "Ray", rays_ms, "ms", ratio, f"at least {target}x", ratio >= target)
+
+
+def at_most(
+    name: str, ours: float, peer_name: str, peer: float, unit: str, times: float = 1
+) -> Row:
+    ratio = ours / peer
+    return Row(name, ours, peer_name, peer, unit, ratio, f"at most {times}x", ratio <= times)
+
+
 def format_table(rows: Sequence[Row]) -> str:
     cells = [("Measure", "Ours", "Peer", "Peer's", "Ratio", "Target", "Met")]
     cells += [

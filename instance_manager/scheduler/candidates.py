@@ -22,9 +22,11 @@ class Footprint:
     """How much of each node and GPU one workload uses, counted as the ledger counts all of them."""
 
     def __init__(self, ledger: Ledger, workload: Workload) -> None:
-        self.uses: Ints = np.zeros_like(ledger.arrays.uses)
-        self.parts: Ints = np.zeros_like(self.uses)
-        self.gpu_claims: Ints = np.zeros_like(ledger.arrays.gpu_claims)
+        slots, nodes = ledger.arrays.gpu_claims.shape
+        counts = np.zeros((2 + slots, nodes), np.int64)
+        self.uses: Ints = counts[0]
+        self.parts: Ints = counts[1]
+        self.gpu_claims: Ints = counts[2:]
         for replica in workload.replicas:
             for rank, part in enumerate(replica.parts):
                 if part.state != Part.ENDED and part.node in ledger.columns:

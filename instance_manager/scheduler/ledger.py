@@ -1,13 +1,15 @@
 """The fleet's free room, node by node and as arrays, kept in step with snapshots."""
 
+import itertools
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from instance_manager.scheduler.room import Machine, Room, machine_of, room_left
+from instance_manager.state.bookings import Booking
 from instance_manager.state.snapshot import (
     Changes,
     Snapshot,
@@ -23,6 +25,7 @@ Floats = NDArray[np.float64]
 
 NO_GPU: Final = -1
 _MAX_MASKS: Final = 1_000
+_MAX_LIKENESSES: Final = 10_000
 
 
 class Arrays:
@@ -35,6 +38,8 @@ class Arrays:
         self.cpu: Ints = np.zeros(nodes, np.int64)
         self.memory: Ints = np.zeros(nodes, np.int64)
         self.uses: Ints = np.zeros(nodes, np.int64)
+        # Nodes with the same number have the same GPUs and room. The reverse need not hold.
+        self.likeness: Ints = np.zeros(nodes, np.int64)
         self.gpu_model: Ints = np.full((slots, nodes), NO_GPU, np.int64)
         self.gpu_size: Ints = np.zeros((slots, nodes), np.int64)
         self.gpu_unified: Bools = np.zeros((slots, nodes), bool)
@@ -93,12 +98,21 @@ class Ledger:
         self._arrays = Arrays(0, 1)
         self._unwritten: set[int] = set()
         self._booked_in_pass: set[str] = set()
+        self._likenesses: dict[Hashable, int] = {}
+        self._numbers = itertools.count()
+        # By node: the bookings at the last sync, and the room that they left.
+        self._synced: dict[str, tuple[tuple[Booking, ...], Room]] = {}
         self._masks: dict[Hashable, Bools] = {}
 
     @property
     def arrays(self) -> Arrays:
         for column in self._unwritten:
-            self._arrays.set_room(column, self.rooms[column])
+            machine, room = self.machines[column], self.rooms[column]
+            self._arrays.set_room(column, room)
+            looks = machine.models, machine.sizes, machine.unified, machine.sliced, room
+            if len(self._likenesses) >= _MAX_LIKENESSES:
+                self._likenesses.clear()
+            self._arrays.likeness[column] = self._likenesses.setdefault(looks, next(self._numbers))
         self._unwritten.clear()
         return self._arrays
 
@@ -123,13 +137,28 @@ class Ledger:
             self._load_machines(snapshot, edited)
         for name in edited | self._booked_in_pass | (changes.booked if changes else set()):
             if (column := self.columns.get(name)) is not None:
-                room = room_left(self.machines[column], bookings_on(snapshot, name))
+                room = self._room_left(name, self.machines[column], bookings_on(snapshot, name))
                 if room != self.rooms[column]:
                     self.gains += _has_gained(self.rooms[column], room)
                     self.set_room(column, room)
         self._booked_in_pass.clear()
 
+    def _room_left(self, name: str, machine: Machine, bookings: tuple[Booking, ...]) -> Room:
+        """If bookings were only added, the earlier ones need not be gone through again."""
+        if not bookings:
+            self._synced.pop(name, None)
+            return machine.empty
+        before, room = self._synced.get(name) or ((), machine.empty)
+        added: Collection[Booking] = set(bookings).difference(before)
+        if len(before) + len(added) != len(bookings):
+            added, room = bookings, machine.empty
+        room = room_left(machine._replace(empty=room), added)
+        self._synced[name] = bookings, room
+        return room
+
     def _load_machines(self, snapshot: Snapshot, edited: set[str]) -> None:
+        for name in edited:
+            self._synced.pop(name, None)
         loaded = {
             name: machine_of(record.value, is_frozen(snapshot, name))
             for name in edited

@@ -1,7 +1,6 @@
 """Finding room for a workload's replicas: filter the nodes, score those left, book the best."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
@@ -23,13 +22,21 @@ class Placer:
     def __init__(self, ledger: Ledger, workload: Workload, shape: Shape, scoring: Scoring):
         self._ledger, self._workload, self._shape = ledger, workload, shape
         self._spec, self._scoring = workload.spec, scoring
-        self._booked: list[tuple[int, Room]] = []
+        # Each part's column, the room there before it, its slots, and whether it leads.
+        self._booked: list[tuple[int, Room, Sequence[int], bool]] = []
+        self._footprint: Footprint | None = None
         # Set when the count said that there might be room and placing one by one found none.
         # Unlike any other refusal, that could change if the fleet became fuller.
         self.gave_up = False
 
     def place(self, indexes: Sequence[int], at_least: int) -> tuple[Placement, ...]:
         """As many as fit; or none, with nothing booked, if that is fewer than `at_least`."""
+        spec = self._spec
+        if len(indexes) == at_least == spec.nodes == 1 and not spec.layers:
+            # Most workloads are one part, which needs none of the reckoning below.
+            if not (choice := self._choose(self._shape, self._allowed(len(self._booked), None))):
+                return ()
+            return (Placement(indexes[0], (self._book(self._shape, *choice, True),)),)
         several = at_least * self._spec.nodes > 1
         if several:
             indexes = indexes[: self.most_replicas(len(indexes))]
@@ -56,13 +63,18 @@ class Placer:
 
     def undo(self, keep: int = 0) -> None:
         while len(self._booked) > keep:
-            column, room = self._booked.pop()
-            self._own.remove(column, self._ledger.rooms[column], room)
+            own, (column, room, _, _) = self._own, self._booked.pop()
+            own.remove(column, self._ledger.rooms[column], room)
             self._ledger.set_room(column, room)
 
-    @cached_property
+    @property
     def _own(self) -> Footprint:
-        return Footprint(self._ledger, self._workload)
+        """Made on first use, as it is of the fleet's size and most placements never need it."""
+        if self._footprint is None:
+            self._footprint = Footprint(self._ledger, self._workload)
+            for column, _, slots, is_lead in self._booked:
+                self._footprint.add(column, slots, is_lead)
+        return self._footprint
 
     def _most_parts(self, shape: Shape) -> Ints:
         parts = Fit(self._ledger, shape).most_parts()
@@ -95,7 +107,7 @@ class Placer:
 
     def _allowed(self, start: int, only: Bools | None) -> Bools | None:
         """The nodes that the workload's own rules leave for the next part; None means all."""
-        taken = [column for column, _ in self._booked[start:]]
+        taken = [part[0] for part in self._booked[start:]]
         limit = self._spec.max_replicas_per_node
         if not taken and not limit:
             return only
@@ -105,7 +117,8 @@ class Placer:
 
     def _choose(self, shape: Shape, allowed: Bools | None) -> Choice | None:
         strategy = self._scoring.strategy(self._spec)
-        if strategy.shortcut and self._scoring.is_strategy_alone(self._spec):
+        is_alone = self._scoring.is_strategy_alone(self._spec)
+        if is_alone and strategy.shortcut:
             choice = strategy.shortcut(self._ledger, shape, allowed)
             if choice is not True:
                 return choice or None
@@ -113,10 +126,12 @@ class Placer:
         columns = np.flatnonzero(fit.nodes if allowed is None else fit.nodes & allowed)
         if not len(columns):
             return None
+        if is_alone:
+            columns = strategy.contenders(fit, columns)
         if shape.gpus:
-            order = strategy.gpu_order(fit, own)
-            order = np.where(fit.gpus, order, np.inf).T[columns]
-            slots = np.argsort(order, axis=1, kind="stable")[:, : shape.gpus]
+            order = strategy.gpu_order(fit, own, columns)
+            order = np.where(fit.gpus.take(columns, 1), order, np.inf)
+            slots = order.argsort(axis=0, kind="stable")[: shape.gpus].T
             gpu_bytes = fit.gpu_bytes[slots, columns[:, None]]
         else:
             slots = np.full((len(columns), 1), NONE)
@@ -131,7 +146,7 @@ class Placer:
             gpu_bytes[:, None],
             _shape=shape,
         )
-        best = self._scoring.best(candidates)
+        best = 0 if is_alone and len(columns) == 1 else self._scoring.best(candidates)
         return int(columns[best]), sorted(slots[best, : shape.gpus].tolist())
 
     def _book(self, shape: Shape, column: int, slots: Sequence[int], is_lead: bool) -> PlacedPart:
@@ -141,8 +156,9 @@ class Placer:
             free = np.flatnonzero(Fit(ledger, shape).gpus[:, column]).tolist()
             slots = best_connected(machine.links, tuple(dict.fromkeys((*slots, *free))), len(slots))
         gpus = [(slot, shape.bytes_on(machine.sizes[slot])) for slot in slots]
-        self._own.add(column, slots, is_lead)
-        self._booked.append((column, room))
+        if self._footprint:
+            self._footprint.add(column, slots, is_lead)
+        self._booked.append((column, room, slots, is_lead))
         ledger.set_room(column, after_claim(machine, room, shape.cpu, shape.memory, gpus, is_lead))
-        claimed = tuple((machine.uuids[slot], size) for slot, size in gpus)
+        claimed = tuple([(machine.uuids[slot], size) for slot, size in gpus])
         return PlacedPart(ledger.names[column], shape.cpu, shape.memory, claimed)

@@ -4,7 +4,7 @@ import functools
 import re
 from typing import NamedTuple
 
-from instance_manager.v1.workload_pb2 import WorkloadSpec
+from instance_manager.v1.workload_pb2 import Resources, WorkloadSpec
 
 
 class Where(NamedTuple):
@@ -36,15 +36,22 @@ class Shape(NamedTuple):
 
 
 def shape_of(spec: WorkloadSpec, admin: bool) -> Shape:
-    need = spec.resources
+    labels = tuple(sorted(spec.node_labels.items())) if spec.node_labels else ()
+    # Most workloads repeat a few shapes, and serialising is quicker than reading each field.
+    return _shape(spec.resources.SerializeToString(), admin, labels, spec.pool)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shape(resources: bytes, admin: bool, labels: tuple[tuple[str, str], ...], pool: str) -> Shape:
+    need = Resources.FromString(resources)
     where = Where(
         tuple(need.gpu_models),
         admin,
         tuple(need.gpu_uuids),
         # Whoever names the GPUs has chosen their models too.
         need.mix_gpu_models or bool(need.gpu_uuids),
-        tuple(sorted(spec.node_labels.items())),
-        spec.pool,
+        labels,
+        pool,
     )
     return Shape(
         need.cpu_milli,

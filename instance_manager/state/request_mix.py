@@ -45,21 +45,23 @@ def learn(storage: Storage, last_id: int, specs: Sequence[WorkloadSpec]) -> Step
     """The writes that go with storing these specs under the ids that follow `last_id`."""
     if not specs:
         return Step()
-    arrived = _summed((_request(s.resources), max(1, s.replicas * s.nodes)) for s in specs)
+    arrived = RequestMix()
+    for spec in specs:
+        arrived.entries.add(resources=spec.resources, weight=max(1, spec.replicas * spec.nodes))
     new_id = last_id + len(specs)
-    is_early = any(last_id < fold <= new_id for fold in _EARLY_FOLDS)
+    is_early = last_id < FOLD_EVERY and any(last_id < fold <= new_id for fold in _EARLY_FOLDS)
     if not is_early and last_id // FOLD_EVERY == new_id // FOLD_EVERY:
-        return Step((ARRIVALS.put(str(new_id), _record(_bounded(arrived))),))
+        return Step((ARRIVALS.put(str(new_id), arrived),))
 
     tables, _ = storage.read(dict.fromkeys((ARRIVALS.name, REQUEST_MIX.name)))
-    log = {key: _weights(entry.value) for key, entry in tables[ARRIVALS.name].items()}
-    old_tally = log.pop(_TALLY_KEY, {})
-    fresh = [item for key in sorted(log) for item in log[key].items()] + list(arrived.items())
+    log = {key: _stored(entry.value) for key, entry in tables[ARRIVALS.name].items()}
+    old_tally = log.pop(_TALLY_KEY, [])
+    fresh = [item for key in sorted(log) for item in log[key]] + _listed(arrived)
     decay = 0.5 ** (sum(weight for _, weight in fresh) / _HALF_LIFE)
-    tally = _bounded(_summed([*((r, w * decay) for r, w in old_tally.items()), *fresh]))
+    tally = _bounded(_summed([*((r, w * decay) for r, w in old_tally), *fresh]))
     writes = [*map(ARRIVALS.delete, log), ARRIVALS.put(_TALLY_KEY, record := _record(tally))]
     published = tables[REQUEST_MIX.name].get(MIX_KEY)
-    if not published or _distance(_weights(published.value), tally) > _DRIFT:
+    if not published or _distance(_summed(_stored(published.value)), tally) > _DRIFT:
         writes.append(REQUEST_MIX.put(MIX_KEY, record))
     return Step(tuple(writes))
 
@@ -90,12 +92,15 @@ def _record(weights: _Weights) -> RequestMix:
     return mix
 
 
-def _weights(stored: bytes | str) -> _Weights:
+def _listed(mix: RequestMix) -> list[tuple[_Request, float]]:
+    return [(_request(entry.resources), entry.weight) for entry in mix.entries]
+
+
+def _stored(value: bytes | str) -> list[tuple[_Request, float]]:
     """A damaged record counts as empty: it is only advice, and the next fold replaces it."""
     with contextlib.suppress(DecodeError, TypeError):
-        entries = ARRIVALS.decode(stored, 0).value.entries
-        return _summed((_request(entry.resources), entry.weight) for entry in entries)
-    return {}
+        return _listed(ARRIVALS.decode(value, 0).value)
+    return []
 
 
 def _bounded(weights: _Weights) -> _Weights:

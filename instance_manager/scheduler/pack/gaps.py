@@ -71,7 +71,7 @@ def _clearing_prices(size: Ints, share: Floats) -> Floats:
         # einsum rather than @, which would start BLAS threads in the server.
         pays = np.einsum("s,sf->f", price, fillings)
         used = np.einsum("sf,f->s", fillings, _BASE_USE * np.exp((pays - 1) / _SOFTNESS))
-        price = np.clip(price + step * np.clip(np.log(share / used), -4, 4), 0, 1)
+        price = (price + step * np.log(share / used).clip(-4, 4)).clip(0, 1)
     # No filling may pay more than a whole GPU, or opening a GPU would look like a gain.
     prices: Floats = price / np.einsum("s,sf->f", price, fillings).max()
     return prices
@@ -85,5 +85,7 @@ def _fillings(size: Ints) -> Ints:
     starts = starts[starts @ size <= WHOLE]
     more = (WHOLE - starts @ size)[:, None] // size
     filled = (starts[:, None] + more[..., None] * one_of[:-1]).reshape(-1, len(size))
-    distinct = dict.fromkeys(map(bytes, filled[filled.any(axis=1)].astype(np.uint8)))
-    return np.frombuffer(b"".join(distinct), np.uint8).reshape(-1, len(size)).astype(np.int64)
+    # Rows viewed as strings of bytes sort far quicker than rows of numbers.
+    _, distinct = np.unique(filled.astype(np.uint8).view(f"S{len(size)}"), return_index=True)
+    fillings: Ints = filled[distinct]
+    return fillings

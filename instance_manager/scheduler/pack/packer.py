@@ -11,9 +11,15 @@ from instance_manager.scheduler import scorers
 from instance_manager.scheduler.candidates import NONE, Candidates, Choice, Footprint
 from instance_manager.scheduler.filters import Fit
 from instance_manager.scheduler.ledger import NO_GPU, Bools, Floats, Ints, Ledger
-from instance_manager.scheduler.pack.losses import NO_FIT, PER_GPU, Losses, State
-from instance_manager.scheduler.pack.prices import Demand, GpuKind, Mix, gap_of, gpu_requests
-from instance_manager.scheduler.room import Room
+from instance_manager.scheduler.pack.losses import Losses
+from instance_manager.scheduler.pack.prices import (
+    PER_GPU,
+    Demand,
+    GpuKind,
+    Mix,
+    gap_of,
+    gpu_requests,
+)
 from instance_manager.scheduler.shape import Shape, Where
 from instance_manager.v1.request_mix_pb2 import RequestMix
 
@@ -21,6 +27,7 @@ from instance_manager.v1.request_mix_pb2 import RequestMix
 # more than twice the nodes, the table starts afresh.
 _SPARE_STATES: Final = 4096
 _MAX_MASKS: Final = 1_000
+_UNKNOWN: Final = np.zeros(0, bool)
 
 
 class Packer:
@@ -49,55 +56,57 @@ class Packer:
         scores: Floats = 1 / (1 + (loss - loss.min()) / PER_GPU)
         return scores
 
-    def gpu_order(self, fit: Fit, _: Footprint) -> Floats:
+    def gpu_order(self, fit: Fit, _: Footprint, columns: Ints) -> Floats:
         self._follow(fit.ledger)
         arrays = fit.arrays
         if self._kinds_by_slot is None:
             self._kinds_by_slot = np.full_like(arrays.gpu_model, NO_GPU)
             for column, kinds in enumerate(self._kinds):
                 self._kinds_by_slot[: len(kinds), column] = kinds
-        gaps = gap_of(arrays.gpu_free, arrays.gpu_size) + arrays.gpu_idle
-        row = self._losses.row_of(fit.shape)
-        return self._losses.ranks(row, self._kinds_by_slot, gaps).astype(float)
+        gaps = gap_of(arrays.gpu_free[:, columns], arrays.gpu_size[:, columns])
+        gaps += arrays.gpu_idle[:, columns]
+        _row, ask = self._losses.of(fit.shape)
+        return self._losses.moves.ranks(ask, self._kinds_by_slot[:, columns], gaps).astype(float)
 
     def shortcut(self, ledger: Ledger, shape: Shape, allowed: Bools | None) -> Choice | bool:
         """What the filters and `score` would choose, straight from the table.
 
         False if no node has room; True if one may have, which only the filters can tell.
         """
-        row, losses = self._by_node(ledger, shape)
+        ask, losses = self._by_node(ledger, shape)
         if (barred := self._barred_by(ledger, shape.where)) is not None:
-            losses[barred] = NO_FIT
+            losses[barred] = np.inf
         if allowed is not None:
-            losses[~allowed] = NO_FIT
-        if not ledger.names or losses[column := int(losses.argmin())] == NO_FIT:
+            losses[~allowed] = np.inf
+        if not ledger.names or losses.item(column := int(losses.argmin())) == np.inf:
             return False
         if not shape.gpus:
             return column, ()
         machine, room = ledger.machines[column], ledger.rooms[column]
-        gpus = zip(self._kinds[column], room.gpu_free, room.gpu_idle, strict=True)
-        slots = self._losses.cheapest(row, gpus)[: shape.gpus]
+        slots = self._losses.moves.cheapest(
+            ask, (self._kinds[column], room.gpu_free, room.gpu_idle)
+        )
         is_sure = (
             len(slots) == shape.gpus
             and not shape.where.uuids
             and (shape.whole or not any(machine.unified))
             and (shape.gpus == 1 or len(set(machine.models)) == 1)
         )
-        return (column, sorted(slots)) if is_sure else True
+        return (column, slots) if is_sure else True
 
-    def _by_node(self, ledger: Ledger, shape: Shape) -> tuple[int, NDArray[np.int32]]:
+    def _by_node(self, ledger: Ledger, shape: Shape) -> tuple[int, NDArray[np.float32]]:
         self._follow(ledger)
-        row = self._losses.row_of(shape)
-        return row, self._losses.by_state(row).take(self._states)
+        by_state, ask = self._losses.of(shape)
+        return ask, by_state.take(self._states)
 
     def _barred_by(self, ledger: Ledger, where: Where) -> Bools | None:
         """The nodes that refuse such parts whatever they ask for; None if there are none."""
-        if where not in self._barred:
+        if (barred := self._barred.get(where, _UNKNOWN)) is _UNKNOWN:
             if len(self._barred) >= _MAX_MASKS:
                 self._barred.clear()
             passed = Fit(ledger, Shape(0, 0, 0, 0, 0, where)).nodes
-            self._barred[where] = None if passed.all() else ~passed
-        return self._barred[where]
+            barred = self._barred[where] = None if passed.all() else ~passed
+        return barred
 
     def _follow(self, ledger: Ledger) -> None:
         if (
@@ -107,9 +116,7 @@ class Packer:
         ):
             self._review(ledger)
         for column in ledger.moved:
-            self._states[column] = self._losses.number(
-                _state(self._kinds[column], ledger.rooms[column])
-            )
+            self._states[column] = self._losses.state_of(self._kinds[column], ledger.rooms[column])
         ledger.moved.clear()
 
     def _review(self, ledger: Ledger) -> None:
@@ -132,20 +139,15 @@ class Packer:
             capacity = 2 * len(layouts) + _SPARE_STATES
             self._losses = Losses(demand, most_gpus, capacity)
             self._priced_for, self._capacity = priced_for, capacity
-        codes = {kind: code for code, kind in enumerate(self._losses.kinds)}
+        codes = {kind: code for code, kind in enumerate(self._losses.moves.kinds)}
         kinds = {each: tuple(codes[k] for k in map(GpuKind, *each)) for each in set(layouts)}
         self._kinds = [kinds[layout] for layout in layouts]
-        number = functools.cache(lambda kinds, room: self._losses.number(_state(kinds, room)))
+        number = functools.cache(self._losses.state_of)
         self._states = np.fromiter(map(number, self._kinds, ledger.rooms), np.int64, len(layouts))
         self._kinds_by_slot = None
         self._barred.clear()
         ledger.moved.clear()
         self._edition = ledger.edition
-
-
-def _state(kinds: tuple[int, ...], room: Room) -> State:
-    gpus = zip(kinds, room.gpu_free, room.gpu_idle, strict=True)
-    return room.cpu, room.memory, *sorted([gpu for gpu in gpus if gpu[1] or gpu[2]])
 
 
 def _worth_keeping(replicas: Candidates) -> Floats:

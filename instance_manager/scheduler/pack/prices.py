@@ -19,8 +19,11 @@ from instance_manager.v1.workload_pb2 import WorkloadSpec
 
 _Amount = TypeVar("_Amount", int, Ints)
 
+# Losses are whole numbers of these parts of a GPU, so that rounding noise breaks no tie.
+PER_GPU: Final = 10**6
+
 # Opening: all else equal, a share goes to a GPU that is already shared.
-_OPENING: Final = 0.002
+_OPENING: Final = 0.005
 # Scarcity: per GPU of a model, for each time over that requests bound to it could fill it.
 _SCARCITY: Final = 0.5
 _MAX_PRESSURE: Final = 1.5
@@ -30,7 +33,8 @@ _APPETITE: Final = 0.9
 # Room for large requests, per GPU that they could take.
 _LARGE_ROOM: Final = 0.04
 # The unseen: a faint belief in hungrier and larger requests than have come. It only breaks ties.
-_UNSEEN: Final = 1e-4
+_UNSEEN_LARGE: Final = 2e-4
+_UNSEEN_HUNGRY: Final = 1e-5
 _UNSEEN_APPETITES: Final = 2.0 ** np.arange(1, 11)
 # The CPU and RAM that a GPU is taken to need if requests state less, or none.
 _LEAST_HOST: Final = (100, GIB // 4)
@@ -138,9 +142,8 @@ class NodePrices:
     def __init__(self, demand: Demand, most_gpus: int) -> None:
         asked = np.array([(s.cpu, s.memory) for s, _ in demand.mix], float).reshape(-1, 2)
         average = (asked * (demand.shares / demand.gpus)[:, None]).sum(axis=0)
-        # Multiplies CPU and RAM into hosts.
-        self.per_host: Floats = 1 / np.maximum(average, _LEAST_HOST)
-        hosts = asked * self.per_host
+        self._host_cpu, self._host_memory = np.maximum(average, _LEAST_HOST).tolist()
+        hosts = np.column_stack(self.hosts(*asked.T))
         # By CPU, which runs out first nearly everywhere, unless requests state only their RAM.
         appetite = hosts[:, 0 if average[0] >= _LEAST_HOST[0] else 1] / demand.gpus
         self._feeding, self._stranded = _stranding(_APPETITE * appetite, demand.shares)
@@ -150,11 +153,17 @@ class NodePrices:
             counts[large], hosts[large].min(axis=1), demand.shares[large], most_gpus
         )
 
+    def hosts(self, cpu: float, memory: float) -> tuple[float, float]:
+        return cpu / self._host_cpu, memory / self._host_memory
+
     def worth(self, host: Floats, usable: Floats, idle: Floats) -> Floats:
-        """Given the free host, the usable GPU in all gaps, and the count of idle GPUs."""
-        stranded = usable * np.interp(host / (usable + 1e-6), self._feeding, self._stranded)
-        cell = idle * self._large_room.shape[1] + self._large_hosts.searchsorted(host, "right")
-        worth: Floats = self._large_room.take(cell.astype(np.intp), mode="clip") - stranded
+        """In PER_GPU, given the free host, the usable GPU in all gaps, and the idle GPUs.
+
+        It is minus infinity where the host is overdrawn.
+        """
+        stranded = usable * np.interp(host / usable, self._feeding, self._stranded)
+        needs_met = self._large_hosts.searchsorted(host, "right")
+        worth: Floats = self._large_room[idle.astype(np.intp), needs_met] - stranded
         return worth
 
 
@@ -162,9 +171,9 @@ def _stranding(appetite: Floats, shares: Floats) -> tuple[Floats, Floats]:
     """A curve: from the host per usable GPU to the share of those GPUs that it cannot feed."""
     hungry = appetite > 0
     appetite = np.append(appetite[hungry], _UNSEEN_APPETITES)
-    shares = np.append(shares[hungry], np.full(len(_UNSEEN_APPETITES), _UNSEEN))
+    shares = np.append(shares[hungry], np.full(len(_UNSEEN_APPETITES), _UNSEEN_HUNGRY))
     feeding = np.unique(np.append(appetite, 0))
-    return feeding, (shares * np.maximum(0, 1 - feeding[:, None] / appetite)).sum(axis=1)
+    return feeding, PER_GPU * (shares * np.maximum(0, 1 - feeding[:, None] / appetite)).sum(axis=1)
 
 
 def _large_room(counts: Ints, hosts: Floats, shares: Floats, most: int) -> tuple[Floats, Floats]:
@@ -175,4 +184,6 @@ def _large_room(counts: Ints, hosts: Floats, shares: Floats, most: int) -> tuple
     # The root gives rare requests more than their share: no room is left for them by chance.
     weights = _LARGE_ROOM * shares[order] / np.sqrt(shares.sum())
     worth = idle // counts[order] * counts[order] * weights
-    return hosts[order], np.hstack([_UNSEEN * idle**1.5, worth]).cumsum(axis=1)
+    table = PER_GPU * np.hstack([_UNSEEN_LARGE * idle**1.5, worth]).cumsum(axis=1)
+    # A need of 0 comes first, which only an overdrawn host fails to meet.
+    return np.append(0, hosts[order]), np.hstack([np.full(idle.shape, -np.inf), table])

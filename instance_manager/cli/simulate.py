@@ -1,47 +1,121 @@
 """The `simulate` command."""
 
-import csv
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Final, TypeVar
 
 import typer
 from typer import Option
 
+from instance_manager.cli.render import AsJson, print_json, print_table
 from instance_manager.common.errors import InvalidInput
+from instance_manager.common.units import plural
+
+T = TypeVar("T")
 
 app = typer.Typer()
+
+# The heading and format of each figure.
+_COLUMNS: Final = {
+    "strategy": ("STRATEGY", "{}"),
+    "placed": ("PLACED", "{:,}"),
+    "allocated_percent": ("ALLOCATED", "{:.2f}%"),
+    "at_100_percent": ("AT-100%", "{:.2f}%"),
+    "at_130_percent": ("AT-130%", "{:.2f}%"),
+    "multi_gpu_placed": ("MULTI-GPU", "{:,}"),
+    "early_refusals": ("EARLY-REFUSALS", "{:,}"),
+    "waited": ("WAITED", "{:,}"),
+    "mean_wait_seconds": ("MEAN-WAIT", "{:,.0f}s"),
+    "p95_wait_seconds": ("P95-WAIT", "{:,}s"),
+    "longest_wait_seconds": ("LONGEST-WAIT", "{:,}s"),
+    "utilisation_percent": ("UTILISATION", "{:.2f}%"),
+    "peak_percent": ("PEAK", "{:.2f}%"),
+}
 
 
 @app.command()
 def simulate(
     nodes: Annotated[Path, Option(metavar="CSV", help="The fleet.")],
     workloads: Annotated[Path, Option(metavar="CSV", help="The workloads, in order of arrival.")],
-    strategy: Annotated[str, Option(metavar="NAME", help="How to choose among nodes.")] = "binpack",
+    strategy: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME",
+            help="pack (the default), binpack, spread, fgd or best-fit. Repeat it to compare.",
+        ),
+    ] = None,
+    in_time: Annotated[
+        bool, Option("--replay", help="Let workloads arrive, wait and leave at the trace's times.")
+    ] = False,
+    seed: Annotated[int | None, Option(metavar="N", help="Shuffle the nodes.")] = None,
+    max_nodes: Annotated[
+        int | None, Option(metavar="N", min=1, help="Use only the first N nodes, once shuffled.")
+    ] = None,
     placements: Annotated[
         Path | None, Option(metavar="CSV", help="Write name,node,gpus here.")
     ] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw the allocation as .png, .svg or .pdf.")
+    ] = None,
+    as_json: AsJson = False,
 ) -> None:
     """Run a trace through the scheduler and print the GPU allocation."""
+    from instance_manager.simulation import outputs, packing, replay
+    from instance_manager.simulation.fleet import check_strategy, scheduler_for, shuffled
+    from instance_manager.simulation.trace import read_arrivals, read_nodes, read_stays
+
+    strategies = list(dict.fromkeys(strategy or ["pack"]))
+    for name in strategies:
+        check_strategy(name)
+    if placements and len(strategies) > 1:
+        raise InvalidInput("--placements holds the result of one strategy; give only one")
+    if placements:
+        outputs.check_writable(placements, [nodes, workloads])
+    if plot:
+        outputs.check_plottable(plot)
+        outputs.check_writable(plot, [nodes, workloads, placements or nodes])
+    fleet = read_nodes(nodes)
+    fleet = (fleet if seed is None else shuffled(fleet, seed))[:max_nodes]
+    if not (gpus := sum(node.gpus for node in fleet)):
+        raise InvalidInput(f"the first {plural(len(fleet), 'node')} hold no GPU; raise --max-nodes")
+    arrivals, stays = read_stays(workloads) if in_time else (read_arrivals(workloads), [])
+
+    results: list[dict[str, Any]] = []
+    curves: dict[str, outputs.Curve] = {}
+    for name in strategies:
+        scheduler = scheduler_for(name, fleet, arrivals)
+        if in_time:
+            starts = _run(replay.replay(fleet, arrivals, stays, scheduler), name, len(arrivals))
+            spots = list(map({s.row: s.spot for s in starts}.get, range(len(arrivals))))
+            curves[name] = usage = replay.usage_curve(fleet, arrivals, stays, starts)
+            figures = replay.summarise_replay(stays, starts, usage)._asdict()
+        else:
+            spots = _run(packing.pack_in_order(fleet, arrivals, scheduler), name, len(arrivals))
+            curves[name] = packing.allocation_curve(fleet, arrivals, spots)
+            figures = packing.summarise_packing(fleet, arrivals, spots)._asdict()
+        results.append({"strategy": name, **figures})
+
+    if as_json:
+        sizes = {"nodes": len(fleet), "gpus": gpus, "workloads": len(arrivals)}
+        print_json({**sizes, "results": results})
+    else:
+        work, machines = plural(len(arrivals), "workload"), plural(len(fleet), "node")
+        print(f"{work} on {machines} with {plural(gpus, 'GPU')}")
+        print_table([_COLUMNS[key][0] for key in results[0]], map(_cells, results))
+    if placements:
+        outputs.write_placements(placements, arrivals, spots)
+    if plot:
+        (outputs.plot_replay if in_time else outputs.plot_packing)(plot, curves)
+
+
+def _run(steps: Iterable[T], name: str, total: int) -> list[T]:
     from rich.console import Console
     from rich.progress import track
 
-    from instance_manager.simulation.packing import pack_in_order
-    from instance_manager.simulation.trace import WHOLE, read_arrivals, read_nodes
+    console = Console(stderr=True)
+    hidden = not console.is_terminal
+    return list(track(steps, name, total, console=console, transient=True, disable=hidden))
 
-    fleet, arrivals = read_nodes(nodes), read_arrivals(workloads)
-    run = pack_in_order(fleet, arrivals, strategy)
-    spots = list(track(run, strategy, len(arrivals), console=Console(stderr=True)))
-    pairs = list(zip(arrivals, spots, strict=True))
-    gpus = sum(node.gpus for node in fleet)
-    allocated = sum(arrival.demand for arrival, spot in pairs if spot) / WHOLE
-    print(f"placed {sum(map(bool, spots)):,} of {len(spots):,} workloads on {len(fleet):,} nodes")
-    print(f"allocated {allocated:,.1f} of {gpus:,} GPUs: {100 * allocated / gpus:.2f}%")
-    if placements:
-        rows = [
-            (a.name, *((s.node, "|".join(map(str, s.gpus))) if s else ("", ""))) for a, s in pairs
-        ]
-        try:
-            with placements.open("w", encoding="utf-8", newline="") as file:
-                csv.writer(file, lineterminator="\n").writerows([("name", "node", "gpus"), *rows])
-        except OSError as error:
-            raise InvalidInput(f"cannot write {placements}: {error.strerror}") from None
+
+def _cells(result: Mapping[str, Any]) -> list[str]:
+    return ["-" if x is None else _COLUMNS[key][1].format(x) for key, x in result.items()]

@@ -15,6 +15,7 @@ from instance_manager.scheduler.queue import Queue, rank_of
 from instance_manager.scheduler.scoring import Maxima, Scoring
 from instance_manager.scheduler.shape import Shape, shape_of
 from instance_manager.scheduler.shrinking import as_if_gone, shrink
+from instance_manager.scheduler.strategies import Strategy
 from instance_manager.state.snapshot import Snapshot, bookings_on, changes_between
 from instance_manager.state.specs import minimum_replicas
 from instance_manager.v1.workload_pb2 import Replica, Workload
@@ -147,6 +148,13 @@ class Scheduler:
             fits = trial.place([old.index], 1)
             trial.undo()
         return Decision(workload.id, stop=((old.attempt_id, Replica.REPLACED),)) if fits else None
+
+
+def scheduler_with(strategy: Strategy) -> Scheduler:
+    """For the simulator: a scheduler that places jobs by this strategy, in place of `pack`."""
+    scheduler = Scheduler()
+    scheduler._scoring.strategies["pack"] = strategy
+    return scheduler
 
 
 def _request(workload: Workload, shape: Shape, needs: Needs) -> Hashable:

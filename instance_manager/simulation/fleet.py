@@ -1,18 +1,27 @@
 """A trace's fleet in a real store, under the real control loop, with no agents."""
 
-from collections.abc import Sequence
+import random
+from collections.abc import Callable, Mapping, Sequence
 from typing import Final, NamedTuple
 
+from instance_manager.common.errors import InvalidInput
 from instance_manager.controller.loop import ControlLoop
 from instance_manager.controller.workloads import Caller
-from instance_manager.simulation.trace import WHOLE, Arrival, TraceNode
+from instance_manager.scheduler.scheduler import Scheduler, scheduler_with
+from instance_manager.scheduler.strategies import STRATEGIES, Strategy
+from instance_manager.simulation.baselines import best_fit, fgd
+from instance_manager.simulation.trace import GPU_BYTES, WHOLE, Arrival, TraceNode
+from instance_manager.state.snapshot import Snapshot, bookings_on
+from instance_manager.v1.agent_pb2 import AttemptStatus, Report
 from instance_manager.v1.node_pb2 import Gpu, Inventory
-from instance_manager.v1.workload_pb2 import Environment, Resources, WorkloadSpec
+from instance_manager.v1.workload_pb2 import Environment, Exit, Part, Resources, WorkloadSpec
 from storage import Storage
 
-# The trace gives shares and no sizes. With a multiple of 1,000 bytes, no share is rounded.
-_GPU_BYTES: Final = 16 * 10**9
 _CALLER: Final = Caller("simulator", is_admin=True)
+_BASELINES: Final[Mapping[str, Callable[[Sequence[TraceNode], Sequence[Arrival]], Strategy]]] = {
+    "fgd": fgd,
+    "best-fit": best_fit,
+}
 
 
 class Spot(NamedTuple):
@@ -33,15 +42,31 @@ class SimulatedClock:
         return 0.0
 
 
-def inventory_of(node: TraceNode, name: str) -> Inventory:
+def check_strategy(name: str) -> None:
+    if name not in (known := [*STRATEGIES, *_BASELINES]):
+        raise InvalidInput(f"there is no strategy {name[:40]!r}; use {', '.join(known)}")
+
+
+def scheduler_for(strategy: str, nodes: Sequence[TraceNode], trace: Sequence[Arrival]) -> Scheduler:
+    """Only a baseline is shown the trace."""
+    check_strategy(strategy)
+    baseline = _BASELINES.get(strategy)
+    return scheduler_with(baseline(nodes, trace) if baseline else STRATEGIES[strategy]())
+
+
+def shuffled(nodes: Sequence[TraceNode], seed: int) -> list[TraceNode]:
+    return random.Random(seed).sample(nodes, len(nodes))
+
+
+def _inventory(node: TraceNode, name: str) -> Inventory:
     gpus = [
-        Gpu(uuid=f"{name}/{i}", index=i, model=node.model, memory_bytes=_GPU_BYTES, fake=True)
+        Gpu(uuid=f"{name}/{i}", index=i, model=node.model, memory_bytes=GPU_BYTES, fake=True)
         for i in range(node.gpus)
     ]
     return Inventory(cpu_milli=node.cpu_milli, memory_bytes=node.memory_bytes, gpus=gpus)
 
 
-def spec_of(arrival: Arrival, strategy: str) -> WorkloadSpec:
+def _spec(arrival: Arrival) -> WorkloadSpec:
     resources = Resources(
         cpu_milli=arrival.cpu_milli,
         memory_bytes=arrival.memory_bytes,
@@ -49,30 +74,46 @@ def spec_of(arrival: Arrival, strategy: str) -> WorkloadSpec:
         gpu_share_milli=arrival.gpu_milli % WHOLE,
         gpu_models=arrival.models,
     )
-    return WorkloadSpec(command=["true"], resources=resources, strategy=strategy)
+    return WorkloadSpec(command=["true"], resources=resources)
 
 
 class SimulatedFleet:
-    def __init__(self, storage: Storage, nodes: Sequence[TraceNode]) -> None:
+    def __init__(self, storage: Storage, nodes: Sequence[TraceNode], scheduler: Scheduler) -> None:
         self.clock = SimulatedClock()
-        self.loop = ControlLoop(storage, clock=self.clock)
+        self.loop = ControlLoop(storage, scheduler, clock=self.clock)
         # Ties go to the first name, which in a trace should be the first row.
         self._nodes = {f"node-{row:08}": node for row, node in enumerate(nodes)}
         for name, node in self._nodes.items():
-            self.loop.join(name, "simulated node key", inventory_of(node, name))
+            self.loop.join(name, "simulated node key", _inventory(node, name))
 
-    def submit(self, arrival: Arrival, strategy: str) -> str:
-        submission = (spec_of(arrival, strategy), Environment())
-        return self.loop.workloads.submit([submission], _CALLER)[0].id
+    @property
+    def snapshot(self) -> Snapshot:
+        return self.loop.cluster.snapshots.get()
+
+    def submit(self, arrival: Arrival) -> str:
+        return self.loop.workloads.submit([(_spec(arrival), Environment())], _CALLER)[0].id
 
     def withdraw(self, workload_id: str) -> None:
         self.loop.workloads.cancel(workload_id, _CALLER)
 
     def spot_of(self, workload_id: str) -> Spot | None:
         """Where the store says that the workload is."""
-        workload = self.loop.cluster.snapshots.get().workloads[workload_id].value
-        if not workload.replicas:
+        record = self.snapshot.workloads.get(workload_id)
+        if not record or not record.value.replicas:
             return None
-        part = workload.replicas[0].parts[0]
+        part = record.value.replicas[0].parts[0]
         indexes = tuple(int(gpu.uuid.rpartition("/")[2]) for gpu in part.claim.gpus)
         return Spot(self._nodes[part.node].name, indexes)
+
+    def report_success(self, workload_id: str) -> None:
+        """Say what the agent of the workload's node would, when the process had exited with 0."""
+        snapshot = self.snapshot
+        node = snapshot.workloads[workload_id].value.replicas[0].parts[0].node
+        report = Report(applied_version=snapshot.version)
+        for booking in bookings_on(snapshot, node):
+            status = AttemptStatus(attempt_id=booking.attempt_id, state=Part.RUNNING, ready=True)
+            if booking.workload_id == workload_id:
+                status.state = Part.ENDED
+                status.exit.CopyFrom(Exit(code=0, at=self.clock.now))
+            report.attempts.append(status)
+        self.loop.report(node, report)

@@ -10,6 +10,10 @@ from instance_manager.simulation.table import Row, read_table
 from instance_manager.state.specs import MAX_AMOUNT, MAX_GPUS_PER_NODE
 
 WHOLE: Final = 1000  # thousandths of a GPU
+# The trace gives shares and no sizes. With a multiple of 1,000 bytes, no share is rounded.
+GPU_BYTES: Final = 16 * 10**9
+_ARRIVAL_COLUMNS: Final = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
+_MAX_SECONDS: Final = 10**10  # room for Unix times, and none for milliseconds
 
 
 class TraceNode(NamedTuple):
@@ -33,6 +37,15 @@ class Arrival(NamedTuple):
         return self.gpus * self.gpu_milli
 
 
+class Stay(NamedTuple):
+    arrives_at: int
+    seconds: int  # that it runs for, once placed
+
+
+def capacity_of(nodes: Iterable[TraceNode]) -> int:
+    return WHOLE * sum(node.gpus for node in nodes)
+
+
 def read_nodes(path: Path) -> list[TraceNode]:
     rows = read_table(path, ("sn", "cpu_milli", "memory_mib", "gpu", "model"))
     _check_unique(rows, "sn")
@@ -48,11 +61,29 @@ def read_nodes(path: Path) -> list[TraceNode]:
 
 
 def read_arrivals(path: Path) -> list[Arrival]:
-    rows = read_table(path, ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli"))
+    return list(map(_arrival, _workload_rows(path, _ARRIVAL_COLUMNS)))
+
+
+def read_stays(path: Path) -> tuple[list[Arrival], list[Stay]]:
+    rows = _workload_rows(path, (*_ARRIVAL_COLUMNS, "creation_time", "deletion_time"))
+    return list(map(_arrival, rows)), list(map(_stay, rows))
+
+
+def _workload_rows(path: Path, columns: tuple[str, ...]) -> list[Row]:
+    rows = read_table(path, columns)
     _check_unique(rows, "name")
     if not rows:
         raise InvalidInput(f"{path} has no row below its header; add a workload")
-    return list(map(_arrival, rows))
+    return rows
+
+
+def _stay(row: Row) -> Stay:
+    """The wait that a workload had in the traced cluster is not part of its running time."""
+    start = "scheduled_time" if row.cells.get("scheduled_time") else "creation_time"
+    seconds = row.number("deletion_time", _MAX_SECONDS) - row.number(start, _MAX_SECONDS)
+    if seconds < 0:
+        row.refuse("deletion_time", f"it is before {start}; correct one of them")
+    return Stay(row.number("creation_time", _MAX_SECONDS), seconds)
 
 
 def _arrival(row: Row) -> Arrival:

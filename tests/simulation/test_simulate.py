@@ -1,7 +1,11 @@
+import json
+import sys
+
 import pytest
 
-from instance_manager import InvalidInput
-from instance_manager.simulation.trace import read_arrivals
+from instance_manager import GimError, InvalidInput
+from instance_manager.simulation.outputs import check_plottable
+from instance_manager.simulation.trace import read_arrivals, read_stays
 
 NODES = "sn,cpu_milli,memory_mib,gpu,model\nz,8000,1024,2,T4\na,8000,1024,1,A10\n"
 HEADER = "name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec"
@@ -12,15 +16,23 @@ half,1000,1,1,500,A10|T4
 too-much-cpu,7500,1,1,100,
 rest,1000,1,1,500,
 """
+TIMED = """name,cpu_milli,memory_mib,num_gpu,gpu_milli,creation_time,deletion_time,scheduled_time
+second,0,0,2,1000,110,250,200
+first,0,0,2,1000,100,150,
+too-big,0,0,8,1000,120,130,120
+"""
+SIMULATE = ("simulate", "--nodes", "n.csv", "--workloads", "w.csv")
+
+
+@pytest.fixture
+def site(site):
+    (site.folder / "n.csv").write_text(NODES)
+    (site.folder / "w.csv").write_text(WORKLOADS)
+    return site
 
 
 def test_simulate_gives_each_arrival_one_try_and_prints_the_allocation(site):
-    (site.folder / "n.csv").write_text(NODES)
-    (site.folder / "w.csv").write_text(WORKLOADS)
-
-    output = site.out(
-        "simulate", "--nodes", "n.csv", "--workloads", "w.csv", "--placements", "p.csv"
-    )
+    output = site.out(*SIMULATE, "--placements", "p.csv")
 
     assert "100.00%" in output
     assert (site.folder / "p.csv").read_text().split() == [
@@ -64,3 +76,83 @@ def test_a_fault_is_named_by_row_and_column(tmp_path, old, new, cause):
 
     with pytest.raises(InvalidInput, match=cause):
         read_arrivals(tmp_path / "w.csv")
+
+
+def test_several_strategies_are_compared_in_one_run(site):
+    names = ["pack", "binpack", "spread", "fgd", "best-fit"]
+
+    report = json.loads(site.out(*SIMULATE, "--json", *(f"--strategy={name}" for name in names)))
+
+    assert report["gpus"] == 3
+    assert [(r["strategy"], r["placed"]) for r in report["results"]] == [(n, 3) for n in names]
+
+
+def test_a_replay_queues_work_until_earlier_work_has_left(site):
+    (site.folder / "w.csv").write_text(TIMED)
+
+    [result] = json.loads(site.out(*SIMULATE, "--replay", "--max-nodes=1", "--json"))["results"]
+
+    assert result == {
+        "strategy": "pack",
+        "placed": 2,
+        "waited": 1,
+        "mean_wait_seconds": 20,
+        "p95_wait_seconds": 40,
+        "longest_wait_seconds": 40,
+        "utilisation_percent": 100,
+        "peak_percent": 100,
+    }
+
+
+def test_a_stay_that_ends_before_it_starts_is_named(tmp_path):
+    (tmp_path / "w.csv").write_text(TIMED.replace("250", "199"))
+
+    with pytest.raises(InvalidInput, match="row 2, column deletion_time: it is before scheduled"):
+        read_stays(tmp_path / "w.csv")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--strategy=pack", "--strategy=best"], "no strategy 'best'"),
+        (["--placements=missing/p.csv"], "cannot write missing/p.csv"),
+        (["--placements=w.csv"], "would be overwritten"),
+        (["--placements=p.csv", "--strategy=pack", "--strategy=fgd"], "one strategy"),
+        (["--plot=p.bmp"], ".png"),
+        (["--replay", "--placements=p.csv"], "no column named creation_time"),
+    ],
+)
+def test_a_run_that_could_not_finish_is_refused_before_it_starts(site, flags, cause):
+    result = site.gim(*SIMULATE, *flags)
+
+    assert (result.returncode, result.stdout) == (1, "")
+    assert cause in result.stderr
+    assert (site.folder / "w.csv").read_text() == WORKLOADS
+    assert not (site.folder / "p.csv").exists()
+
+
+def test_a_name_is_never_written_as_a_formula(site):
+    (site.folder / "w.csv").write_text(WORKLOADS.replace("pair", "=1+1"))
+    (site.folder / "n.csv").write_text(NODES.replace("z,", "@z,"))
+
+    site.out(*SIMULATE, "--placements", "p.csv")
+
+    assert "\n'=1+1,'@z,0|1\n" in (site.folder / "p.csv").read_text()
+
+
+@pytest.mark.parametrize(("trace", "flags"), [(WORKLOADS, []), (TIMED, ["--replay"])])
+def test_the_plot_names_each_strategy(site, trace, flags):
+    pytest.importorskip("matplotlib")
+    (site.folder / "w.csv").write_text(trace)
+
+    site.out(*SIMULATE, *flags, "--strategy=spread", "--strategy=best-fit", "--plot=p.svg")
+
+    drawing = (site.folder / "p.svg").read_text()
+    assert "spread" in drawing and "best-fit" in drawing
+
+
+def test_plotting_without_matplotlib_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+
+    with pytest.raises(GimError, match=r"gpu-instance-manager\[plot\]"):
+        check_plottable(tmp_path / "p.png")

@@ -1,0 +1,102 @@
+"""Published policies to compare with. They run in the production scheduler, in `pack`'s place.
+
+Both follow Weng et al., "Beware of Fragmentation" (USENIX ATC 2023), down to rounding scores to
+whole points, on which their results depend. They suit only the simulator's fleets, where all GPUs
+are of one size and each node has one model.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Final
+
+import numpy as np
+
+from instance_manager.scheduler.candidates import Candidates, Footprint
+from instance_manager.scheduler.filters import Fit
+from instance_manager.scheduler.ledger import Arrays, Floats, Ints
+from instance_manager.scheduler.shape import Shape, model_matches
+from instance_manager.scheduler.strategies import Strategy
+from instance_manager.simulation.trace import GPU_BYTES, WHOLE, Arrival, TraceNode
+
+_COVERED: Final = 0.95  # FGD's classes are the commonest ones that cover this much of the trace
+_MAX_CLASSES: Final = 1_000  # bounds the tables; the published traces need far fewer
+
+
+def best_fit(nodes: Sequence[TraceNode], _: Sequence[Arrival]) -> Strategy:
+    """The node with the least CPU and GPU left, each as a share of the largest node's."""
+    most_cpu = max(1, *(node.cpu_milli for node in nodes))
+    most_gpu = max(node.gpus for node in nodes) * GPU_BYTES
+
+    def score(candidates: Candidates) -> Floats:
+        arrays, columns = candidates._ledger.arrays, candidates._columns[:, 0]
+        cpu = arrays.cpu[columns] - candidates.spec.resources.cpu_milli
+        gpu = arrays.gpu_free.sum(axis=0)[columns] - candidates._gpu_bytes[:, 0].sum(axis=1)
+        scores: Floats = np.floor(100 - 50 * (cpu / most_cpu + gpu / most_gpu)) / 100
+        return scores
+
+    return Strategy(score, lambda fit, _, columns: fit.arrays.gpu_free[:, columns].astype(float))
+
+
+def fgd(nodes: Sequence[TraceNode], arrivals: Sequence[Arrival]) -> Strategy:
+    """Fragmentation gradient descent. Unlike `pack`, it is told the whole trace beforehand."""
+    descent = _Descent(nodes, arrivals)
+    return Strategy(descent.score, descent.gpu_order)
+
+
+class _Descent:
+    """A node's fragmentation is its free GPU less the part that the average class could use."""
+
+    def __init__(self, nodes: Sequence[TraceNode], arrivals: Sequence[Arrival]) -> None:
+        counts = Counter(arrival._replace(name="", memory_bytes=0) for arrival in arrivals)
+        classes: dict[Arrival, int] = {}
+        for kind, count in counts.most_common(_MAX_CLASSES):
+            if sum(classes.values()) < _COVERED * len(arrivals):
+                classes[kind] = count
+        self._models = sorted({node.model for node in nodes})
+        self._cpus = np.unique([kind.cpu_milli for kind in classes])
+        # By model and by how many of those CPU needs are met: the share of the classes that can
+        # use one GPU with so much free, and of those that can use so many idle GPUs.
+        size = (len(self._models), len(self._cpus) + 1)
+        single = np.zeros((*size, WHOLE + 1))
+        several = np.zeros((*size, max(node.gpus for node in nodes) + 1))
+        for kind, count in classes.items():
+            table, least = (single, kind.gpu_milli) if kind.gpus == 1 else (several, kind.gpus)
+            enough_cpu = self._cpus.searchsorted(kind.cpu_milli, "right")
+            for code, model in enumerate(self._models if kind.gpus else ()):
+                if not kind.models or any(model_matches(name, model) for name in kind.models):
+                    table[code, enough_cpu:, least:] += count / sum(classes.values())
+        self._single = (single * np.arange(WHOLE + 1)).reshape(-1, WHOLE + 1)
+        self._several = (several * np.arange(several.shape[2]) * WHOLE).reshape(
+            size[0] * size[1], -1
+        )
+
+    def score(self, candidates: Candidates) -> Floats:
+        assert candidates._shape, "the simulator never scales down"
+        arrays, slots = candidates._ledger.arrays, candidates._slots[:, 0, :1].T
+        return (
+            self._points(arrays, candidates._shape, candidates._columns[:, 0], slots).ravel() / 100
+        )
+
+    def gpu_order(self, fit: Fit, _: Footprint, columns: Ints) -> Floats:
+        slots = np.arange(len(fit.gpus))[:, None]
+        if fit.shape.whole:
+            return np.zeros((len(slots), len(columns)))
+        return -self._points(fit.arrays, fit.shape, columns, slots)
+
+    def _points(self, arrays: Arrays, shape: Shape, columns: Ints, slots: Ints) -> Floats:
+        """0 to 100 for taking the shape from GPUs like that in each row of slots, by node."""
+        free = arrays.gpu_free.take(columns, 1) // (GPU_BYTES // WHOLE)
+        # A node with no GPU has the code -1, and nothing free for any table to weigh.
+        codes = np.array([*map(self._models.index, arrays.model_codes), 0])
+        first = codes[arrays.gpu_model[0, columns]] * (len(self._cpus) + 1)
+        cpu, idle = arrays.cpu[columns], (free == WHOLE).sum(axis=0)
+        now, then = (first + self._cpus.searchsorted(cpu - c, "right") for c in (0, shape.cpu))
+        milli = shape.share or WHOLE
+        chosen = free[slots, np.arange(len(columns))]
+        idle_after = np.maximum(idle - shape.gpus * (chosen == WHOLE), 0)
+        taken = self._single[then, chosen] - self._single[then, np.maximum(chosen - milli, 0)]
+        before = self._single[now, free].sum(axis=0) + self._several[now, idle]
+        after = self._single[then, free].sum(axis=0) + self._several[then, idle_after]
+        growth = before - after + shape.gpus * (taken - milli)
+        points: Floats = np.floor(100 / (1 + np.exp(growth.round(6) / WHOLE)))
+        return points

@@ -1,0 +1,98 @@
+"""A trace in time: workloads arrive, wait in the real queue, run for their time, and leave."""
+
+import heapq
+import itertools
+import math
+import statistics
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from instance_manager.scheduler.scheduler import Scheduler
+from instance_manager.simulation.fleet import SimulatedFleet, Spot
+from instance_manager.simulation.trace import Arrival, Stay, TraceNode, capacity_of
+from instance_manager.state.snapshot import changes_between
+from storage import InMemoryStorage
+
+
+class Start(NamedTuple):
+    row: int  # the workload's position in the trace
+    at: int
+    spot: Spot
+
+
+class Replay(NamedTuple):
+    """Waits are those of the workloads that ran; None if none did."""
+
+    placed: int
+    waited: int
+    mean_wait_seconds: float | None
+    p95_wait_seconds: int | None
+    longest_wait_seconds: int | None
+    # From the first arrival until the last workload has left.
+    utilisation_percent: float
+    peak_percent: float
+
+
+def replay(
+    nodes: Sequence[TraceNode],
+    arrivals: Sequence[Arrival],
+    stays: Sequence[Stay],
+    scheduler: Scheduler,
+) -> Iterator[Start]:
+    """The starts, in order of time. A workload that fits no node of the fleet never has one."""
+    coming = deque(sorted(range(len(stays)), key=lambda row: stays[row].arrives_at))
+    waiting: dict[str, int] = {}
+    endings: list[tuple[int, int, str]] = []
+    with InMemoryStorage() as storage:
+        fleet = SimulatedFleet(storage, nodes, scheduler)
+        while coming or endings:
+            before = fleet.snapshot
+            if endings and (not coming or endings[0][0] <= stays[coming[0]].arrives_at):
+                now, _, workload_id = heapq.heappop(endings)
+                fleet.clock.now = now
+                fleet.report_success(workload_id)
+            else:
+                row = coming.popleft()
+                fleet.clock.now = now = stays[row].arrives_at
+                waiting[fleet.submit(arrivals[row])] = row
+            fleet.loop.run_once()
+            changes = changes_between(before, fleet.snapshot)
+            for workload_id in sorted(changes.workloads if changes else waiting):
+                if workload_id in waiting and (spot := fleet.spot_of(workload_id)):
+                    row = waiting.pop(workload_id)
+                    heapq.heappush(endings, (now + stays[row].seconds, row, workload_id))
+                    yield Start(row, now, spot)
+
+
+def usage_curve(
+    nodes: Sequence[TraceNode],
+    arrivals: Sequence[Arrival],
+    stays: Sequence[Stay],
+    starts: Sequence[Start],
+) -> list[tuple[int, float]]:
+    """Seconds since the first arrival, and the percentage of the GPUs allocated from then on."""
+    first, capacity = min(stay.arrives_at for stay in stays), capacity_of(nodes)
+    changes = Counter({first: 0})
+    for row, at, _ in starts:
+        changes[at] += arrivals[row].demand
+        changes[at + stays[row].seconds] -= arrivals[row].demand
+    times = sorted(changes)
+    levels = itertools.accumulate(changes[at] for at in times)
+    return [(at - first, 100 * level / capacity) for at, level in zip(times, levels, strict=True)]
+
+
+def summarise_replay(
+    stays: Sequence[Stay], starts: Sequence[Start], usage: Sequence[tuple[int, float]]
+) -> Replay:
+    waits = sorted(start.at - stays[start.row].arrives_at for start in starts)
+    area = sum(level * (end - at) for (at, level), (end, _) in itertools.pairwise(usage))
+    return Replay(
+        len(waits),
+        sum(map(bool, waits)),
+        statistics.fmean(waits) if waits else None,
+        waits[math.ceil(0.95 * len(waits)) - 1] if waits else None,
+        max(waits, default=None),
+        area / (usage[-1][0] or 1),
+        max(level for _, level in usage),
+    )

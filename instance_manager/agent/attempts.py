@@ -74,6 +74,10 @@ class Attempts:
     def pinned_cluster(self) -> str:
         return self._cluster_id if self._unfinished else ""
 
+    @property
+    def last_seen(self) -> tuple[str, int]:
+        return self._cluster_id, self._oldest_version
+
     def join(self, cluster_id: str) -> None:
         if cluster_id != self._cluster_id:
             # Exits stay on disk, where the old cluster's next set would find them.

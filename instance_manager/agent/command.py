@@ -70,6 +70,8 @@ def _enter_folder(order: Order) -> str:
             return order.working_dir
         except OSError as error:
             note = f"cannot enter {order.working_dir!r} on this node ({error.strerror})"
+            if order.working_dir_required:
+                raise ValueError(note) from None
             with contextlib.suppress(OSError):
                 os.write(2, _raw(f"gim: {note}; running in {order.scratch_dir}\n"))
     Path(order.scratch_dir).mkdir(0o700)

@@ -139,7 +139,10 @@ class Connection:
                     helper.cancel()
 
     async def _greet(self, call: Any, inventory: Inventory) -> Welcome:
+        seen_cluster_id, seen_version = self._attempts.last_seen
         hello = Hello(
+            seen_cluster_id=seen_cluster_id,
+            seen_version=seen_version,
             node_name=self._settings.node_name,
             node_key=self._node_key,
             inventory=inventory,
@@ -187,7 +190,7 @@ class Connection:
 
 
 def read_credentials(settings: AgentSettings) -> Credentials:
-    credentials = load_credentials(settings.credentials)
+    credentials = load_credentials(settings.credentials, "--credentials")
     for address in credentials.addresses:
         channels.split_address(address)
     return credentials

@@ -28,6 +28,7 @@ class Order(NamedTuple):
     time_limit_seconds: float
     grace_seconds: float
     log_cap_bytes: int
+    working_dir_required: bool = False
 
 
 class Start(NamedTuple):

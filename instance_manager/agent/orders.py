@@ -56,6 +56,7 @@ def make_order(
         command=list(assignment.command),
         variables=variables,
         working_dir=assignment.environment.working_dir,
+        working_dir_required=assignment.environment.working_dir_required,
         scratch_dir=f"{tempfile.gettempdir()}/gim-{record.attempt_id}-{os.urandom(4).hex()}",
         account=switch,
         mark=record.mark,

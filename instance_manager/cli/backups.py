@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument
+from typer import Argument, Option
 
 from instance_manager.cli.connect import connect
 from instance_manager.cli.daemons import DataDir, Store
@@ -56,7 +56,17 @@ def restore(file: _File, data_dir: DataDir = None, store: Store = "") -> None:
 
 
 @app.command()
-def resume() -> None:
+def resume(
+    store: Annotated[str, Option(metavar="URL", help="Open this store, with no server.")] = "",
+) -> None:
     """Let a restored store launch and terminate machines again."""
-    with connect() as client:
-        say("resumed" if client.resume() else "the store was not paused")
+    if store:
+        from instance_manager.state import restored
+        from storage import open_storage
+
+        with open_storage(store, create=False) as storage:
+            was_paused = restored.resume(storage)
+    else:
+        with connect() as client:
+            was_paused = client.resume()
+    say("resumed" if was_paused else "the store was not paused")

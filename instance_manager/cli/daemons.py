@@ -22,7 +22,8 @@ Store = Annotated[
         envvar="GIM_STORE",
         show_default=False,
         help="sqlite:///PATH, redis://HOST or memory://. Give a URL with a password in the "
-        "variable, where no process list shows it. [default: SQLite in the data folder]",
+        "variable, where no process list shows it. [default: the last one used, or SQLite in "
+        "the data folder]",
     ),
 ]
 _Listen = Annotated[str, Option(metavar="HOST:PORT", help="TLS is used off loopback.")]

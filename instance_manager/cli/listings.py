@@ -26,7 +26,7 @@ def show(workload: OneWorkload, as_json: AsJson = False) -> None:
 
 @app.command()
 def queue(as_json: AsJson = False) -> None:
-    """List the workloads that have not finished."""
+    """List the workloads that wait, run or still hold claims."""
     with connect() as client:
         _print(client.queue(), as_json, "print_queue")
 

@@ -52,6 +52,10 @@ def main() -> None:
         code = 128 + signal.SIGINT
     except BrokenPipeError:
         os._exit(128 + signal.SIGPIPE)  # A normal exit would try to flush the pipe again.
+    except OSError as error:
+        # As with a broken pipe, the output cannot be flushed again.
+        print(f"gim: {printable(str(error))}", file=sys.stderr, flush=True)
+        os._exit(1)
     except Exception as error:
         from storage import StorageError
 

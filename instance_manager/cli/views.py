@@ -59,7 +59,7 @@ def print_workload(workload: Workload) -> None:
         "finished": workload.finished_at and _moment(workload.finished_at),
     }
     print_table((), ((f"{label}:", fact) for label, fact in facts.items() if fact))
-    live = {replica.index for replica in workload.replicas}
+    live = {r.index for r in workload.replicas if r.stop_cause != r.NODE_LOST}
     ended = [r for r in workload.ended if r.index not in live and r.stop_cause != r.SCALED_DOWN]
     rows = [
         (

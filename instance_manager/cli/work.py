@@ -111,9 +111,12 @@ def _follow(client: "Client", workload: "Workload") -> int:
         with _saying_why_it_waits(client, workload):
             copy_output(client.logs, workload, sys.stdout.buffer)
         finished = client.wait(workload)
-    except (KeyboardInterrupt, BrokenPipeError):
-        client.cancel(workload)
-        say(f"job {workload.id} cancelled")
+    except BaseException:
+        try:
+            client.cancel(workload)
+            say(f"job {workload.id} cancelled")
+        except GimError:
+            say(f"job {workload.id} could not be cancelled; run `gim cancel {workload.id}` later")
         raise
     if finished.state != finished.SUCCEEDED:
         say(outcome(finished))
@@ -148,7 +151,9 @@ def apply(
 
     with connect() as client:
         for workload in client.apply(file):
-            print(f"{workload.id}\t{word(workload.spec, 'kind')}\t{printable(title(workload))}")
+            revision = f"\trevision {workload.revision}" * bool(workload.revision)
+            kind = word(workload.spec, "kind")
+            print(f"{workload.id}\t{kind}\t{printable(title(workload))}{revision}")
 
 
 @app.command()

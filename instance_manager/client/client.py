@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import math
 import os
 import sys
@@ -14,13 +15,15 @@ from instance_manager.client.connection import Connection, Patience
 from instance_manager.client.lease import Lease, lease_of, renewing
 from instance_manager.client.output import copy_output
 from instance_manager.common.credentials import load_credentials
-from instance_manager.common.errors import Unavailable
+from instance_manager.common.errors import InvalidInput, Unavailable
 from instance_manager.v1 import fleet_service_pb2 as fleet
 from instance_manager.v1 import workload_service_pb2 as api
 from instance_manager.v1.fleet_service_pb2_grpc import FleetServiceStub
 from instance_manager.v1.instance_pb2 import Instance
 from instance_manager.v1.workload_pb2 import Workload
 from instance_manager.v1.workload_service_pb2_grpc import WorkloadServiceStub
+
+log = logging.getLogger(__name__)
 
 # A workload, its id, or its name.
 Reference = Workload | str | int
@@ -126,6 +129,8 @@ class Client:
         timeout: float | None = None,
     ) -> Workload:
         """Outlasts restarts of the server. Raises TimeoutError after `timeout` seconds."""
+        if until not in ("finished", "running"):
+            raise InvalidInput(f"cannot wait until {until!r}; use 'finished' or 'running'")
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         current = workload if isinstance(workload, Workload) else self.show(workload)
         goal = api.WaitWorkloadRequest.Until.Value(until.upper())
@@ -167,7 +172,11 @@ class Client:
                 for chunk in self._connection.stream(_workloads("ReadLog"), request):
                     expected = request.offset if chunk.attempt_id == request.attempt_id else 0
                     if chunk.offset > expected:
-                        yield b"[gim: %d bytes are no longer kept]\n" % (chunk.offset - expected)
+                        log.warning(
+                            "%d bytes of output are no longer kept", chunk.offset - expected
+                        )
+                    if chunk.notice:
+                        log.warning("%s", chunk.notice)
                     request.attempt_id = chunk.attempt_id
                     request.offset = chunk.offset + len(chunk.data)
                     patience.reset()

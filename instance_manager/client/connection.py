@@ -91,8 +91,13 @@ class Connection:
                 f"no server answers at {where}; start one with `gim up`, or point "
                 "GIM_CREDENTIALS at a running one's credentials"
             )
-        if code in (grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.RESOURCE_EXHAUSTED):
-            return GimError(f"the server at {where} cannot take this call: {details}")
+        if code == grpc.StatusCode.UNIMPLEMENTED:
+            return GimError(f"the server at {where} does not know this call; upgrade it")
+        if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return GimError(
+                f"the call is too large ({details}); send fewer workloads at a time, or set "
+                "`inherit_env: false`"
+            )
         return Unavailable(
             f"the server at {where} did not answer ({code.name.lower().replace('_', ' ')}); "
             "a change may or may not have been stored, so look before you try again"

@@ -33,7 +33,8 @@ class Gpus(NamedTuple):
 def parse_gpus(value: object) -> Gpus:
     """From 2, 0.5, H100, H100:8 or A100|H100:2."""
     models, colon, amount = str(value).strip().rpartition(":")
-    if not colon and re.search(r"[^\W\d]", amount):
+    # A word alone is a model only with a digit in it, so that `all` or `auto` is not waited for.
+    if not colon and re.search(r"[^\W\d]", amount) and re.search(r"\d", amount):
         models, amount = amount, "1"
     milli = parse_milli(amount)
     if milli > 1000 and milli % 1000:
@@ -160,6 +161,7 @@ class WorkloadRequest(Document):
         variables = os.environ.items() if self.inherit_env else ()
         return Environment(
             working_dir=str(folder),
+            working_dir_required=self.working_dir is not None,
             variables=self.env,
             inherited=[os.fsencode(f"{k}={v}") for k, v in variables if k not in ADDED_VARIABLES],
         )

@@ -24,15 +24,17 @@ class Credentials:
         return yaml.safe_dump({key: value for key, value in content.items() if value})
 
 
-def load_credentials(path: str | os.PathLike[str] | None = None) -> Credentials:
+def load_credentials(
+    path: str | os.PathLike[str] | None = None, setting: str = CREDENTIALS_VARIABLE
+) -> Credentials:
     """Read the given file, else the one that GIM_CREDENTIALS names, else the local server's."""
     path = Path(path or os.environ.get(CREDENTIALS_VARIABLE) or data_folder() / "admin.yaml")
     try:
-        content = yaml.safe_load(path.expanduser().read_bytes())
+        content = yaml.safe_load(path.read_bytes())
     except OSError as error:
         raise InvalidInput(
             f"cannot read the credentials {path}: {error.strerror}; start a server with `gim up`, "
-            f"or point {CREDENTIALS_VARIABLE} at a server's credentials file"
+            f"or point {setting} at a server's credentials file"
         ) from error
     except yaml.YAMLError:
         content = None  # The parser's message would quote the token.

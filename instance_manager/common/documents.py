@@ -94,6 +94,8 @@ def read_documents(path: Path) -> list[Any]:
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InvalidInput(f"{path}{line} is not valid YAML: {error.problem}") from None
+    except json.JSONDecodeError as error:
+        raise InvalidInput(f"{path} line {error.lineno} is not valid JSON: {error.msg}") from None
     except yaml.reader.ReaderError as error:
         raise InvalidInput(f"{path} is not text ({error.reason}); save it as UTF-8") from None
     except (ValueError, TypeError, RecursionError) as error:

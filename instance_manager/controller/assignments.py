@@ -1,6 +1,8 @@
 """What each node should be running, worked out from stored state alone."""
 
+from collections import Counter
 from collections.abc import Container, Iterable
+from typing import Final
 
 from instance_manager.common.nodes import joined, pool_of
 from instance_manager.state.snapshot import Snapshot, bookings_on, is_frozen
@@ -11,6 +13,9 @@ from instance_manager.v1.agent_pb2 import Assignment, Assignments
 from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.workload_pb2 import Part, Replica, Workload
 from storage import Storage
+
+# Of commands and environments in one set, which then fits gRPC's default limit on a message.
+_START_BYTES: Final = 2 * 2**20
 
 
 def assignments_for(
@@ -24,10 +29,10 @@ def assignments_for(
     strict = {
         name
         for name in sets
-        if (node := snapshot.nodes.get(name)) and pool_of(node.value.inventory) in strict_pools
+        if (record := snapshot.nodes.get(name)) and pool_of(record.value.inventory) in strict_pools
     }
     starting: list[tuple[Assignment, Workload, Replica, int]] = []
-    for workload_id in {b.workload_id for node in sets for b in bookings_on(snapshot, node)}:
+    for workload_id in sorted({b.workload_id for n in sets for b in bookings_on(snapshot, n)}):
         workload = snapshot.workloads[workload_id].value
         for replica in workload.replicas:
             for rank, part in enumerate(replica.parts):
@@ -44,10 +49,16 @@ def assignments_for(
 
     keys = [environment_key(workload.id, replica.revision) for _, workload, replica, _ in starting]
     stored = storage.read({ENVIRONMENTS.name: set(keys)})[0][ENVIRONMENTS.name] if keys else {}
+    sent: Counter[str] = Counter()
     for key, (assignment, workload, replica, rank) in zip(keys, starting, strict=True):
+        # The rest get their turn in the sets that follow as these start.
+        if sent[node := replica.parts[rank].node] > _START_BYTES:
+            assignment.action = Assignment.WAIT
+            continue
         if key in stored:
             assignment.environment.CopyFrom(ENVIRONMENTS.decode(*stored[key]).value)
         _add_launch(assignment, snapshot, workload, replica, rank)
+        sent[node] += assignment.ByteSize()
     return sets
 
 

@@ -10,7 +10,7 @@ from instance_manager.state.snapshot import Snapshot, SnapshotCache
 from instance_manager.state.steps import Step, commit_steps
 from instance_manager.state.tables import CLUSTER
 from instance_manager.v1 import cluster_pb2
-from storage import ABSENT, Storage
+from storage import ABSENT, Storage, UnusableStore
 
 T = TypeVar("T")
 
@@ -39,6 +39,15 @@ class Cluster:
             storage.commit([created], [CLUSTER.at(IDENTITY_KEY, ABSENT)])
         self.id = identity.value.id
         self.snapshots = SnapshotCache(self.id, storage)
+
+    def check_identity(self) -> None:
+        """An emptied store looks like a fleet with no work, which nothing may act on."""
+        identity = CLUSTER.get(self.storage, IDENTITY_KEY)
+        if not identity or identity.value.id != self.id:
+            raise UnusableStore(
+                f"the store no longer holds cluster {self.id}: it was emptied or replaced; restore "
+                "a backup into it, or restart the server to begin a new cluster"
+            )
 
     def change(self, decide: Callable[[Snapshot], tuple[Step, T]]) -> T:
         """Commit the step that `decide` makes of a fresh snapshot; on a conflict, decide again."""

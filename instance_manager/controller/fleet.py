@@ -57,7 +57,8 @@ class Fleet:
                 known = None
             if known and not hmac.compare_digest(known.key_hash, digest(key)):
                 raise AlreadyExists(
-                    f"another machine has joined as {name}; give this one another --name"
+                    f"another machine has joined as {name}; give this one another --name, or if it "
+                    "replaces that one, run `gim remove-node` first"
                 )
             if not known and REMOVED_NODES.get(
                 self._cluster.storage, _tombstone(name, digest(key))
@@ -149,7 +150,7 @@ class Fleet:
             elif is_new:
                 raise AlreadyExists(
                     f"GPU {gpu.uuid} belongs to node {owner}; a second agent on one machine needs "
-                    "GPUs of its own, or --fake-gpus"
+                    "GPUs of its own or --fake-gpus, and a reinstalled one needs `gim remove-node`"
                 )
             else:
                 gpu.unavailable = f"belongs to node {owner}"

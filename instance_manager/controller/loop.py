@@ -18,7 +18,7 @@ from instance_manager.reconciler.reconciler import Reconciler
 from instance_manager.scheduler.scheduler import Scheduler
 from instance_manager.scheduler.strategies import STRATEGIES
 from instance_manager.state.node_steps import save_node
-from instance_manager.state.snapshot import Snapshot
+from instance_manager.state.snapshot import Snapshot, follows
 from instance_manager.state.steps import Step, commit_steps
 from instance_manager.state.tables import copy_of
 from instance_manager.v1.agent_pb2 import Report
@@ -57,6 +57,7 @@ class ControlLoop:
         self._sweep_seconds = min(_SWEEP_SECONDS, not_ready_after / 4)
         self._next_sweep = -math.inf
         self._wake_at = math.inf
+        self._checked: Snapshot | None = None
         self._woken = threading.Event()
         self._problems: dict[str, frozenset[str]] = {}
         self._inbox_lock = threading.Lock()
@@ -100,12 +101,19 @@ class ControlLoop:
 
     def run_once(self) -> bool:
         """One pass. Returns whether it had anything to do, in which case there may be more."""
-        snapshot, busy = self.cluster.snapshots.get(), False
+        snapshot, busy = self._snapshot(), False
         for decide in (self._judge_silence, self._take_reports, self._schedule, self._reconcile):
             if steps := decide(snapshot, self._clock.time()):
                 commit_steps(self.cluster.storage, snapshot, steps)
-                snapshot, busy = self.cluster.snapshots.get(), True
+                snapshot, busy = self._snapshot(), True
         return busy
+
+    def _snapshot(self) -> Snapshot:
+        snapshot = self.cluster.snapshots.get()
+        if not follows(self._checked, snapshot):
+            self.cluster.check_identity()
+        self._checked = snapshot
+        return snapshot
 
     def _judge_silence(self, snapshot: Snapshot, _: float) -> Sequence[Step]:
         now = self._clock.monotonic()

@@ -7,7 +7,7 @@ from typing import Final
 from instance_manager.state.snapshot import Snapshot, bookings_on, guard_of
 from instance_manager.state.steps import Step
 from instance_manager.state.tables import LOG_TAILS, copy_of, log_tail_key, version_of
-from instance_manager.state.workload_lifecycle import reported, save
+from instance_manager.state.workload_lifecycle import latest_attempts, reported, save
 from instance_manager.v1.agent_pb2 import AttemptStatus, Report
 from instance_manager.v1.cluster_pb2 import LogTail
 from instance_manager.v1.workload_pb2 import Exit, Part
@@ -32,13 +32,16 @@ def report_steps(
     for workload_id, statuses in news.items():
         record = snapshot.workloads[workload_id]
         draft, tails, changed = copy_of(record.value), [], set()
+        latest = latest_attempts(record.value)
         for replica in draft.replicas:
             for rank, part in enumerate(replica.parts):
                 status = statuses.get((replica.attempt_id, part.node))
                 if status and (after := reported(part, status)) != part:
                     part.CopyFrom(after)
                     changed.add(part.node)
-                    if part.state == Part.ENDED and status.log_tail:
+                    # A lost node's old attempt may end long after the one that replaced it.
+                    is_latest = latest[replica.index].attempt_id == replica.attempt_id
+                    if part.state == Part.ENDED and is_latest:
                         key = log_tail_key(workload_id, replica.index, rank)
                         tails.append(LOG_TAILS.put(key, _tail(status)))
         if changed:

@@ -56,6 +56,10 @@ def check_owner(caller: Caller, workload: Workload) -> None:
         )
 
 
+def _named_dir(environment: Environment) -> str:
+    return environment.working_dir if environment.working_dir_required else ""
+
+
 def check_lease(workload: Workload) -> None:
     if not is_lease(workload):
         raise WrongState(f"workload {workload.id} is not a lease; stop it with `gim cancel`")
@@ -104,11 +108,11 @@ class Workloads:
             return self._cluster.change(decide)
 
     def find(self, snapshot: Snapshot, reference: str, caller: Caller) -> Workload:
-        """By id, or else the caller's latest of that name, or else the service of that name."""
+        """By id or name: the caller's live service, else their latest, else anyone's service."""
         return self._record(snapshot, reference, caller).value
 
     def _record(self, snapshot: Snapshot, reference: str, caller: Caller) -> Record[Workload]:
-        workload_id = self._id_of(reference, caller)
+        workload_id = self._id_of(snapshot, reference, caller)
         if is_unreadable(snapshot, WORKLOADS, workload_id):
             raise WrongState(f"the record of workload {workload_id} is damaged; restore a backup")
         # The live table is asked before the other, which is the way that records move.
@@ -136,6 +140,11 @@ class Workloads:
         def edit(draft: Workload) -> None:
             if not is_service(draft) or draft.HasField("outcome"):
                 raise WrongState(f"workload {draft.id} is not a live service, so it cannot scale")
+            if 0 < replicas < (minimum := draft.spec.min_replicas):
+                raise InvalidInput(
+                    f"{replicas} is below the service's `min_replicas` of {minimum}; lower that in "
+                    "its file and `gim apply` it"
+                )
             draft.spec.replicas = replicas
             checked_spec(draft.spec)
 
@@ -153,13 +162,16 @@ class Workloads:
 
         return self._cluster.change(decide)
 
-    def _id_of(self, reference: str, caller: Caller) -> str:
+    def _id_of(self, snapshot: Snapshot, reference: str, caller: Caller) -> str:
         if not 0 < len(reference) <= MAX_NAME_LENGTH:
             return ""
         if is_workload_id(reference):
             return reference
-        own = OWN_NAMES.get(self._storage, own_name_key(caller.name, reference))
-        named = own or SERVICE_NAMES.get(self._storage, reference)
+        service = SERVICE_NAMES.get(self._storage, reference)
+        record = service and snapshot.workloads.get(service.value)
+        if record and record.value.owner == caller.name:
+            return record.value.id
+        named = OWN_NAMES.get(self._storage, own_name_key(caller.name, reference)) or service
         return named.value if named else ""
 
     def _checked(
@@ -214,10 +226,10 @@ class Workloads:
         draft, step = copy_of(record.value), Step()
         stored = ENVIRONMENTS.get(self._storage, environment_key(draft.id, draft.revision))
         before = stored.value if stored else Environment()
-        # Inherited variables differ from shell to shell, which is no reason to restart anything.
+        # What is inherited differs from shell to shell, which is no reason to restart anything.
         if (
             needs_restart(draft.spec, spec)
-            or before.working_dir != environment.working_dir
+            or _named_dir(before) != _named_dir(environment)
             or before.variables != environment.variables
         ):
             draft.earlier_specs[draft.revision].CopyFrom(draft.spec)

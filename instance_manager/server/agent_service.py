@@ -44,8 +44,17 @@ class AgentService:
         if hello.cluster_id not in ("", self._welcome.cluster_id):
             raise WrongState(
                 f"this agent runs work for cluster {hello.cluster_id}, and the server's is "
-                f"{self._welcome.cluster_id}; start the server on the right store"
+                f"{self._welcome.cluster_id}; start the server on the right store, or if that is "
+                "gone, stop the work: send SIGTERM to each gim-supervisor process"
             )
+        if hello.seen_cluster_id == self._welcome.cluster_id:
+            version = await asyncio.to_thread(self._loop.cluster.storage.get_version)
+            if version < hello.seen_version:
+                raise WrongState(
+                    f"the store is an old copy (version {version}; this agent has seen "
+                    f"{hello.seen_version}); start the server on the current one, or pass this "
+                    "one through `gim backup` and `gim restore`"
+                )
         if not hello.node_name:  # Only checking the connection.
             yield ServerMessage(welcome=self._welcome)
             return

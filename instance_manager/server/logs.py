@@ -49,14 +49,16 @@ class LogRelay:
                         return
                     yield LogChunk(data=message.data, offset=message.offset, attempt_id=attempt_id)
                 raise Unavailable(f"node {part.node} broke off the log; try again")
-        if part.state == Part.ENDED:
-            key = log_tail_key(workload_id, replica.index, rank)
-            record = await asyncio.to_thread(LOG_TAILS.get, self._storage, key)
-            if record and (tail := record.value).attempt_id == attempt_id:
-                skipped = max(0, offset - tail.offset)
-                if data := tail.data[skipped:]:
-                    yield LogChunk(data=data, offset=tail.offset + skipped, attempt_id=attempt_id)
-        elif follow or not upload:
+        key = log_tail_key(workload_id, replica.index, rank)
+        record = await asyncio.to_thread(LOG_TAILS.get, self._storage, key)
+        if record and (tail := record.value).attempt_id == attempt_id:
+            skipped = max(0, offset - tail.offset)
+            if data := tail.data[skipped:]:
+                yield LogChunk(data=data, offset=tail.offset + skipped, attempt_id=attempt_id)
+        elif part.state == Part.ENDED or replica.stop_cause == Replica.NODE_LOST:
+            notice = f"node {part.node} cannot hand over the rest of this attempt's output"
+            yield LogChunk(offset=offset, attempt_id=attempt_id, notice=notice)
+        else:
             raise Unavailable(f"node {part.node} has not handed over the log; try again later")
 
     async def receive(self, messages: AsyncIterator[SendLogRequest]) -> None:

@@ -134,7 +134,7 @@ async def _authenticate(metadata: Mapping[str, str], lookup: TokenLookup, roles:
     if not (token := await lookup(secret)):
         raise Unauthenticated(
             "the server does not know this token; copy the credentials file again from the "
-            "server's data folder"
+            "server's data folder, and if that does not help, read the server's log"
         )
     if token.role not in roles:
         allowed = " or ".join(Token.Role.Name(role).lower() for role in sorted(roles))

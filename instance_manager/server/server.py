@@ -15,7 +15,7 @@ import grpc
 from instance_manager.common.channels import SERVER_OPTIONS, is_loopback, split_address
 from instance_manager.common.errors import GimError
 from instance_manager.common.files import lock_data_dir, write_private
-from instance_manager.common.folders import default_store
+from instance_manager.common.folders import default_store, remember_store
 from instance_manager.common.nodes import joined
 from instance_manager.controller.loop import ControlLoop
 from instance_manager.controller.tokens import find_token
@@ -78,6 +78,7 @@ async def serve(settings: ServerSettings) -> AsyncIterator[Serving]:
         storage = stack.enter_context(
             open_storage(settings.store or default_store(settings.data_dir))
         )
+        remember_store(settings.data_dir, settings.store)
         if is_paused(storage):
             log.warning(
                 "this store was restored: no machine is launched or terminated until `gim resume`"

@@ -44,6 +44,7 @@ class InstanceManager:
         self._subscribers = list(instance_status_update_subscribers or ())
         self._behind = list(self._subscribers)
         self._reminding = threading.Lock()
+        self._paused = False
 
     def get_instance_manager_state(
         self, request: api.GetInstanceManagerStateRequest | None = None
@@ -65,7 +66,7 @@ class InstanceManager:
         """
         self._remind()
         success, version = self._update(request.updates, request.expected_version)
-        if success:
+        if success and self._subscribers and not self._is_held_back():
             self._notify(self._subscribers, request.updates)
         status = status_of(success, request.expected_version)
         return api.UpdateInstanceManagerStateReply(status=status, version=version)
@@ -123,13 +124,21 @@ class InstanceManager:
         if not self._behind or not self._reminding.acquire(blocking=False):
             return
         try:
-            if not is_paused(self._storage):
+            if not self._is_held_back():
                 waiting, _ = self._instances.get_instances(status_filter=_AWAITING_ACTION)
                 behind, self._behind = self._behind, []
                 if waiting:
                     self._notify(behind, [last_event(waiting[key]) for key in sorted(waiting)])
         finally:
             self._reminding.release()
+
+    def _is_held_back(self) -> bool:
+        was_paused, self._paused = self._paused, is_paused(self._storage)
+        if self._paused:
+            self._behind = list(self._subscribers)
+            if not was_paused:
+                log.warning("the store was restored: subscribers hear nothing until `gim resume`")
+        return self._paused
 
     def _notify(self, subscribers: list[Subscriber], events: Sequence[InstanceUpdateEvent]) -> None:
         for subscriber in subscribers:

@@ -110,9 +110,14 @@ def is_frozen(snapshot: Snapshot, node: str) -> bool:
     return node in snapshot._frozen_nodes
 
 
+def follows(older: Snapshot | None, newer: Snapshot) -> bool:
+    """Whether the feed led from one to the other, with no fresh load between."""
+    return older is not None and older._lineage is newer._lineage
+
+
 def changes_between(older: Snapshot | None, newer: Snapshot) -> Changes | None:
     """None if that is not known, and the caller must look at everything."""
-    if older is None or older._lineage is not newer._lineage:
+    if older is None or not follows(older, newer):
         return None
     if older._unreadable != newer._unreadable:
         return None

@@ -90,6 +90,8 @@ class Hello(google.protobuf.message.Message):
     INVENTORY_FIELD_NUMBER: builtins.int
     CLUSTER_ID_FIELD_NUMBER: builtins.int
     RUN_ID_FIELD_NUMBER: builtins.int
+    SEEN_CLUSTER_ID_FIELD_NUMBER: builtins.int
+    SEEN_VERSION_FIELD_NUMBER: builtins.int
     node_name: builtins.str
     """If empty, this only checks the connection: the server authenticates the call, answers Welcome,
     ends the stream and stores nothing.
@@ -104,6 +106,11 @@ class Hello(google.protobuf.message.Message):
     """Random for each run of the agent. While one run is connected another is answered ABORTED, so
     a copied data folder cannot take over the node.
     """
+    seen_cluster_id: builtins.str
+    """The newest set that the agent has applied, and its cluster. A server of that cluster whose
+    store is older answers FAILED_PRECONDITION, as the agent would ignore all that it sent.
+    """
+    seen_version: builtins.int
     @property
     def inventory(self) -> instance_manager.v1.node_pb2.Inventory: ...
     def __init__(
@@ -114,9 +121,11 @@ class Hello(google.protobuf.message.Message):
         inventory: instance_manager.v1.node_pb2.Inventory | None = ...,
         cluster_id: builtins.str = ...,
         run_id: builtins.str = ...,
+        seen_cluster_id: builtins.str = ...,
+        seen_version: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["inventory", b"inventory"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cluster_id", b"cluster_id", "inventory", b"inventory", "node_key", b"node_key", "node_name", b"node_name", "run_id", b"run_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cluster_id", b"cluster_id", "inventory", b"inventory", "node_key", b"node_key", "node_name", b"node_name", "run_id", b"run_id", "seen_cluster_id", b"seen_cluster_id", "seen_version", b"seen_version"]) -> None: ...
 
 global___Hello = Hello
 
@@ -190,7 +199,7 @@ class Assignment(google.protobuf.message.Message):
         START: Assignment._Action.ValueType  # 0
         """Start it, unless it has been started before."""
         WAIT: Assignment._Action.ValueType  # 1
-        """Do not start it yet: it waits for its lead part's port."""
+        """Do not start it yet: it waits for its lead part's port, or for room in a later set."""
         KEEP: Assignment._Action.ValueType  # 2
         """It has been seen running. If the agent has no record of it, it has ended."""
         STOP: Assignment._Action.ValueType  # 3
@@ -200,7 +209,7 @@ class Assignment(google.protobuf.message.Message):
     START: Assignment.Action.ValueType  # 0
     """Start it, unless it has been started before."""
     WAIT: Assignment.Action.ValueType  # 1
-    """Do not start it yet: it waits for its lead part's port."""
+    """Do not start it yet: it waits for its lead part's port, or for room in a later set."""
     KEEP: Assignment.Action.ValueType  # 2
     """It has been seen running. If the agent has no record of it, it has ended."""
     STOP: Assignment.Action.ValueType  # 3

@@ -264,7 +264,12 @@ class Environment(google.protobuf.message.Message):
     WORKING_DIR_FIELD_NUMBER: builtins.int
     VARIABLES_FIELD_NUMBER: builtins.int
     INHERITED_FIELD_NUMBER: builtins.int
+    WORKING_DIR_REQUIRED_FIELD_NUMBER: builtins.int
     working_dir: builtins.str
+    working_dir_required: builtins.bool
+    """The user named the folder, so the attempt fails without it. Otherwise it is only where the
+    submitter stood, and a node that lacks it uses a scratch folder.
+    """
     @property
     def variables(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     @property
@@ -277,8 +282,9 @@ class Environment(google.protobuf.message.Message):
         working_dir: builtins.str = ...,
         variables: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         inherited: collections.abc.Iterable[builtins.bytes] | None = ...,
+        working_dir_required: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["inherited", b"inherited", "variables", b"variables", "working_dir", b"working_dir"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["inherited", b"inherited", "variables", b"variables", "working_dir", b"working_dir", "working_dir_required", b"working_dir_required"]) -> None: ...
 
 global___Environment = Environment
 

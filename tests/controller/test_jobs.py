@@ -1,6 +1,7 @@
 import pytest
 
 from instance_manager import AlreadyExists, InvalidInput, NotFound, Workload, WrongState
+from instance_manager.controller.assignments import assignments_for
 from instance_manager.controller.workloads import Caller
 from instance_manager.state.tables import ENVIRONMENTS
 from instance_manager.v1.agent_pb2 import Report
@@ -101,6 +102,31 @@ def test_a_name_means_the_callers_own_latest_workload(world):
     assert world.get("train").id == latest
     with pytest.raises(NotFound):
         world.loop.workloads.find(world.snapshot, "train", Caller("bob", is_admin=False))
+
+
+def test_a_job_does_not_hide_the_callers_service_of_the_same_name(world):
+    service = world.serve("chat")
+    world.submit(name="chat")
+
+    assert world.get("chat").id == service
+
+
+def test_applying_from_another_folder_restarts_nothing(world, tmp_path, monkeypatch):
+    service = world.serve()
+    monkeypatch.chdir(tmp_path)
+
+    assert world.get(world.serve()).revision == 0
+    assert (world.serve(working_dir="."), world.get(service).revision) == (service, 1)
+
+
+def test_large_environments_are_sent_a_few_at_a_time(world):
+    world.add_node("a")
+    world.queue(replicas=20, env={"LARGE": "x" * 900_000})
+    world.loop.run_once()
+
+    assert assignments_for(world.storage, world.snapshot, "a")["a"].ByteSize() < 4 * 2**20
+    world.settle()
+    assert len(world.starts) == 20
 
 
 def test_a_services_name_is_taken_until_it_is_cancelled(world):

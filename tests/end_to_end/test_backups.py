@@ -18,7 +18,8 @@ def test_a_running_fleet_moves_from_sqlite_to_redis_through_a_backup(site, redis
     site.out("backup", "fleet.backup", "--data-dir", site.data)
     server.crash()
     site.out("restore", "fleet.backup", "--store", redis_url)
-    site.server("--store", redis_url).wait_for("gim resume")
+    site.server("--store", redis_url).crash()
+    site.server().wait_for("gim resume")  # The folder remembers its store.
 
     assert process.is_running()
     (site.folder / "go").touch()

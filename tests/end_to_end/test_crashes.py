@@ -1,7 +1,9 @@
+import shutil
 import threading
 
 import psutil
 import pytest
+from redis import Redis
 
 from instance_manager import GimError
 from tests.support.processes import until_exists
@@ -88,6 +90,47 @@ def test_the_tail_of_the_log_outlives_the_machine(site):
     agent.crash()
     wait_until(lambda: "not_ready" in site.out("nodes"))
 
-    output = site.out("logs", job.id)
-    assert output.startswith("[gim: ")
-    assert output.endswith("99999\n100000\n")
+    done = site.gim("logs", job.id)
+    assert "no longer kept" in done.stderr
+    assert done.stdout.endswith("99999\n100000\n")
+
+
+def test_following_moves_on_from_a_lost_node_to_the_retry(site):
+    (site.folder / "gim.yaml").write_text("{not_ready_after: 1s, lost_after: 1s}")
+    site.server("--config", "gim.yaml")
+    first, client = site.agent("a"), site.client()
+    script = "echo $GIM_NODE; [ $GIM_NODE = b ] || sleep 60"
+    output = client.logs(client.submit(["sh", "-c", script], retries=1), follow=True)
+    assert next(output) == b"a\n"
+    second = site.agent("b")
+
+    first.crash()
+    assert b"".join(output) == b"b\n"
+
+    second.crash()
+    site.agent("a")
+    wait_until(lambda: not client.queue())
+    assert site.out("logs", "1") == "b\n"
+
+
+def test_an_old_copy_of_the_store_is_refused_by_name(site):
+    site.server().crash()
+    shutil.copytree(site.data, site.folder / "old")
+    server, agent = site.server(), site.agent("a")
+    site.out("run", "true")
+
+    server.crash()
+    site.server("--store", f"sqlite://{site.folder}/old/store.db")
+
+    agent.wait_for("the store is an old copy")
+    assert site.client().nodes() == []
+
+
+def test_a_server_says_so_when_its_store_is_emptied(site, start_redis):
+    redis = start_redis()
+    server = site.server("--store", redis.url)
+
+    with Redis.from_url(redis.url) as connection:
+        connection.flushall()
+
+    server.wait_for("emptied or replaced")

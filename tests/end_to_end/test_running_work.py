@@ -2,6 +2,7 @@ import io
 import json
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -62,6 +63,22 @@ def test_a_program_that_does_not_exist_is_named_and_exits_127(shared_site):
 
     assert_one_line_error(done, "no-such-program", "PATH")
     assert done.returncode == 127
+
+
+def test_a_folder_that_the_user_named_must_exist(shared_site):
+    done = shared_site.gim("run", "--working-dir", "/no/such/folder", "pwd")
+
+    assert_one_line_error(done, "/no/such/folder")
+
+
+def test_run_cancels_the_job_when_its_output_cannot_be_written(shared_site):
+    command = ["run", "--name", "full", "--", *until_exists(shared_site.folder / "never")]
+    with Path("/dev/full").open("w") as full:
+        options = {"env": shared_site.env, "cwd": shared_site.folder, "stderr": subprocess.PIPE}
+        done = subprocess.run([*GIM, *command], stdout=full, text=True, **options)
+
+    assert (done.returncode, "Traceback" in done.stderr) == (1, False)
+    assert shared_site.client().wait("full").reason.startswith("cancelled")
 
 
 def test_a_job_past_its_time_limit_is_stopped(shared_site):

@@ -192,12 +192,11 @@ def test_a_subscriber_that_raised_is_reminded_and_holds_up_no_other(instances):
     assert (failing, len(healthy)) == ([("a", Instance.REQUESTED)], 2)
 
 
-def test_a_restored_store_repeats_no_launch_until_it_is_resumed(storage, instances):
-    update(InstanceManager(instances), queued("a"), requested("a"))
+def test_a_restored_store_tells_of_no_launch_until_it_is_resumed(storage, instances):
     storage.commit([restored.pause()])
     manager = InstanceManager(instances, [told := Recorder()])
 
-    manager.get_instance_manager_state()
+    update(manager, queued("a"), requested("a"))
     assert told == []
     restored.resume(storage)
     manager.get_instance_manager_state()

@@ -48,7 +48,11 @@ def make_order(
         **_default_variables(account, switched=bool(switch)),
         **inherited,
         **assignment.environment.variables,
-        **dict(zip(assignment.port_variables, map(str, record.ports), strict=True)),
+        **{
+            name: str(port)
+            for names, port in zip(assignment.port_variables, record.ports, strict=True)
+            for name in names.split()
+        },
         **gpu_variables(record.gpus, gpu_indexes if assignment.gpu_indexes else {}),
     }
     return Order(

@@ -99,7 +99,7 @@ def _add_launch(
         address = node.value.inventory.address if node else ""
         gang = {"MASTER_ADDR": address or lead.node, "NODE_RANK": rank, "NNODES": spec.nodes}
         if not rank:
-            assignment.port_variables.append("MASTER_PORT")
+            assignment.port_variables.append("MASTER_PORT PET_MASTER_PORT")
         elif lead.ports:
             gang["MASTER_PORT"] = lead.ports[-1]
         # torchrun takes the defaults of its flags from variables with this prefix.

@@ -255,7 +255,9 @@ class Assignment(google.protobuf.message.Message):
 
     @property
     def port_variables(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Pick a different free TCP port for each of these variables, and report them in this order."""
+        """Pick a different free TCP port for each entry, and report them in this order. An entry names
+        the variables that get the port, with spaces between them.
+        """
 
     @property
     def readiness(self) -> instance_manager.v1.workload_pb2.Readiness:

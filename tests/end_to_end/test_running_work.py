@@ -147,6 +147,7 @@ def test_the_parts_of_a_gang_are_told_how_to_meet(site):
     site.up()
     site.agent("b")
     script = "echo $NODE_RANK/$NNODES $MASTER_ADDR $MASTER_PORT"
+    script = f'[ "$({script})" = "$({script.replace("$", "$PET_")})" ] && {script}'
 
     lines = sorted(site.out("run", "--nodes", "2", "--gpus", "2", "sh", "-c", script).splitlines())
 

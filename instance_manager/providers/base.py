@@ -39,7 +39,7 @@ class ProviderError(GimError):
 
 
 class LaunchRefused(ProviderError):
-    """Certainly nothing was created."""
+    """This call certainly created nothing. That says nothing of an earlier call that failed."""
 
 
 class NoCapacity(LaunchRefused):

@@ -16,10 +16,11 @@ from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, Final
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 from instance_manager.common.documents import Document, validated
 from instance_manager.common.files import write_private
+from instance_manager.providers._host import file_name, inherited_variables, try_lock
 from instance_manager.providers._marks import Mark
 from instance_manager.providers._messages import last_line, one_line
 from instance_manager.providers._settings import Words
@@ -39,10 +40,10 @@ class LocalProvider(Provider):
     def __init__(self, settings: Mapping[str, Any], cluster_id: str, data_dir: Path) -> None:
         super().__init__(settings, cluster_id, data_dir)
         self._settings = validated(_Settings, dict(settings))
-        self._root = data_dir.absolute() / "machines" / _folder_name(cluster_id)
+        self._root = data_dir.absolute() / "machines" / file_name(cluster_id)
 
     def launch(self, launch: Launch) -> Machine:
-        folder = self._root / _folder_name(launch.instance_id)
+        folder = self._root / file_name(launch.instance_id)
         with self._turn():
             if not _is_on(folder):
                 if folder.exists() and not _remove(folder):
@@ -56,7 +57,7 @@ class LocalProvider(Provider):
 
     def terminate(self, machine_id: str) -> None:
         with self._turn():
-            folder = self._root / _folder_name(machine_id)
+            folder = self._root / file_name(machine_id)
             if folder in self._folders():
                 _remove(folder)
 
@@ -71,7 +72,7 @@ class LocalProvider(Provider):
             self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
             with (self._root / ".lock").open("w") as lock:
                 deadline = time.monotonic() + _TURN_SECONDS
-                while not _try_lock(lock.fileno(), fcntl.LOCK_EX):
+                while not try_lock(lock):
                     if time.monotonic() > deadline:
                         raise ProviderError(f"another call is still busy with {self._root}")
                     time.sleep(0.005)
@@ -80,22 +81,10 @@ class LocalProvider(Provider):
             raise ProviderError(one_line(f"cannot manage local machines: {error}")) from error
 
 
-def _folder_name(name: str) -> str:
-    return quote(name, safe="").replace(".", "%2E")
-
-
-def _try_lock(descriptor: int, kind: int) -> bool:
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
 def _is_on(folder: Path) -> bool:
     try:
         with (folder / "power.lock").open() as power:
-            return not _try_lock(power.fileno(), fcntl.LOCK_SH)
+            return not try_lock(power, fcntl.LOCK_SH)
     except FileNotFoundError:
         return False
 
@@ -117,8 +106,7 @@ def _start(folder: Path, launch: Launch, more_flags: tuple[str, ...]) -> None:
         command += ["--cpus", str(Decimal(launch.cpu_milli) / 1000)]
     if launch.memory_bytes:
         command += ["--memory", f"{launch.memory_bytes}B"]
-    # The server's own variables, such as GIM_STORE, may hold passwords.
-    variables = {name: value for name, value in os.environ.items() if not name.startswith("GIM_")}
+    variables = inherited_variables()
     variables["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
     mark = Mark(folder)
     with (folder / "power.lock").open("w") as power, (folder / "agent.log").open("w") as output:

@@ -1,0 +1,53 @@
+"""The script that turns a cloud machine into a node when it first boots."""
+
+import shlex
+from collections.abc import Sequence
+from typing import Final
+
+_CREDENTIALS: Final = "/etc/gim/agent.yaml"
+_SETUP: Final = "/etc/gim/setup"
+# The flags go in a script, since a unit file would expand their $ and %.
+_START: Final = "/etc/gim/start-agent"
+# deploy/gim-agent.service gives the reasons for these settings.
+_UNIT: Final = f"""\
+[Unit]
+Description=gim agent
+Wants=network-online.target
+After=network-online.target nvidia-persistenced.service
+
+[Service]
+ExecStart=/bin/sh {_START}
+Restart=always
+RestartSec=2
+KillMode=process
+OOMPolicy=continue
+TasksMax=infinity
+LimitNOFILE=65536
+LimitMEMLOCK=infinity
+
+[Install]
+WantedBy=multi-user.target
+"""
+
+
+def user_data(credentials: str, setup: str, gim: str, agent_flags: Sequence[str]) -> str:
+    agent = [gim, "agent", "--data-dir", "/var/lib/gim-agent", "--credentials", _CREDENTIALS]
+    lines = ["#!/bin/sh", "set -eu", "umask 022", "mkdir -p /etc/gim"]
+    if setup:
+        script = setup if setup.startswith("#!") else f"#!/bin/sh -e\n{setup}"
+        lines += [_write(_SETUP, script, 0o700), _SETUP]
+    lines += [
+        _write(_CREDENTIALS, credentials, 0o600),
+        _write(_START, f"exec {shlex.join([*agent, *agent_flags])}\n", 0o644),
+        _write("/etc/systemd/system/gim-agent.service", _UNIT, 0o644),
+        "systemctl daemon-reload",
+        "systemctl enable gim-agent.service",
+        # Waiting could deadlock: this script is itself a step of the boot.
+        "systemctl restart --no-block gim-agent.service",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _write(path: str, text: str, mode: int) -> str:
+    """The file has its mode before its text. printf is built in, so no process list shows it."""
+    return f"install -m {mode:o} /dev/null {path}\nprintf %s {shlex.quote(text)} > {path}"

@@ -1,0 +1,150 @@
+"""Machines that the operator's own programs launch, list and terminate."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Final, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from instance_manager.common.documents import Document, Duration, validated
+from instance_manager.providers import _programs
+from instance_manager.providers._host import file_name, try_lock
+from instance_manager.providers._messages import last_line, one_line
+from instance_manager.providers._settings import Words
+from instance_manager.providers.base import (
+    Launch,
+    LaunchRefused,
+    Machine,
+    NoCapacity,
+    Provider,
+    ProviderError,
+)
+
+_REFUSALS: Final = {"no_capacity": NoCapacity, "refused": LaunchRefused}
+
+_Program = Annotated[Words, Field(min_length=1)]
+
+
+class _Settings(Document):
+    launch: _Program
+    list: _Program
+    terminate: _Program
+    timeout: Duration = Field(120.0, gt=0, le=3600)
+    options: dict[str, Any] = Field(default_factory=dict)
+
+
+class _Answer(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+
+class _Launched(_Answer):
+    id: str = Field(min_length=1)
+
+
+class _Refusal(_Answer):
+    error: Literal["no_capacity", "refused"]
+    message: str = ""
+
+
+class _Listed(_Launched):
+    # Required: a program that forgot it would make the whole fleet look gone.
+    cluster_id: str | None
+    instance_id: str | None = None
+    pool: str | None = None
+
+
+class _Listing(_Answer):
+    machines: list[_Listed]
+
+
+_A = TypeVar("_A", bound=_Answer)
+
+
+class CommandProvider(Provider):
+    def __init__(self, settings: Mapping[str, Any], cluster_id: str, data_dir: Path) -> None:
+        super().__init__(settings, cluster_id, data_dir)
+        self._settings = validated(_Settings, dict(settings))
+
+    def launch(self, launch: Launch) -> Machine:
+        # The program inherits this lock, so a retry knows of one that outlived its server.
+        path = self.data_dir / "launching" / file_name(f"{self.cluster_id}-{launch.instance_id}")
+        try:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with path.open("w") as lock:
+                if not try_lock(lock):
+                    return self._launched_earlier(launch)
+                try:
+                    return self._launch_alone(launch, lock.fileno())
+                finally:
+                    path.unlink(missing_ok=True)
+        except OSError as error:
+            raise ProviderError(one_line(f"cannot use {path}: {error.strerror}")) from error
+
+    def machines(self) -> list[Machine]:
+        listing = _parsed("list", _Listing, self._run("list", {}))
+        ours = {each.id: each for each in listing.machines if each.cluster_id == self.cluster_id}
+        return [Machine(each.id, each.instance_id or "", each.pool or "") for each in ours.values()]
+
+    def terminate(self, machine_id: str) -> None:
+        if any(machine.id == machine_id for machine in self.machines()):
+            _check_exit("terminate", self._run("terminate", {"id": machine_id}))
+
+    def _find(self, launch: Launch) -> Machine | None:
+        found = (each for each in self.machines() if each.instance_id == launch.instance_id)
+        return next(found, None)
+
+    def _launched_earlier(self, launch: Launch) -> Machine:
+        if machine := self._find(launch):
+            return machine
+        raise ProviderError("an earlier run of the launch program has not ended yet")
+
+    def _launch_alone(self, launch: Launch, lock: int) -> Machine:
+        try:
+            if machine := self._find(launch):
+                return machine
+        except ProviderError as error:
+            raise LaunchRefused(str(error)) from error
+        result = self._run("launch", dataclasses.asdict(launch), keep=[lock])
+        try:
+            refusal = _Refusal.model_validate_json(result.output)
+        except ValidationError:
+            launched = _parsed("launch", _Launched, result, launch.credentials)
+            return Machine(launched.id, launch.instance_id, launch.pool)
+        reason = one_line(refusal.message, launch.credentials) or refusal.error.replace("_", " ")
+        raise _REFUSALS[refusal.error](f"the launch program said: {reason}")
+
+    def _run(
+        self, action: str, request: Mapping[str, Any], keep: Sequence[int] = ()
+    ) -> _programs.Result:
+        common = {"cluster_id": self.cluster_id, "options": self._settings.options}
+        text = json.dumps({**common, **request}) + "\n"
+        command = getattr(self._settings, action)
+        try:
+            return _programs.run(command, text.encode(), self._settings.timeout, keep)
+        except (_programs.NotStarted, _programs.Stopped, OSError) as error:
+            refused = action == "launch" and isinstance(error, _programs.NotStarted)
+            kind = LaunchRefused if refused else ProviderError
+            raise kind(f"the {action} program {error}") from error
+
+
+def _check_exit(action: str, result: _programs.Result, credentials: str = "") -> None:
+    if result.code:
+        how = f"exited with {result.code}" if result.code > 0 else f"got signal {-result.code}"
+        said = last_line(result.errors.decode(errors="replace"), credentials)
+        raise ProviderError(f"the {action} program {how}{': ' if said else ''}{said}")
+
+
+def _parsed(action: str, model: type[_A], result: _programs.Result, credentials: str = "") -> _A:
+    _check_exit(action, result, credentials)
+    try:
+        return model.model_validate_json(result.output)
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = ": ".join(filter(None, (".".join(map(str, first["loc"])), first["msg"])))
+        # The error's own text would quote the output, which may hold the token.
+        raise ProviderError(
+            f"the {action} program printed a wrong answer ({problem}); "
+            "it must print one JSON object, and anything else on standard error"
+        ) from None

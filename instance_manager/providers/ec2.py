@@ -1,0 +1,253 @@
+"""Machines on Amazon EC2."""
+
+import contextlib
+import hashlib
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
+
+import boto3
+import botocore.loaders
+import botocore.session
+from botocore.config import Config
+from botocore.exceptions import ClientError, NoCredentialsError, ParamValidationError
+from pydantic import Field, field_validator
+
+from instance_manager.common.documents import Document, validated
+from instance_manager.providers._messages import one_line
+from instance_manager.providers._settings import Text, Words
+from instance_manager.providers._user_data import user_data
+from instance_manager.providers.base import (
+    Launch,
+    LaunchRefused,
+    Machine,
+    NoCapacity,
+    Provider,
+    ProviderError,
+)
+
+if TYPE_CHECKING:
+    from mypy_boto3_ec2 import EC2Client
+    from mypy_boto3_ec2.type_defs import FilterTypeDef, InstanceTypeDef
+
+_CLUSTER_TAG: Final = "gim:cluster"
+_INSTANCE_TAG: Final = "gim:instance"
+_POOL_TAG: Final = "gim:pool"
+# A stopped instance is not gone: its disks are still billed.
+_PRESENT: Final = ["pending", "running", "shutting-down", "stopping", "stopped"]
+_PAGE_SIZE: Final = 1000
+_MOST_USER_DATA_BYTES: Final = 16 * 1024
+# The rest is for the credentials and the agent's flags.
+_MOST_SETUP_BYTES: Final = 10 * 1024
+# Shared by all pools, or each would parse and keep its own copy of EC2's large API description.
+_LOADER: Final = botocore.loaders.create_loader()
+
+# RunInstances' errors. Of the others, a 4xx is a refusal and a 5xx leaves the outcome unknown.
+_LAUNCH_ERRORS: Final[Mapping[str, type[ProviderError]]] = {
+    "InsufficientCapacity": NoCapacity,
+    "InsufficientFreeAddressesInSubnet": NoCapacity,
+    "InsufficientHostCapacity": NoCapacity,
+    "InsufficientInstanceCapacity": NoCapacity,
+    "InsufficientReservedInstanceCapacity": NoCapacity,
+    "InsufficientVolumeCapacity": NoCapacity,
+    "ReservationCapacityExceeded": NoCapacity,
+    "SpotMaxPriceTooLow": NoCapacity,
+    "UnfulfillableCapacity": NoCapacity,
+    # Throttling comes as a 503, but before anything is done.
+    "RequestLimitExceeded": LaunchRefused,
+    # An earlier call with this token made a machine, which is not listed yet.
+    "IdempotentParameterMismatch": ProviderError,
+}
+
+
+class _Settings(Document):
+    region: str
+    image: str
+    instance_type: str
+    spot: bool = False
+    subnet: str = ""
+    security_groups: Words = ()
+    key_name: str = ""
+    instance_profile: str = ""
+    launch_template: str = ""
+    tags: dict[str, str] = Field(default_factory=dict)
+    profile: str = ""
+    setup: Text = ""
+    gim: Text = "gim"
+    agent_flags: Words = ()
+
+    @field_validator("region")
+    @classmethod
+    def _check_region(cls, region: str) -> str:
+        if not re.fullmatch(r"[a-z]+(-[a-z]+)+-\d+", region):
+            raise ValueError(f"{region!r} is not a region; write one such as us-east-1")
+        return region
+
+    @field_validator("tags")
+    @classmethod
+    def _check_tags(cls, tags: dict[str, str]) -> dict[str, str]:
+        for key in tags:
+            if key.lower().startswith(("gim:", "aws:")):
+                raise ValueError(f"{key!r} has a reserved prefix; rename it")
+        return tags
+
+    @field_validator("setup")
+    @classmethod
+    def _check_setup(cls, setup: str) -> str:
+        if len(setup.encode()) > _MOST_SETUP_BYTES:
+            raise ValueError(f"is over {_MOST_SETUP_BYTES >> 10} KiB; have it fetch the rest")
+        return setup
+
+
+class _Clients(NamedTuple):
+    patient: "EC2Client"
+    # A refusal that followed a hidden retry would not prove that nothing was created.
+    single_try: "EC2Client"
+
+
+class Ec2Provider(Provider):
+    def __init__(self, settings: Mapping[str, Any], cluster_id: str, data_dir: Path) -> None:
+        super().__init__(settings, cluster_id, data_dir)
+        self._settings = validated(_Settings, dict(settings))
+        self._connected: _Clients | None = None
+        self._connecting = threading.Lock()
+
+    def launch(self, launch: Launch) -> Machine:
+        request = self._request(launch)
+        # The client token covers a listing that lags. This covers a request that has changed.
+        with self._failing_as(LaunchRefused):
+            client = self._clients().single_try
+            earlier = self._describe(
+                {"Name": f"tag:{_INSTANCE_TAG}", "Values": [launch.instance_id]}
+            )
+        try:
+            instances = earlier or client.run_instances(**request)["Instances"]
+        except Exception as error:
+            raise _launch_error(error)(_message(error, launch.credentials)) from None
+        for instance in instances:
+            if instance["State"]["Name"] in _PRESENT:
+                return Machine(instance["InstanceId"], launch.instance_id, launch.pool)
+        raise LaunchRefused(f"the machine of {launch.instance_id} has been terminated already")
+
+    def machines(self) -> list[Machine]:
+        with self._failing_as(ProviderError):
+            instances = self._describe({"Name": "instance-state-name", "Values": _PRESENT})
+        return [
+            Machine(each["InstanceId"], _tag(each, _INSTANCE_TAG), _tag(each, _POOL_TAG))
+            for each in instances
+        ]
+
+    def terminate(self, machine_id: str) -> None:
+        # Here InvalidInstanceID.NotFound is an error. The machine was just seen, so it means that
+        # part of EC2 has yet to hear of it, not that it is gone.
+        with self._failing_as(ProviderError):
+            seen = self._describe({"Name": "instance-id", "Values": [machine_id]})
+            if any(each["InstanceId"] == machine_id for each in seen):
+                self._clients().patient.terminate_instances(InstanceIds=[machine_id])
+
+    def _describe(self, wanted: "FilterTypeDef") -> list["InstanceTypeDef"]:
+        """This cluster's instances that pass the filter."""
+        paginator = self._clients().patient.get_paginator("describe_instances")
+        pages = paginator.paginate(
+            Filters=[{"Name": f"tag:{_CLUSTER_TAG}", "Values": [self.cluster_id]}, wanted],
+            PaginationConfig={"PageSize": _PAGE_SIZE},
+        )
+        found = {
+            instance["InstanceId"]: instance
+            for page in pages
+            for reservation in page["Reservations"]
+            for instance in reservation["Instances"]
+            if _tag(instance, _CLUSTER_TAG) == self.cluster_id  # A filter is a pattern.
+        }
+        return list(found.values())
+
+    def _request(self, launch: Launch) -> dict[str, Any]:
+        settings = self._settings
+        flags = [*settings.agent_flags, *launch.agent_flags]
+        script = user_data(launch.credentials, settings.setup, settings.gim, flags)
+        if len(script.encode()) > _MOST_USER_DATA_BYTES:
+            raise LaunchRefused("the user data is over EC2's 16 KiB; shorten `setup` or the labels")
+        ours = {
+            _CLUSTER_TAG: self.cluster_id,
+            _INSTANCE_TAG: launch.instance_id,
+            _POOL_TAG: launch.pool,
+        }
+        named = {"Name": launch.instance_id, **settings.tags, **ours}
+        tags = [{"Key": key, "Value": value} for key, value in sorted(named.items())]
+        # A token is at most 64 characters, and all clusters in the account draw on one supply.
+        token = hashlib.sha256(f"{self.cluster_id}/{launch.instance_id}".encode()).hexdigest()
+        profile, template = settings.instance_profile, settings.launch_template
+        request = {
+            "ClientToken": token,
+            "MinCount": 1,
+            "MaxCount": 1,
+            "ImageId": settings.image,
+            "InstanceType": settings.instance_type,
+            "UserData": script,
+            "TagSpecifications": [
+                {"ResourceType": kind, "Tags": tags} for kind in ("instance", "volume")
+            ],
+            "MetadataOptions": {"HttpEndpoint": "enabled", "HttpTokens": "required"},
+            "SubnetId": settings.subnet,
+            "SecurityGroupIds": list(settings.security_groups),
+            "KeyName": settings.key_name,
+            "IamInstanceProfile": profile and {"Name": profile},
+            "LaunchTemplate": template and {"LaunchTemplateName": template},
+        }
+        if settings.spot:
+            # A persistent request would replace the machine after we had terminated it.
+            options = {"SpotInstanceType": "one-time", "InstanceInterruptionBehavior": "terminate"}
+            request["InstanceMarketOptions"] = {"MarketType": "spot", "SpotOptions": options}
+        else:
+            request["InstanceInitiatedShutdownBehavior"] = "terminate"
+        return {name: value for name, value in request.items() if value}
+
+    def _clients(self) -> _Clients:
+        with self._connecting:
+            if self._connected is None:
+                core = botocore.session.Session(profile=self._settings.profile or None)
+                core.register_component("data_loader", _LOADER)
+                session = boto3.Session(botocore_session=core, region_name=self._settings.region)
+                self._connected = _Clients(_client(session, tries=4), _client(session, tries=1))
+            return self._connected
+
+    @contextlib.contextmanager
+    def _failing_as(self, kind: type[ProviderError]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # botocore's parsers and credential sources share no base.
+            self._connected = None  # So that keys which are added or renewed get read.
+            raise kind(_message(error)) from None
+
+
+def _client(session: boto3.Session, tries: int) -> "EC2Client":
+    config = Config(
+        connect_timeout=10,
+        read_timeout=30,
+        retries={"mode": "standard", "total_max_attempts": tries},
+    )
+    return session.client("ec2", config=config)
+
+
+def _tag(instance: "InstanceTypeDef", key: str) -> str:
+    return next((tag["Value"] for tag in instance.get("Tags", ()) if tag["Key"] == key), "")
+
+
+def _launch_error(error: Exception) -> type[ProviderError]:
+    if isinstance(error, ClientError):
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+        otherwise = LaunchRefused if 400 <= status < 500 else ProviderError
+        return _LAUNCH_ERRORS.get(error.response.get("Error", {}).get("Code", ""), otherwise)
+    return LaunchRefused if isinstance(error, ParamValidationError) else ProviderError
+
+
+def _message(error: Exception, credentials: str = "") -> str:
+    if isinstance(error, NoCredentialsError):
+        return "no AWS keys were found; give the server a role, a `profile` or AWS's variables"
+    if isinstance(error, ClientError):
+        details = error.response.get("Error", {})
+        cause = f"{details.get('Code')}: {details.get('Message')}"
+        return one_line(f"EC2 answered {error.operation_name} with {cause}", credentials)
+    return one_line(f"the call to EC2 failed: {error}", credentials)

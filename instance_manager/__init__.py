@@ -21,6 +21,14 @@ if TYPE_CHECKING:
         WrongState,
     )
     from instance_manager.controller.controller import Controller
+    from instance_manager.providers.base import (
+        Launch,
+        LaunchRefused,
+        Machine,
+        NoCapacity,
+        Provider,
+        ProviderError,
+    )
     from instance_manager.scheduler.candidates import Candidates
     from instance_manager.scheduler.chain import Scorer
     from instance_manager.scheduler.scheduler import Scheduler
@@ -56,10 +64,16 @@ __all__ = [
     "InstanceStorage",
     "InstanceUpdateEvent",
     "InvalidInput",
+    "Launch",
+    "LaunchRefused",
     "Lease",
+    "Machine",
     "Maxima",
+    "NoCapacity",
     "NotFound",
     "PermissionDenied",
+    "Provider",
+    "ProviderError",
     "RedisStorage",
     "Scheduler",
     "Scorer",
@@ -102,6 +116,14 @@ _HOMES = {
     ".scheduler.scheduler": ("Scheduler",),
     ".controller.controller": ("Controller",),
     ".client.client": ("Client",),
+    ".providers.base": (
+        "Launch",
+        "LaunchRefused",
+        "Machine",
+        "NoCapacity",
+        "Provider",
+        "ProviderError",
+    ),
     ".client.lease": ("Lease",),
     ".server.embedded": ("Server",),
 }

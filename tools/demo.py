@@ -1,4 +1,4 @@
-"""A tour of gim on this machine: one server, three agents, a few jobs and a service."""
+"""A tour of gim on this machine: one server, three agents, jobs, a service and a pool."""
 
 import contextlib
 import os
@@ -25,6 +25,10 @@ command: [sleep, infinity]
 gpus: L40S:0.5
 replicas: 5
 min_replicas: 2
+"""
+CONFIG = """\
+pools:
+  - {name: burst, provider: local, gpus: "B200:8", max_machines: 2, idle_timeout: 2s}
 """
 SHOW_GPUS = 'echo "on $GIM_NODE with $CUDA_VISIBLE_DEVICES"'
 
@@ -63,9 +67,14 @@ def daemon(name: str, *arguments: str) -> Iterator[None]:
 
 
 def cancel_everything(client: Client) -> None:
-    """Work outlives the server and the agents, so it has to go first."""
+    """Work outlives the server and the agents, and so do launched machines, so they go first."""
     for workload in [client.cancel(workload) for workload in client.queue()]:
         client.wait(workload, timeout=30)
+    wait_until(lambda: pool_is_empty(client), "the pool's machines to go")
+
+
+def pool_is_empty(client: Client) -> bool:
+    return all(i.registered or i.status == i.TERMINATED for i in client.instances())
 
 
 def tour(client: Client) -> None:
@@ -97,13 +106,24 @@ def tour(client: Client) -> None:
     gim("wait", "eval")
     gim("logs", "eval")
 
+    heading("No node has a B200, so the pool `burst` launches a machine (with fake ones).")
+    print(CONFIG, end="")
+    gim("run", "--pool", "burst", "--gpus", "B200:1", "--", "sh", "-c", SHOW_GPUS)
+    gim("pools")
+
+    heading("Once it has been idle for two seconds, it is terminated.")
+    wait_until(lambda: pool_is_empty(client), "the machine to go")
+    gim("instances", next(i.instance_id for i in client.instances() if not i.registered))
+
 
 def main() -> None:
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gim-demo-"))
         stack.enter_context(contextlib.chdir(folder))
         store = f"sqlite://{folder}/store.db"
-        stack.enter_context(daemon("server", "server", "--listen", "127.0.0.1:0", "--store", store))
+        Path("gim.yaml").write_text(CONFIG)
+        flags = ["--listen", "127.0.0.1:0", "--store", store, "--config", "gim.yaml"]
+        stack.enter_context(daemon("server", "server", *flags))
         wait_until(Path("server/admin.yaml").exists, "the server")
         os.environ["GIM_CREDENTIALS"] = str(Path("server/admin.yaml").resolve())
         for name, flags in AGENTS.items():

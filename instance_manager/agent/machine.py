@@ -9,13 +9,13 @@ from typing import Any, Final
 
 from instance_manager.agent import artifacts, cards, children, handover, host, processes
 from instance_manager.agent.cards import Cards
-from instance_manager.agent.fake_gpus import fake_gpus
 from instance_manager.agent.occupancy import Holder, Occupancy, survey
 from instance_manager.agent.orders import takes_only_admins
 from instance_manager.agent.probe import HUNG, Probe
 from instance_manager.agent.readings import Device, Reading
 from instance_manager.agent.records import Record
 from instance_manager.agent.settings import AgentSettings
+from instance_manager.common.fake_gpus import fake_gpus
 from instance_manager.v1.node_pb2 import Gpu, GpuUsage, Inventory
 
 _log: Final = logging.getLogger(__name__)

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from instance_manager.agent.fake_gpus import fake_gpus
 from instance_manager.agent.settings import AgentSettings
 from instance_manager.cli.work import assignments
 from instance_manager.common.errors import InvalidInput
+from instance_manager.common.fake_gpus import fake_gpus
 from instance_manager.common.folders import data_folder
 from instance_manager.common.units import MIB, parse_duration, parse_milli, parse_size
 

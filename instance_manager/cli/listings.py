@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 
 from instance_manager.cli.connect import connect
-from instance_manager.cli.render import AsJson, print_json
+from instance_manager.cli.render import AsJson, print_json, say
 from instance_manager.cli.work import OneWorkload
+from instance_manager.common.errors import NotFound
 
 app = typer.Typer()
 
@@ -48,12 +49,36 @@ def gpus(as_json: AsJson = False) -> None:
 
 
 @app.command()
+def pools(as_json: AsJson = False) -> None:
+    """List the pools: their machines, cost and errors."""
+    with connect() as client:
+        reply = client.pools()
+    _print(reply.pools, as_json, "print_pools")
+    if reply.config_error:
+        say(f"the latest edit of the config was refused: {reply.config_error}")
+    if reply.paused:
+        say("the store was restored: no machine is launched or terminated until `gim resume`")
+
+
+@app.command()
 def instances(
-    cluster: Annotated[
-        str, typer.Option(metavar="ID", help="An outside autoscaler's cluster.")
-    ] = "",
+    instance: Annotated[str, typer.Argument(metavar="[ID]", help="Show this one's history.")] = "",
+    cluster: Annotated[str, typer.Option(metavar="ID", help="An outside autoscaler's.")] = "",
     as_json: AsJson = False,
 ) -> None:
     """List the machines' lifecycle records."""
     with connect() as client:
-        _print(client.instances(cluster=cluster), as_json, "print_instances")
+        found = client.instances(cluster=cluster)
+    if not instance:
+        _print(found, as_json, "print_instances")
+    elif named := [one for one in found if instance in (one.instance_id, one.node_id)]:
+        _print(named, as_json, "print_histories")
+    else:
+        raise NotFound(f"there is no instance {instance!r}; `gim instances` lists them")
+
+
+@app.command()
+def why(workload: OneWorkload, as_json: AsJson = False) -> None:
+    """Say what a workload is waiting for."""
+    with connect() as client:
+        _print(client.show(workload), as_json, "print_why")

@@ -2,14 +2,16 @@
 
 import datetime
 import shlex
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Sequence
 
 from instance_manager.cli import words
-from instance_manager.cli.render import print_table
+from instance_manager.cli.render import print_table, printable
 from instance_manager.common.nodes import gpu_trouble, pool_of
 from instance_manager.common.units import format_duration, format_size, plural
 from instance_manager.v1.fleet_service_pb2 import NodeStatus
 from instance_manager.v1.instance_pb2 import Instance
+from instance_manager.v1.pool_pb2 import PoolStatus
 from instance_manager.v1.workload_pb2 import Workload
 
 
@@ -113,23 +115,81 @@ def _node_row(status: NodeStatus) -> tuple[object, ...]:
     )
 
 
-def print_instances(instances: Iterable[Instance]) -> None:
+def print_why(workload: Workload) -> None:
+    kind, state = words.word(workload.spec, "kind"), words.word(workload, "state")
+    print(f"{kind} {workload.id}: {state}, {words.counted(workload)} ready")
+    for reason in filter(None, workload.reason.split("; ")):
+        print(f"  {printable(reason)}")
+
+
+def print_pools(pools: Iterable[PoolStatus]) -> None:
     print_table(
-        ("ID", "POOL", "STATUS", "NODE", "VERSION", "SINCE", "WHY"),
+        (
+            "NAME",
+            "PROVIDER",
+            "GPUS",
+            "MIN",
+            "MAX",
+            "STARTING",
+            "RUNNING",
+            "LEAVING",
+            "COST/H",
+            "ERROR",
+        ),
         (
             (
-                instance.instance_id,
-                instance.instance_type,
-                words.word(instance, "status"),
-                instance.node_id or "-",
-                instance.version,
-                words.age(last.timestamp_ns / 1e9) if last.timestamp_ns else "-",
-                last.details,
+                pool.name,
+                pool.provider or ("(removed)" if pool.removed else "-"),
+                pool.gpus or "-",
+                *((pool.min_machines, pool.max_machines) if pool.provider else "--"),
+                pool.starting,
+                pool.running,
+                pool.leaving,
+                f"{pool.cost_per_hour:.2f}",
+                pool.error + _next_try(pool.retry_at),
             )
-            for instance in instances
-            for last in instance.status_history[-1:] or [Instance.StatusHistory()]
+            for pool in pools
         ),
     )
+
+
+def print_instances(instances: Iterable[Instance]) -> None:
+    def row(instance: Instance) -> tuple[object, ...]:
+        last = instance.status_history[-1] if instance.status_history else Instance.StatusHistory()
+        has_ended = instance.status in (Instance.TERMINATED, Instance.ALLOCATION_FAILED)
+        error = f" (last error: {instance.error})" * (instance.error not in ("", last.details))
+        return (
+            instance.instance_id,
+            instance.instance_type,
+            words.word(instance, "status"),
+            instance.node_id or "-",
+            instance.cloud_instance_id
+            if instance.cloud_instance_id and not instance.registered
+            else "-",
+            "-" if has_ended else f"{instance.launch.price_per_hour:.2f}",
+            words.age(last.timestamp_ns / 1e9) if last.timestamp_ns else "-",
+            last.details + error + _next_try(instance.retry_at),
+        )
+
+    header = ("ID", "POOL", "STATUS", "NODE", "MACHINE", "COST/H", "SINCE", "WHY")
+    print_table(header, map(row, instances))
+
+
+def print_histories(instances: Sequence[Instance]) -> None:
+    for instance in instances:
+        print_instances([instance])
+        print()
+        print_table(
+            ("WHEN", "STATUS", "WHY"),
+            (
+                (_moment(e.timestamp_ns / 1e9), words.word(e, "instance_status"), e.details)
+                for e in instance.status_history
+            ),
+        )
+
+
+def _next_try(at: float) -> str:
+    return f"; next try in {format_duration(at - time.time())}" if at > time.time() else ""
 
 
 def _moment(seconds: float) -> str:

@@ -202,6 +202,17 @@ class Client:
         pages = self._pages(_fleet("ListInstances"), request)
         return [instance for page in pages for instance in page.instances]
 
+    def pools(self) -> fleet.ListPoolsReply:
+        reply: fleet.ListPoolsReply = self._connection.call(
+            _fleet("ListPools"), fleet.ListPoolsRequest()
+        )
+        return reply
+
+    def request_capacity(self, pool: str, machines: int) -> None:
+        """Keep at least this many machines in the pool, until asked again. 0 withdraws it."""
+        request = fleet.RequestCapacityRequest(pool=_text(pool), machines=machines)
+        self._connection.call(_fleet("RequestCapacity"), request)
+
     def cordon(self, node: str) -> None:
         """Close the node to new work."""
         request = fleet.CordonNodeRequest(node=_text(node), cordoned=True)

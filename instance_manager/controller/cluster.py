@@ -35,9 +35,11 @@ class Cluster:
     def __init__(self, storage: Storage, clock: Clock = time) -> None:
         self.storage, self.clock = storage, clock
         while not (identity := CLUSTER.get(storage, IDENTITY_KEY)):
-            created = CLUSTER.put(IDENTITY_KEY, cluster_pb2.Cluster(id=random_id()))
+            created = CLUSTER.put(
+                IDENTITY_KEY, cluster_pb2.Cluster(id=random_id(), secret=secrets.token_bytes(32))
+            )
             storage.commit([created], [CLUSTER.at(IDENTITY_KEY, ABSENT)])
-        self.id = identity.value.id
+        self.id, self.secret = identity.value.id, identity.value.secret
         self.snapshots = SnapshotCache(self.id, storage)
 
     def check_identity(self) -> None:

@@ -10,6 +10,7 @@ from instance_manager.common.errors import AlreadyExists, InvalidInput, NotFound
 from instance_manager.common.nodes import quarantine_of
 from instance_manager.controller.cluster import Cluster, random_id
 from instance_manager.controller.tokens import digest
+from instance_manager.reconciler.census import STARTING
 from instance_manager.state.node_steps import remove_node, save_node
 from instance_manager.state.snapshot import (
     Snapshot,
@@ -17,6 +18,7 @@ from instance_manager.state.snapshot import (
     guard_of,
     is_frozen,
     is_unreadable,
+    scaling_of,
 )
 from instance_manager.state.specs import MAX_AMOUNT, MAX_GPUS_PER_NODE
 from instance_manager.state.steps import Step, merged
@@ -25,10 +27,15 @@ from instance_manager.state.tables import (
     GUARDS,
     NODES,
     REMOVED_NODES,
+    SCALING,
+    SCALING_KEY,
+    InstanceTable,
     copy_of,
     version_of,
 )
+from instance_manager.v1.instance_pb2 import Instance
 from instance_manager.v1.node_pb2 import Drain, Inventory, Node, Quarantine
+from instance_manager.v1.pool_pb2 import Scaling
 
 MAX_INVENTORY_BYTES: Final = 2**20
 _IDENTIFIER: Final = r"\w[\w./:-]{0,127}"
@@ -40,6 +47,12 @@ def node_named(snapshot: Snapshot, name: str) -> Node:
     if record := snapshot.nodes.get(name):
         return record.value
     raise NotFound(f"there is no node {name[:200]!r}; `gim nodes` lists them")
+
+
+def launched_as(snapshot: Snapshot, name: str) -> Instance | None:
+    """The instance, if the name is that of a machine which a provider launched."""
+    record = snapshot.instances.get(name)
+    return record.value if record and record.value.HasField("launch") else None
 
 
 class Fleet:
@@ -70,14 +83,20 @@ class Fleet:
             node = copy_of(known) if known else self._new_node(name, key)
             node.state = Node.READY
             node.inventory.CopyFrom(inventory)
+            binding = _bind_to_instance(snapshot, node, is_new=not known)
             _quarantine_faults(node, self._cluster.clock.time())
             ownership = self._take_gpus(snapshot, node, is_new=not known)
-            return Step() if node == known else merged([ownership, save_node(snapshot, node)]), None
+            return Step() if node == known else merged(
+                [binding, ownership, save_node(snapshot, node)]
+            ), None
 
         self._cluster.change(decide)
 
     def cordon(self, name: str, cordoned: bool) -> Node:
         def edit(node: Node) -> None:
+            instance = launched_as(self._cluster.snapshots.get(), name)
+            if not cordoned and instance and instance.status != Instance.RUNNING:
+                raise WrongState(f"machine {name} is starting or leaving; see `gim instances`")
             node.cordoned = cordoned
             if not cordoned:
                 node.ClearField("drain")
@@ -119,6 +138,16 @@ class Fleet:
 
         self._cluster.change(decide)
 
+    def request_capacity(self, pool: str, machines: int) -> None:
+        def decide(snapshot: Snapshot) -> tuple[Step, None]:
+            record = scaling_of(snapshot)
+            scaling = copy_of(record.value) if record else Scaling()
+            scaling.pools[pool].requested_machines = machines
+            as_seen = SCALING.at(SCALING_KEY, version_of(record))
+            return Step((SCALING.put(SCALING_KEY, scaling),), (as_seen,)), None
+
+        self._cluster.change(decide)
+
     def _edit(self, name: str, edit: Callable[[Node], None]) -> Node:
         def decide(snapshot: Snapshot) -> tuple[Step, Node]:
             before = node_named(snapshot, name)
@@ -155,6 +184,20 @@ class Fleet:
             else:
                 gpu.unavailable = f"belongs to node {owner}"
         return merged(steps)
+
+
+def _bind_to_instance(snapshot: Snapshot, node: Node, is_new: bool) -> Step:
+    """A launched machine's node is closed until the reconciler has accepted it."""
+    if not (instance := launched_as(snapshot, node.name)):
+        return Step()
+    node.inventory.pool = instance.instance_type
+    node.inventory.labels.update(instance.launch.labels)
+    if not is_new:
+        return Step()
+    if instance.status not in STARTING:
+        raise WrongState(f"instance {node.name} is being terminated")
+    node.instance_id, node.cordoned = node.name, True
+    return Step((), (InstanceTable(snapshot.cluster_id).at(node.name, instance.version),))
 
 
 def _tombstone(name: str, key_hash: bytes) -> str:

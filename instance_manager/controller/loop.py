@@ -7,17 +7,20 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Final
 
-from instance_manager.controller.cluster import Clock, Cluster
+from instance_manager.controller.cluster import Clock, Cluster, random_id
 from instance_manager.controller.decisions import plan_steps
 from instance_manager.controller.fleet import Fleet
 from instance_manager.controller.leases import Leases
 from instance_manager.controller.liveness import Liveness
+from instance_manager.controller.provisioner import Provisioner
 from instance_manager.controller.reports import report_steps
 from instance_manager.controller.workloads import Workloads
+from instance_manager.reconciler.pools import FleetConfig
 from instance_manager.reconciler.reconciler import Reconciler
 from instance_manager.scheduler.scheduler import Scheduler
 from instance_manager.scheduler.strategies import STRATEGIES
 from instance_manager.state.node_steps import save_node
+from instance_manager.state.restored import is_paused
 from instance_manager.state.snapshot import Snapshot, follows
 from instance_manager.state.steps import Step, commit_steps
 from instance_manager.state.tables import copy_of
@@ -52,7 +55,11 @@ class ControlLoop:
         self.leases = Leases(clock)
         self._clock = clock
         self._scheduler = scheduler or Scheduler()
-        self._reconciler = Reconciler()
+        self._reconciler = Reconciler(self._scheduler, random_id)
+        self.config = FleetConfig()
+        # Without one, no provider is called.
+        self.provisioner: Provisioner | None = None
+        self._may_provision = False
         self._liveness = Liveness(clock.monotonic(), not_ready_after, lost_after)
         self._sweep_seconds = min(_SWEEP_SECONDS, not_ready_after / 4)
         self._next_sweep = -math.inf
@@ -66,6 +73,10 @@ class ControlLoop:
 
     def wake(self) -> None:
         self._woken.set()
+
+    def configure(self, config: FleetConfig) -> None:
+        self.config = config
+        self.wake()
 
     def join(self, name: str, key: str, inventory: Inventory) -> None:
         self.fleet.join(name, key, inventory)
@@ -106,11 +117,14 @@ class ControlLoop:
             if steps := decide(snapshot, self._clock.time()):
                 commit_steps(self.cluster.storage, snapshot, steps)
                 snapshot, busy = self._snapshot(), True
+        if self.provisioner and self._may_provision:
+            self.provisioner.act(snapshot, self._reconciler.census_at(snapshot), self.config)
         return busy
 
     def _snapshot(self) -> Snapshot:
         snapshot = self.cluster.snapshots.get()
         if not follows(self._checked, snapshot):
+            self._may_provision = False
             self.cluster.check_identity()
         self._checked = snapshot
         return snapshot
@@ -153,7 +167,14 @@ class ControlLoop:
         return plan_steps(snapshot, plan, now)
 
     def _reconcile(self, snapshot: Snapshot, now: float) -> Sequence[Step]:
-        steps, problems = self._reconciler.plan(snapshot, now)
+        # Only a restore pauses a store, and after one the snapshot is loaded afresh.
+        if self.provisioner and not self._may_provision:
+            self._may_provision = not is_paused(self.cluster.storage)
+        sightings = (
+            self.provisioner.sightings() if self.provisioner and self._may_provision else None
+        )
+        steps, problems, wake_at = self._reconciler.plan(snapshot, self.config, sightings, now)
+        self._wake_at = min(self._wake_at, wake_at)
         self._note("reconciler", problems)
         return steps
 

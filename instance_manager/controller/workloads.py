@@ -47,6 +47,7 @@ _LAST_ID: Final = "last_workload_id"
 class Caller(NamedTuple):
     name: str
     is_admin: bool
+    instance_id: str = ""  # if it is a launched machine
 
 
 def check_owner(caller: Caller, workload: Workload) -> None:

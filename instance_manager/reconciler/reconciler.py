@@ -1,68 +1,185 @@
 """The reconciler: moves our own instances through their lifecycle."""
 
-from typing import Final
+import math
+from collections.abc import Callable
+from typing import NamedTuple
 
-from instance_manager.common.errors import GimError
+from instance_manager.reconciler.census import FINAL, Census
+from instance_manager.reconciler.draft import Draft, memory_of
+from instance_manager.reconciler.forecast import Forecast, Forecaster
+from instance_manager.reconciler.idleness import hurry_services, idle_until
+from instance_manager.reconciler.launched import Facts, Move, next_step
+from instance_manager.reconciler.pools import FleetConfig
 from instance_manager.reconciler.registered import follow_node
-from instance_manager.state.snapshot import Snapshot, changes_between, is_unreadable
+from instance_manager.reconciler.sightings import Sightings
+from instance_manager.reconciler.sizing import Sizing, resize
+from instance_manager.reconciler.timers import Timers
+from instance_manager.reconciler.tracking import Tracker
+from instance_manager.scheduler.demand import has_demand
+from instance_manager.scheduler.scheduler import Scheduler
+from instance_manager.state.snapshot import (
+    Snapshot,
+    bookings_on,
+    changes_between,
+    is_frozen,
+    is_unreadable,
+)
 from instance_manager.state.steps import Step
-from instance_manager.state.tables import NODES, InstanceTable, version_of
+from instance_manager.state.tables import NODES, SCALING, SCALING_KEY, InstanceTable, version_of
 from instance_manager.v1.instance_pb2 import Instance
+from instance_manager.v1.node_pb2 import Node
 
-RETENTION_SECONDS: Final = 24 * 3600
+
+class Reconciled(NamedTuple):
+    steps: list[Step]
+    # Records that had to be passed over.
+    problems: list[str]
+    wake_at: float
 
 
 class Reconciler:
     """Looks only at what has changed since its last pass, and at what that pass left open."""
 
-    def __init__(self) -> None:
+    def __init__(self, scheduler: Scheduler, new_id: Callable[[], str]) -> None:
+        self._census = Census()
+        self._scheduler, self._new_id = scheduler, new_id
+        self._forecaster, self._tracker, self._timers = Forecaster(scheduler), Tracker(), Timers()
         self._snapshot: Snapshot | None = None
-        self._open: dict[str, str] = {}  # instance id -> node name
-        self._expiries: dict[str, float] = {}
+        self._config = FleetConfig()
+        self._open: set[str] = set()
+        self._node_names: dict[str, str] = {}  # by instance id
+        self._idle: set[str] = set()
+        self._lost_since: dict[str, float] = {}
+        self._watching_since = math.inf
+        self._forecast: tuple[object, Forecast] = (None, Forecast())
 
-    def plan(self, snapshot: Snapshot, now: float) -> tuple[list[Step], list[str]]:
-        """The steps to commit, and the records that had to be passed over."""
-        steps, problems = [], []
-        due, self._open = self._due(snapshot, now), {}
-        for instance_id, node_name in sorted(due.items()):
-            self._expiries.pop(instance_id, None)
+    def plan(
+        self, snapshot: Snapshot, config: FleetConfig, sightings: Sightings | None, now: float
+    ) -> Reconciled:
+        """With no sightings, providers may not be called, and launched machines are left be."""
+        if is_unreadable(snapshot, SCALING, SCALING_KEY):
+            sightings = None
+        # Time that we did not watch is not held against a machine.
+        is_new_watch = sightings is not None and self._watching_since == math.inf
+        self._watching_since = min(self._watching_since, now) if sightings else math.inf
+        due = self._catch_up(snapshot, afresh=is_new_watch or config is not self._config)
+        due.update(self._timers.pop_due(now))
+        self._config = config
+        if sightings:
+            due |= self._tracker.look(snapshot, self._census, sightings.listings)
+            due |= sightings.outcomes.keys()
+
+        draft, problems = Draft(snapshot, config, now), []
+        self._open = due  # If this pass raises, the next takes it all up again.
+        for instance_id in sorted(due):
+            self._idle.discard(instance_id)
             try:
-                if step := self._step(snapshot, instance_id, node_name, now):
-                    steps.append(step)
-                    self._open[instance_id] = node_name
-            except GimError as error:
-                problems.append(str(error))
-        self._snapshot = snapshot
-        return steps, problems
+                self._timers.set(instance_id, self._step(draft, instance_id, sightings))
+            except Exception as error:
+                problems.append(f"instance {instance_id} was passed over: {error!r}")
+        if sightings:
+            self._tracker.account_for_strays(draft)
+        # Whatever else keeps changing, a pass in which no status does comes soon.
+        if sightings and not draft.has_moves:
+            idle = self._idle - draft.touched
+            sizing = Sizing(draft, self._census, idle, lambda: self._demand(draft), self._new_id)
+            resize(sizing)
+        self._open = draft.touched
+        retries = (memory_of(snapshot, pool).retry_at for pool in config.pools.values())
+        wake_at = min([self._timers.soonest(), *(at for at in retries if at > now)])
+        return Reconciled(draft.steps(), problems, wake_at)
 
-    def _due(self, snapshot: Snapshot, now: float) -> dict[str, str]:
-        changes = changes_between(self._snapshot, snapshot)
-        ids = {key for key, expiry in self._expiries.items() if expiry <= now}
-        ids.update(changes.instances if changes else snapshot.instances)
-        due = dict(self._open)
-        # The earlier snapshot knows the node of an instance, or the reverse, that has since gone.
-        for view in filter(None, (self._snapshot, snapshot)):
-            due.update((i, r.value.node_id) for i in ids if (r := view.instances.get(i)))
+    def census_at(self, snapshot: Snapshot) -> Census:
+        self._open = self._catch_up(snapshot, afresh=False)
+        return self._census
+
+    def _catch_up(self, snapshot: Snapshot, afresh: bool) -> set[str]:
+        changes, before = changes_between(self._snapshot, snapshot), self._snapshot
+        views = [view for view in (before, snapshot) if view]
+        ids = self._census.follow(before, snapshot)
+        due = self._open | ids | (set(snapshot.instances) if afresh else set())
+        # The earlier snapshot knows the instance of a node that has since gone.
+        for view in views:
             for name in changes.nodes if changes else view.nodes:
                 if node := view.nodes.get(name):
-                    due[node.value.instance_id] = name
+                    self._node_names[node.value.instance_id] = name
+                    due.add(node.value.instance_id)
+        if changes:  # A launched machine's node has its instance's id for a name.
+            due.update(name for name in changes.booked if name in snapshot.instances)
+        self._snapshot = snapshot
         return due
 
-    def _step(self, snapshot: Snapshot, instance_id: str, name: str, now: float) -> Step | None:
-        table = InstanceTable(snapshot.cluster_id)
-        record, node = snapshot.instances.get(instance_id), snapshot.nodes.get(name)
+    def _step(self, draft: Draft, key: str, sightings: Sightings | None) -> float:
+        """Returns when to look at the instance again, even if nothing changes."""
+        snapshot, record = draft.snapshot, draft.snapshot.instances.get(key)
         instance = record.value if record else None
-        if is_unreadable(snapshot, table, instance_id) or is_unreadable(snapshot, NODES, name):
-            return None
-        if instance and not instance.registered:
-            return None
-        relied_on = (table.at(instance_id, version_of(record)), NODES.at(name, version_of(node)))
-        own_node = node.value if node and node.value.instance_id == instance_id else None
-        if after := follow_node(instance, own_node, now):
-            return Step((table.put(instance_id, after),), relied_on)
-        if instance and instance.status == Instance.TERMINATED:
-            ended = max((entry.timestamp_ns for entry in instance.status_history), default=0)
-            if (expiry := ended / 1e9 + RETENTION_SECONDS) <= now:
-                return Step((table.delete(instance_id),), relied_on)
-            self._expiries[instance_id] = expiry
-        return None
+        name = self._node_names.get(key) or (instance.node_id if instance else "") or key
+        if is_unreadable(snapshot, InstanceTable(snapshot.cluster_id), key):
+            return math.inf
+        if is_unreadable(snapshot, NODES, name) or is_frozen(snapshot, name):
+            return math.inf
+        found = snapshot.nodes.get(name)
+        node = found.value if found and found.value.instance_id == key else None
+        if not node:
+            self._node_names.pop(key, None)
+        if not node or node.state != Node.LOST:
+            self._lost_since.pop(key, None)
+
+        if instance and instance.status in FINAL:
+            if (expiry := _status_time(instance) + draft.config.timeouts.retention) > draft.now:
+                return expiry
+            draft.delete(instance)
+        elif instance and instance.HasField("launch"):
+            return self._step_launched(draft, instance, node, sightings) if sightings else math.inf
+        elif (not instance or instance.registered) and (
+            after := follow_node(instance, node, draft.now)
+        ):
+            draft.add(key, draft.put(after), Step((), (NODES.at(name, version_of(found)),)))
+        return math.inf
+
+    def _step_launched(
+        self, draft: Draft, instance: Instance, node: Node | None, sightings: Sightings
+    ) -> float:
+        key, outcome = instance.instance_id, sightings.outcomes.get(instance.instance_id)
+        if node and node.state == Node.LOST:
+            self._lost_since.setdefault(key, draft.now)
+        step = next_step(
+            Facts(
+                instance,
+                node,
+                bool(bookings_on(draft.snapshot, key)),
+                draft.now,
+                max(_status_time(instance), self._watching_since),
+                draft.config.timeouts,
+                outcome if outcome and outcome.version == instance.version else None,
+                self._tracker.found.get(key, ""),
+                self._tracker.missing(instance),
+                key in self._tracker.listed,
+                self._lost_since.get(key, math.inf),
+            )
+        )
+        if isinstance(step, Move):
+            draft.move(instance, step)
+            return math.inf
+        if instance.status == Instance.STOPPING:
+            return min(step, hurry_services(draft, instance, _status_time(instance)))
+        if instance.status == Instance.RUNNING:
+            if (until := idle_until(draft, instance)) > draft.now:
+                return min(step, until)
+            self._idle.add(key)
+        return step
+
+    def _demand(self, draft: Draft) -> Forecast:
+        snapshot, config, now = draft.snapshot, draft.config, draft.now
+        if not config.pools or not has_demand(self._scheduler, snapshot, now):
+            return Forecast()
+        resting = [now < memory_of(snapshot, pool).retry_at for pool in config.pools.values()]
+        # Work whose own back-off ends changes no record, so each second counts as new too.
+        basis = (snapshot.version, id(config), resting, int(now))
+        if basis != self._forecast[0]:
+            self._forecast = basis, self._forecaster.forecast(snapshot, self._census, config, now)
+        return self._forecast[1]
+
+
+def _status_time(instance: Instance) -> float:
+    return instance.status_history[-1].timestamp_ns / 1e9 if instance.status_history else 0.0

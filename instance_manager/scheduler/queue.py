@@ -43,17 +43,21 @@ class Queue:
                 del self._lines[request]
                 self._refused_at.pop(request, None)
 
-    def serve(self, gains: int, try_to_place: Callable[[str], bool]) -> None:
-        """Offer room to each workload in order. Only a later snapshot takes one out."""
+    def serve(self, gains: int | None, try_to_place: Callable[[str], bool]) -> None:
+        """Offer room to each workload in order. Only a later snapshot takes one out.
+
+        With no count of gains, earlier refusals are neither heeded nor added to.
+        """
         heads = [
             (line[0], 0, line, request)
             for request, line in self._lines.items()
-            if self._refused_at.get(request) != gains
+            if gains is None or self._refused_at.get(request) != gains
         ]
         heapq.heapify(heads)
         while heads:
             rank, position, line, request = heapq.heappop(heads)
             if not try_to_place(rank.workload_id):
-                self._refused_at[request] = gains
+                if gains is not None:
+                    self._refused_at[request] = gains
             elif position + 1 < len(line):
                 heapq.heappush(heads, (line[position + 1], position + 1, line, request))

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Final
 
-from instance_manager.common.errors import InvalidInput, WrongState
+from instance_manager.common.errors import InvalidInput, PermissionDenied, WrongState
+from instance_manager.controller.fleet import launched_as
 from instance_manager.controller.loop import ControlLoop
 from instance_manager.controller.tokens import digest
 from instance_manager.controller.workloads import Caller
@@ -34,7 +35,7 @@ class AgentService:
         )
 
     async def Connect(
-        self, messages: AsyncIterator[AgentMessage], _: Caller
+        self, messages: AsyncIterator[AgentMessage], caller: Caller
     ) -> AsyncGenerator[ServerMessage]:
         messages = aiter(messages)
         first = await anext(messages, None)
@@ -58,6 +59,13 @@ class AgentService:
         if not hello.node_name:  # Only checking the connection.
             yield ServerMessage(welcome=self._welcome)
             return
+        snapshot = await asyncio.to_thread(self._loop.cluster.snapshots.get)
+        is_launched = launched_as(snapshot, hello.node_name) is not None
+        if caller.instance_id != (hello.node_name if is_launched else ""):
+            raise PermissionDenied(
+                "a launched machine joins under its instance's id, with the token that it was "
+                "launched with; check --name and --credentials"
+            )
         await self._join(hello)
         listener = None
         try:

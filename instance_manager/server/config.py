@@ -9,7 +9,9 @@ from instance_manager.common.channels import split_address
 from instance_manager.common.documents import Document, Duration, read_documents, validated
 from instance_manager.common.errors import InvalidInput
 from instance_manager.controller.loop import LOST_AFTER_SECONDS, NOT_READY_AFTER_SECONDS
+from instance_manager.reconciler.pools import FleetConfig, Size, Timeouts
 from instance_manager.scheduler.scoring import Maxima
+from instance_manager.server.pool_config import LimitsSection, PoolSection, TimeoutsSection
 
 
 class TlsFiles(Document):
@@ -32,11 +34,6 @@ class ScoringSection(Document):
     scale_down_total: Annotated[_Maximum, Field(gt=0)] | None = Maxima.scale_down_total
 
 
-class PoolSection(Document):
-    name: str
-    stop_over_claim: bool = False
-
-
 class Config(Document):
     # The addresses written into the credentials files. Default: worked out from --listen.
     advertise: tuple[str, ...] = ()
@@ -45,6 +42,8 @@ class Config(Document):
     lost_after: Duration = Field(LOST_AFTER_SECONDS, gt=0)
     scoring: ScoringSection = ScoringSection()
     pools: tuple[PoolSection, ...] = ()
+    limits: LimitsSection = LimitsSection()
+    timeouts: TimeoutsSection = TimeoutsSection()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -52,7 +51,22 @@ class Config(Document):
             split_address(address)
         if self.lost_after < self.not_ready_after:
             raise ValueError("`lost_after` is shorter than `not_ready_after`; lengthen it")
+        names = [pool.name for pool in self.pools]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two pools are named {repeated[0]}; rename one")
         return self
+
+    def fleet(self) -> FleetConfig:
+        limits = self.limits
+        return FleetConfig(
+            {pool.name: pool.to_pool() for pool in self.pools if pool.provider},
+            frozenset(pool.name for pool in self.pools if not pool.provider),
+            frozenset(pool.name for pool in self.pools if pool.stop_over_claim),
+            Size(limits.machines, limits.gpus, limits.cost_per_hour),
+            limits.launches_at_once,
+            limits.replacements_at_once,
+            Timeouts(**self.timeouts.model_dump()),
+        )
 
 
 def load_config(path: Path | None) -> Config:

@@ -39,5 +39,5 @@ def _known_token(cluster: Cluster, path: Path, role: Token.Role.ValueType) -> st
         secret = load_credentials(path).token
     except InvalidInput:
         return ""
-    token = find_token(cluster.snapshots.get(), secret)
+    token = find_token(cluster, cluster.snapshots.get(), secret)
     return secret if token and token.role == role else ""

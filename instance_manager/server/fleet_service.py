@@ -3,10 +3,12 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable
 
+from instance_manager.common.errors import InvalidInput, NotFound
 from instance_manager.controller.loop import ControlLoop
 from instance_manager.controller.workloads import Caller
 from instance_manager.server.feed import Feed
 from instance_manager.server.paging import page_of
+from instance_manager.server.pool_reports import PoolReports
 from instance_manager.server.sessions import Sessions
 from instance_manager.server.watching import watch
 from instance_manager.state.instance_storage import InstanceStorage
@@ -24,10 +26,11 @@ class FleetService:
         loop: ControlLoop,
         feed: Feed,
         sessions: Sessions,
+        pools: PoolReports,
         instances_of: Callable[[str], InstanceStorage],
     ) -> None:
         self._cluster, self._fleet, self._instances_of = loop.cluster, loop.fleet, instances_of
-        self._feed, self._sessions = feed, sessions
+        self._loop, self._feed, self._sessions, self._pools = loop, feed, sessions, pools
 
     async def ListNodes(self, request: api.ListNodesRequest, _: Caller) -> api.ListNodesReply:
         snapshot = await self._feed.fresh()
@@ -49,6 +52,21 @@ class FleetService:
             return api.ListInstancesReply(instances=items, next_page_token=token, version=version)
 
         return await asyncio.to_thread(list_page)
+
+    async def ListPools(self, request: api.ListPoolsRequest, _: Caller) -> api.ListPoolsReply:
+        return await asyncio.to_thread(self._pools.listing)
+
+    async def RequestCapacity(
+        self, request: api.RequestCapacityRequest, _: Caller
+    ) -> api.RequestCapacityReply:
+        if not (pool := self._loop.config.pools.get(request.pool)):
+            raise NotFound(
+                f"no pool with a provider is named {request.pool[:200]!r}; see `gim pools`"
+            )
+        if request.machines > pool.max_machines:
+            raise InvalidInput(f"pool {pool.name} has a maximum of {pool.max_machines}; raise it")
+        await asyncio.to_thread(self._fleet.request_capacity, pool.name, request.machines)
+        return api.RequestCapacityReply()
 
     async def WatchNodes(
         self, request: api.WatchNodesRequest, _: Caller

@@ -33,7 +33,9 @@ ROLES: Final[Mapping[str, _Roles]] = {
     "FleetService.DrainNode": _ADMINS,
     "FleetService.ListInstances": _READERS,
     "FleetService.ListNodes": _READERS,
+    "FleetService.ListPools": _READERS,
     "FleetService.RemoveNode": _ADMINS,
+    "FleetService.RequestCapacity": _ADMINS,
     "FleetService.Resume": _ADMINS,
     "FleetService.WatchInstances": _READERS,
     "FleetService.WatchNodes": _READERS,
@@ -142,4 +144,4 @@ async def _authenticate(metadata: Mapping[str, str], lookup: TokenLookup, roles:
             f"this token's role is {Token.Role.Name(token.role).lower()}; "
             f"use credentials with the role {allowed}"
         )
-    return Caller(token.name, token.role == Token.ADMIN)
+    return Caller(token.name, token.role == Token.ADMIN, token.instance_id)

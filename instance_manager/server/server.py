@@ -13,23 +13,27 @@ from typing import NamedTuple
 import grpc
 
 from instance_manager.common.channels import SERVER_OPTIONS, is_loopback, split_address
+from instance_manager.common.credentials import Credentials
 from instance_manager.common.errors import GimError
 from instance_manager.common.files import lock_data_dir, write_private
 from instance_manager.common.folders import default_store, remember_store
 from instance_manager.common.nodes import joined
 from instance_manager.controller.loop import ControlLoop
+from instance_manager.controller.provisioner import Provisioner
 from instance_manager.controller.tokens import find_token
 from instance_manager.scheduler.chain import Scorer
 from instance_manager.scheduler.scheduler import Scheduler
 from instance_manager.scheduler.scoring import Maxima
 from instance_manager.server.addresses import check_can_listen, reachable_hosts
 from instance_manager.server.agent_service import AgentService
-from instance_manager.server.config import Config, load_config
+from instance_manager.server.config import Config
 from instance_manager.server.credential_files import credential_files
 from instance_manager.server.feed import Feed
 from instance_manager.server.fleet_service import FleetService
 from instance_manager.server.instance_service import RAYS_NAME, InstanceManagerService
 from instance_manager.server.logs import LogRelay
+from instance_manager.server.pool_reports import PoolReports
+from instance_manager.server.reloading import Reloader
 from instance_manager.server.rpc import service_handler
 from instance_manager.server.sessions import Sessions
 from instance_manager.server.tls import Identity, identity_from_cluster, identity_from_files
@@ -66,7 +70,8 @@ class Serving(NamedTuple):
 @contextlib.asynccontextmanager
 async def serve(settings: ServerSettings) -> AsyncIterator[Serving]:
     """Serve for the length of the block. Work goes on running after it."""
-    config = load_config(settings.config)
+    reloader = Reloader(settings.config)
+    config = reloader.first
     host, port = split_address(settings.listen)
     identity = None
     if config.tls and settings.config:
@@ -100,8 +105,12 @@ async def serve(settings: ServerSettings) -> AsyncIterator[Serving]:
         ca = identity.ca.decode() if identity else ""
         files = credential_files(loop.cluster, settings.data_dir, addresses, ca)
 
+        loop.configure(config.fleet())
+        our_address = Credentials(addresses, "", ca)
+        loop.provisioner = Provisioner(loop.cluster, settings.data_dir, our_address, loop.wake)
+
         feed = Feed(loop.cluster.snapshots)
-        sessions = _add_services(server, loop, feed, config)
+        sessions = _add_services(server, loop, feed, config, PoolReports(loop, reloader))
         await server.start()
         stack.push_async_callback(server.stop, None)
         # Last, so that a script which waits for these files finds the server answering.
@@ -112,6 +121,7 @@ async def serve(settings: ServerSettings) -> AsyncIterator[Serving]:
         # These stop first, so that our own leaving does not mark every node as not ready.
         stack.enter_context(_thread(lambda stop: feed.follow(stop, loop.wake), loop.wake))
         stack.enter_context(_thread(loop.run, loop.wake))
+        stack.enter_context(_thread(lambda stop: reloader.follow(stop, loop.configure), loop.wake))
         yield Serving(joined(host, port), identity is not None, delivery)
 
 
@@ -128,22 +138,23 @@ def _listen(server: grpc.aio.Server, address: str, identity: Identity | None) ->
 
 
 def _add_services(
-    server: grpc.aio.Server, loop: ControlLoop, feed: Feed, config: Config
+    server: grpc.aio.Server, loop: ControlLoop, feed: Feed, config: Config, pools: PoolReports
 ) -> Sessions:
-    sessions = Sessions(loop.cluster, feed, {p.name for p in config.pools if p.stop_over_claim})
+    sessions = Sessions(loop, feed)
     logs = LogRelay(loop.cluster.storage, feed, sessions)
     instances = InstanceManagerService(loop.cluster)
     services = (
         (agent_pb2, AgentService(loop, sessions, logs, config.not_ready_after), ""),
-        (fleet_service_pb2, FleetService(loop, feed, sessions, instances.instances_of), ""),
+        (fleet_service_pb2, FleetService(loop, feed, sessions, pools, instances.instances_of), ""),
         (instance_service_pb2, instances, ""),
         (instance_service_pb2, instances, RAYS_NAME),
-        (workload_service_pb2, WorkloadService(loop, feed, logs), ""),
+        (workload_service_pb2, WorkloadService(loop, feed, logs, pools), ""),
     )
 
     async def lookup(secret: str) -> Token | None:
         # A token made a moment ago may not have come through the feed yet.
-        return find_token(feed.latest, secret) or find_token(await feed.fresh(), secret)
+        known = find_token(loop.cluster, feed.latest, secret)
+        return known or find_token(loop.cluster, await feed.fresh(), secret)
 
     server.add_generic_rpc_handlers(
         [

@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Final
 
 from instance_manager.common.tasks import first_of
 from instance_manager.controller.assignments import assignments_for
-from instance_manager.controller.cluster import Cluster
+from instance_manager.controller.loop import ControlLoop
 from instance_manager.controller.tokens import digest
 from instance_manager.server.feed import Feed
 from instance_manager.state.snapshot import Snapshot, changes_between
@@ -57,8 +57,8 @@ class Session:
 
 
 class Sessions:
-    def __init__(self, cluster: Cluster, feed: Feed, strict_pools: Container[str]) -> None:
-        self._cluster, self._feed, self._strict_pools = cluster, feed, strict_pools
+    def __init__(self, loop: ControlLoop, feed: Feed) -> None:
+        self._loop, self._cluster, self._feed = loop, loop.cluster, feed
         self._by_name: dict[str, Session] = {}
         self._new: set[str] = set()
         self._opened = asyncio.Event()
@@ -115,5 +115,5 @@ class Sessions:
         due = new.union(changes.booked if changes else snapshot.nodes)
         connected = [name for name in due if name in self._by_name and name in snapshot.nodes]
         return snapshot, assignments_for(
-            self._cluster.storage, snapshot, connected, self._strict_pools
+            self._cluster.storage, snapshot, connected, self._loop.config.strict_pools
         )

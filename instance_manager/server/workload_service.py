@@ -11,10 +11,12 @@ from instance_manager.common.units import plural
 from instance_manager.controller.assignments import endpoints_of
 from instance_manager.controller.loop import ControlLoop
 from instance_manager.controller.workloads import Caller, check_lease, check_owner
+from instance_manager.scheduler.demand import lacks_room
 from instance_manager.scheduler.scheduler import Scheduler
 from instance_manager.server.feed import Feed
 from instance_manager.server.logs import LogRelay
 from instance_manager.server.paging import page_of
+from instance_manager.server.pool_reports import PoolReports
 from instance_manager.server.watching import watch
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.tables import FINISHED, WORKLOADS, copy_of
@@ -30,7 +32,8 @@ _GOALS: Final[Mapping[int, Callable[[Workload], bool]]] = {
 
 
 class WorkloadService:
-    def __init__(self, loop: ControlLoop, feed: Feed, logs: LogRelay) -> None:
+    def __init__(self, loop: ControlLoop, feed: Feed, logs: LogRelay, pools: PoolReports) -> None:
+        self._pools = pools
         self._cluster, self._workloads = loop.cluster, loop.workloads
         self._leases, self._feed, self._logs = loop.leases, feed, logs
         # A scheduler of its own, so that explaining never holds up placing.
@@ -38,11 +41,12 @@ class WorkloadService:
         self._explaining = threading.Lock()
 
     async def Submit(self, request: api.SubmitRequest, caller: Caller) -> api.SubmitReply:
-        submissions = [(entry.spec, entry.environment) for entry in request.submissions]
-        submit, update = self._workloads.submit, request.update_services
-        return api.SubmitReply(
-            workloads=await asyncio.to_thread(submit, submissions, caller, update)
-        )
+        def submit() -> list[Workload]:
+            submissions = [(entry.spec, entry.environment) for entry in request.submissions]
+            self._pools.check_exist({spec.pool for spec, _ in submissions})
+            return self._workloads.submit(submissions, caller, request.update_services)
+
+        return api.SubmitReply(workloads=await asyncio.to_thread(submit))
 
     async def GetWorkload(self, request: api.GetWorkloadRequest, caller: Caller) -> Workload:
         def get() -> Workload:
@@ -157,11 +161,19 @@ class WorkloadService:
 
     def _explain(self, snapshot: Snapshot, workloads: Sequence[Workload]) -> None:
         live = [workload for workload in workloads if workload.state not in FINAL_STATES]
-        reasons = (
-            self._explainer.explain(snapshot, live, self._cluster.clock.time()) if live else []
+        if not live:
+            return
+        now = self._cluster.clock.time()
+        reasons = self._explainer.explain(snapshot, live, now)
+        waiting = [workload for workload in live if lacks_room(self._explainer, workload.id)]
+        outlooks = dict(
+            zip((w.id for w in waiting), self._pools.outlooks(snapshot, waiting, now), strict=True)
         )
         for workload, reason in zip(live, reasons, strict=True):
-            workload.reason = "; ".join(filter(None, (workload.reason, reason)))
+            outlook = outlooks.get(workload.id, "")
+            # With pools that grow, having no node is normal, and no cause for advice.
+            parts = (workload.reason, reason if snapshot.nodes or not outlook else "", outlook)
+            workload.reason = "; ".join(filter(None, parts))
             workload.endpoints.extend(endpoints_of(snapshot, workload))
 
 

@@ -20,6 +20,8 @@ from instance_manager.state.tables import (
     MIX_KEY,
     NODES,
     REQUEST_MIX,
+    SCALING,
+    SCALING_KEY,
     TOKENS,
     WORKLOADS,
     InstanceTable,
@@ -29,6 +31,7 @@ from instance_manager.state.tables import (
 from instance_manager.v1.cluster_pb2 import Token
 from instance_manager.v1.instance_pb2 import Instance
 from instance_manager.v1.node_pb2 import Node
+from instance_manager.v1.pool_pb2 import Scaling
 from instance_manager.v1.request_mix_pb2 import RequestMix
 from instance_manager.v1.workload_pb2 import Workload
 from storage import Storage, TooFarBehind
@@ -64,6 +67,7 @@ class Snapshot:
     _guards: Mapping[str, Record[str]] = field(default_factory=HashTrieMap, repr=False)
     _tokens: Mapping[str, Record[Token]] = field(default_factory=HashTrieMap, repr=False)
     _mixes: Mapping[str, Record[RequestMix]] = field(default_factory=HashTrieMap, repr=False)
+    _scaling: Mapping[str, Record[Scaling]] = field(default_factory=HashTrieMap, repr=False)
     _bookings: HashTrieMap[str, tuple[Booking, ...]] = field(
         default_factory=HashTrieMap, repr=False
     )
@@ -99,6 +103,10 @@ def token_of(snapshot: Snapshot, digest: str) -> Token | None:
 def request_mix_of(snapshot: Snapshot) -> RequestMix | None:
     record = snapshot._mixes.get(MIX_KEY)
     return record.value if record else None
+
+
+def scaling_of(snapshot: Snapshot) -> Record[Scaling] | None:
+    return snapshot._scaling.get(SCALING_KEY)
 
 
 def is_unreadable(snapshot: Snapshot, table: Table[Any], key: str) -> bool:
@@ -169,6 +177,7 @@ def _advance(old: Snapshot, instances: InstanceTable, edits: _Edits, version: in
         edited(GUARDS, old._guards),
         edited(TOKENS, old._tokens),
         edited(REQUEST_MIX, old._mixes),
+        edited(SCALING, old._scaling),
         bookings,
         frozenset(unreadable),
         old._lineage,
@@ -190,7 +199,8 @@ class SnapshotCache:
         self._storage = storage
         self._instances = InstanceTable(cluster_id)
         self._tables = frozenset(
-            table.name for table in (self._instances, NODES, WORKLOADS, GUARDS, TOKENS, REQUEST_MIX)
+            table.name
+            for table in (self._instances, NODES, WORKLOADS, GUARDS, TOKENS, REQUEST_MIX, SCALING)
         )
         self._latest: Snapshot | None = None
         self._lock = threading.Lock()

@@ -8,6 +8,7 @@ from google.protobuf.message import Message
 from instance_manager.v1.cluster_pb2 import Cluster, LogTail, Token
 from instance_manager.v1.instance_pb2 import Instance
 from instance_manager.v1.node_pb2 import Node
+from instance_manager.v1.pool_pb2 import Scaling
 from instance_manager.v1.request_mix_pb2 import RequestMix
 from instance_manager.v1.workload_pb2 import Environment, Workload
 from storage import ABSENT, EntryAt, Storage, Write
@@ -97,6 +98,8 @@ class InstanceTable(MessageTable[Instance]):
 WORKLOADS: Final = MessageTable("workloads", Workload)
 NODES: Final = MessageTable("nodes", Node)
 TOKENS: Final = MessageTable("tokens", Token)
+SCALING: Final = MessageTable("scaling", Scaling)
+SCALING_KEY: Final = "fleet"
 # By node. Every commit that adds a claim to a node, or changes what it offers, compares and
 # rewrites its guard. The value lists the workloads that may hold claims there.
 GUARDS: Final = TextTable("guards")

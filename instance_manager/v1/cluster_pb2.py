@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!instance_manager/v1/cluster.proto\x12\x06gim.v1\"=\n\x07\x43luster\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x0e\x63\x61_certificate\x18\x02 \x01(\x0c\x12\x0e\n\x06\x63\x61_key\x18\x03 \x01(\x0c\"\x95\x01\n\x05Token\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x04role\x18\x02 \x01(\x0e\x32\x12.gim.v1.Token.Role\x12\x12\n\ncreated_at\x18\x03 \x01(\x01\"H\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\t\n\x05\x41\x44MIN\x10\x01\x12\x08\n\x04USER\x10\x02\x12\n\n\x06VIEWER\x10\x03\x12\t\n\x05\x41GENT\x10\x04\";\n\x07LogTail\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x12\n\nattempt_id\x18\x03 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!instance_manager/v1/cluster.proto\x12\x06gim.v1\"M\n\x07\x43luster\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x0e\x63\x61_certificate\x18\x02 \x01(\x0c\x12\x0e\n\x06\x63\x61_key\x18\x03 \x01(\x0c\x12\x0e\n\x06secret\x18\x04 \x01(\x0c\"\xaa\x01\n\x05Token\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x04role\x18\x02 \x01(\x0e\x32\x12.gim.v1.Token.Role\x12\x12\n\ncreated_at\x18\x03 \x01(\x01\x12\x13\n\x0binstance_id\x18\x04 \x01(\t\"H\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\t\n\x05\x41\x44MIN\x10\x01\x12\x08\n\x04USER\x10\x02\x12\n\n\x06VIEWER\x10\x03\x12\t\n\x05\x41GENT\x10\x04\";\n\x07LogTail\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x12\n\nattempt_id\x18\x03 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -22,11 +22,11 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'instance_manager.v1.cluster
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_CLUSTER']._serialized_start=45
-  _globals['_CLUSTER']._serialized_end=106
-  _globals['_TOKEN']._serialized_start=109
-  _globals['_TOKEN']._serialized_end=258
-  _globals['_TOKEN_ROLE']._serialized_start=186
-  _globals['_TOKEN_ROLE']._serialized_end=258
-  _globals['_LOGTAIL']._serialized_start=260
-  _globals['_LOGTAIL']._serialized_end=319
+  _globals['_CLUSTER']._serialized_end=122
+  _globals['_TOKEN']._serialized_start=125
+  _globals['_TOKEN']._serialized_end=295
+  _globals['_TOKEN_ROLE']._serialized_start=223
+  _globals['_TOKEN_ROLE']._serialized_end=295
+  _globals['_LOGTAIL']._serialized_start=297
+  _globals['_LOGTAIL']._serialized_end=356
 # @@protoc_insertion_point(module_scope)

@@ -24,18 +24,22 @@ class Cluster(google.protobuf.message.Message):
     ID_FIELD_NUMBER: builtins.int
     CA_CERTIFICATE_FIELD_NUMBER: builtins.int
     CA_KEY_FIELD_NUMBER: builtins.int
+    SECRET_FIELD_NUMBER: builtins.int
     id: builtins.str
     ca_certificate: builtins.bytes
     """The cluster's own certificate authority, in PEM."""
     ca_key: builtins.bytes
+    secret: builtins.bytes
+    """Launched machines' tokens are derived from this."""
     def __init__(
         self,
         *,
         id: builtins.str = ...,
         ca_certificate: builtins.bytes = ...,
         ca_key: builtins.bytes = ...,
+        secret: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ca_certificate", b"ca_certificate", "ca_key", b"ca_key", "id", b"id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ca_certificate", b"ca_certificate", "ca_key", b"ca_key", "id", b"id", "secret", b"secret"]) -> None: ...
 
 global___Cluster = Cluster
 
@@ -67,18 +71,22 @@ class Token(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
     CREATED_AT_FIELD_NUMBER: builtins.int
+    INSTANCE_ID_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The account that the token's work runs as."""
     role: global___Token.Role.ValueType
     created_at: builtins.float
+    instance_id: builtins.str
+    """For a launched machine, whose token is derived and not stored: the only node it may speak for."""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         role: global___Token.Role.ValueType = ...,
         created_at: builtins.float = ...,
+        instance_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["created_at", b"created_at", "name", b"name", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["created_at", b"created_at", "instance_id", b"instance_id", "name", b"name", "role", b"role"]) -> None: ...
 
 global___Token = Token
 

@@ -10,6 +10,7 @@ import google.protobuf.internal.containers
 import google.protobuf.message
 import instance_manager.v1.instance_pb2
 import instance_manager.v1.node_pb2
+import instance_manager.v1.pool_pb2
 import instance_manager.v1.workload_pb2
 import typing
 
@@ -149,6 +150,68 @@ class ListInstancesReply(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["instances", b"instances", "next_page_token", b"next_page_token", "version", b"version"]) -> None: ...
 
 global___ListInstancesReply = ListInstancesReply
+
+@typing.final
+class ListPoolsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ListPoolsRequest = ListPoolsRequest
+
+@typing.final
+class ListPoolsReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POOLS_FIELD_NUMBER: builtins.int
+    CONFIG_ERROR_FIELD_NUMBER: builtins.int
+    PAUSED_FIELD_NUMBER: builtins.int
+    config_error: builtins.str
+    """Why the latest edit of the config file was refused, if it was."""
+    paused: builtins.bool
+    """The store was restored, and waits for Resume."""
+    @property
+    def pools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[instance_manager.v1.pool_pb2.PoolStatus]: ...
+    def __init__(
+        self,
+        *,
+        pools: collections.abc.Iterable[instance_manager.v1.pool_pb2.PoolStatus] | None = ...,
+        config_error: builtins.str = ...,
+        paused: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config_error", b"config_error", "paused", b"paused", "pools", b"pools"]) -> None: ...
+
+global___ListPoolsReply = ListPoolsReply
+
+@typing.final
+class RequestCapacityRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: builtins.int
+    MACHINES_FIELD_NUMBER: builtins.int
+    pool: builtins.str
+    machines: builtins.int
+    def __init__(
+        self,
+        *,
+        pool: builtins.str = ...,
+        machines: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["machines", b"machines", "pool", b"pool"]) -> None: ...
+
+global___RequestCapacityRequest = RequestCapacityRequest
+
+@typing.final
+class RequestCapacityReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___RequestCapacityReply = RequestCapacityReply
 
 @typing.final
 class WatchNodesRequest(google.protobuf.message.Message):

@@ -25,6 +25,16 @@ class FleetServiceStub(object):
                 request_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.ListInstancesRequest.SerializeToString,
                 response_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.ListInstancesReply.FromString,
                 )
+        self.ListPools = channel.unary_unary(
+                '/gim.v1.FleetService/ListPools',
+                request_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.ListPoolsRequest.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.ListPoolsReply.FromString,
+                )
+        self.RequestCapacity = channel.unary_unary(
+                '/gim.v1.FleetService/RequestCapacity',
+                request_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.RequestCapacityRequest.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.RequestCapacityReply.FromString,
+                )
         self.WatchNodes = channel.unary_stream(
                 '/gim.v1.FleetService/WatchNodes',
                 request_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.WatchNodesRequest.SerializeToString,
@@ -73,6 +83,19 @@ class FleetServiceServicer(object):
 
     def ListInstances(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListPools(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RequestCapacity(self, request, context):
+        """Keeps at least so many machines in a pool, within its maximum, until asked for another number.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -136,6 +159,16 @@ def add_FleetServiceServicer_to_server(servicer, server):
                     servicer.ListInstances,
                     request_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.ListInstancesRequest.FromString,
                     response_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.ListInstancesReply.SerializeToString,
+            ),
+            'ListPools': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListPools,
+                    request_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.ListPoolsRequest.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.ListPoolsReply.SerializeToString,
+            ),
+            'RequestCapacity': grpc.unary_unary_rpc_method_handler(
+                    servicer.RequestCapacity,
+                    request_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.RequestCapacityRequest.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.RequestCapacityReply.SerializeToString,
             ),
             'WatchNodes': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchNodes,
@@ -213,6 +246,40 @@ class FleetService(object):
         return grpc.experimental.unary_unary(request, target, '/gim.v1.FleetService/ListInstances',
             instance__manager_dot_v1_dot_fleet__service__pb2.ListInstancesRequest.SerializeToString,
             instance__manager_dot_v1_dot_fleet__service__pb2.ListInstancesReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListPools(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gim.v1.FleetService/ListPools',
+            instance__manager_dot_v1_dot_fleet__service__pb2.ListPoolsRequest.SerializeToString,
+            instance__manager_dot_v1_dot_fleet__service__pb2.ListPoolsReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def RequestCapacity(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gim.v1.FleetService/RequestCapacity',
+            instance__manager_dot_v1_dot_fleet__service__pb2.RequestCapacityRequest.SerializeToString,
+            instance__manager_dot_v1_dot_fleet__service__pb2.RequestCapacityReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

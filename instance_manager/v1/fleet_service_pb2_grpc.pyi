@@ -30,6 +30,17 @@ class FleetServiceStub:
         instance_manager.v1.fleet_service_pb2.ListInstancesReply,
     ]
 
+    ListPools: grpc.UnaryUnaryMultiCallable[
+        instance_manager.v1.fleet_service_pb2.ListPoolsRequest,
+        instance_manager.v1.fleet_service_pb2.ListPoolsReply,
+    ]
+
+    RequestCapacity: grpc.UnaryUnaryMultiCallable[
+        instance_manager.v1.fleet_service_pb2.RequestCapacityRequest,
+        instance_manager.v1.fleet_service_pb2.RequestCapacityReply,
+    ]
+    """Keeps at least so many machines in a pool, within its maximum, until asked for another number."""
+
     WatchNodes: grpc.UnaryStreamMultiCallable[
         instance_manager.v1.fleet_service_pb2.WatchNodesRequest,
         instance_manager.v1.fleet_service_pb2.WatchNodesReply,
@@ -81,6 +92,17 @@ class FleetServiceAsyncStub:
         instance_manager.v1.fleet_service_pb2.ListInstancesRequest,
         instance_manager.v1.fleet_service_pb2.ListInstancesReply,
     ]
+
+    ListPools: grpc.aio.UnaryUnaryMultiCallable[
+        instance_manager.v1.fleet_service_pb2.ListPoolsRequest,
+        instance_manager.v1.fleet_service_pb2.ListPoolsReply,
+    ]
+
+    RequestCapacity: grpc.aio.UnaryUnaryMultiCallable[
+        instance_manager.v1.fleet_service_pb2.RequestCapacityRequest,
+        instance_manager.v1.fleet_service_pb2.RequestCapacityReply,
+    ]
+    """Keeps at least so many machines in a pool, within its maximum, until asked for another number."""
 
     WatchNodes: grpc.aio.UnaryStreamMultiCallable[
         instance_manager.v1.fleet_service_pb2.WatchNodesRequest,
@@ -137,6 +159,21 @@ class FleetServiceServicer(metaclass=abc.ABCMeta):
         request: instance_manager.v1.fleet_service_pb2.ListInstancesRequest,
         context: _ServicerContext,
     ) -> typing.Union[instance_manager.v1.fleet_service_pb2.ListInstancesReply, collections.abc.Awaitable[instance_manager.v1.fleet_service_pb2.ListInstancesReply]]: ...
+
+    @abc.abstractmethod
+    def ListPools(
+        self,
+        request: instance_manager.v1.fleet_service_pb2.ListPoolsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[instance_manager.v1.fleet_service_pb2.ListPoolsReply, collections.abc.Awaitable[instance_manager.v1.fleet_service_pb2.ListPoolsReply]]: ...
+
+    @abc.abstractmethod
+    def RequestCapacity(
+        self,
+        request: instance_manager.v1.fleet_service_pb2.RequestCapacityRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[instance_manager.v1.fleet_service_pb2.RequestCapacityReply, collections.abc.Awaitable[instance_manager.v1.fleet_service_pb2.RequestCapacityReply]]:
+        """Keeps at least so many machines in a pool, within its maximum, until asked for another number."""
 
     @abc.abstractmethod
     def WatchNodes(

@@ -39,6 +39,63 @@ WORKER: NodeKind.ValueType  # 2
 global___NodeKind = NodeKind
 
 @typing.final
+class LaunchSettings(google.protobuf.message.Message):
+    """The pool's settings at the launch. They stay with the instance, so that it can still be listed
+    and terminated after the pool has been edited or removed.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    PROVIDER_FIELD_NUMBER: builtins.int
+    PROVIDER_SETTINGS_JSON_FIELD_NUMBER: builtins.int
+    GPUS_FIELD_NUMBER: builtins.int
+    GPU_COUNT_FIELD_NUMBER: builtins.int
+    CPU_MILLI_FIELD_NUMBER: builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    PRICE_PER_HOUR_FIELD_NUMBER: builtins.int
+    provider: builtins.str
+    provider_settings_json: builtins.str
+    gpus: builtins.str
+    gpu_count: builtins.int
+    cpu_milli: builtins.int
+    memory_bytes: builtins.int
+    price_per_hour: builtins.float
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        provider: builtins.str = ...,
+        provider_settings_json: builtins.str = ...,
+        gpus: builtins.str = ...,
+        gpu_count: builtins.int = ...,
+        cpu_milli: builtins.int = ...,
+        memory_bytes: builtins.int = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        price_per_hour: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cpu_milli", b"cpu_milli", "gpu_count", b"gpu_count", "gpus", b"gpus", "labels", b"labels", "memory_bytes", b"memory_bytes", "price_per_hour", b"price_per_hour", "provider", b"provider", "provider_settings_json", b"provider_settings_json"]) -> None: ...
+
+global___LaunchSettings = LaunchSettings
+
+@typing.final
 class Instance(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -145,6 +202,11 @@ class Instance(google.protobuf.message.Message):
     LAUNCH_CONFIG_HASH_FIELD_NUMBER: builtins.int
     NODE_KIND_FIELD_NUMBER: builtins.int
     REGISTERED_FIELD_NUMBER: builtins.int
+    LAUNCH_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    RETRY_AT_FIELD_NUMBER: builtins.int
+    IDLE_SINCE_FIELD_NUMBER: builtins.int
+    IDLE_GUARD_VERSION_FIELD_NUMBER: builtins.int
     instance_id: builtins.str
     cloud_instance_id: builtins.str
     node_id: builtins.str
@@ -162,11 +224,21 @@ class Instance(google.protobuf.message.Message):
     node_kind: global___NodeKind.ValueType
     registered: builtins.bool
     """The machine joined by itself, so it stays until an operator removes it."""
+    error: builtins.str
+    """The provider's last error, and when the call is tried again, in seconds since the Unix epoch."""
+    retry_at: builtins.float
+    idle_since: builtins.float
+    """Since when it has run nothing. That holds while its node's guard is at the version given."""
+    idle_guard_version: builtins.int
     @property
     def total_resources(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]: ...
     @property
     def status_history(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Instance.StatusHistory]:
         """The last 200 changes of status, oldest first."""
+
+    @property
+    def launch(self) -> global___LaunchSettings:
+        """Set if a provider launched it, or it was found at one and adopted."""
 
     def __init__(
         self,
@@ -186,9 +258,14 @@ class Instance(google.protobuf.message.Message):
         launch_config_hash: builtins.str = ...,
         node_kind: global___NodeKind.ValueType = ...,
         registered: builtins.bool = ...,
+        launch: global___LaunchSettings | None = ...,
+        error: builtins.str = ...,
+        retry_at: builtins.float = ...,
+        idle_since: builtins.float = ...,
+        idle_guard_version: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_cloud_instance_id", b"_cloud_instance_id", "_node_id", b"_node_id", "cloud_instance_id", b"cloud_instance_id", "node_id", b"node_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cloud_instance_id", b"_cloud_instance_id", "_node_id", b"_node_id", "cloud_instance_id", b"cloud_instance_id", "exit_details", b"exit_details", "external_ip", b"external_ip", "instance_id", b"instance_id", "instance_type", b"instance_type", "internal_ip", b"internal_ip", "launch_config_hash", b"launch_config_hash", "launch_request_id", b"launch_request_id", "node_id", b"node_id", "node_kind", b"node_kind", "registered", b"registered", "status", b"status", "status_history", b"status_history", "total_resources", b"total_resources", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_cloud_instance_id", b"_cloud_instance_id", "_node_id", b"_node_id", "cloud_instance_id", b"cloud_instance_id", "launch", b"launch", "node_id", b"node_id"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_cloud_instance_id", b"_cloud_instance_id", "_node_id", b"_node_id", "cloud_instance_id", b"cloud_instance_id", "error", b"error", "exit_details", b"exit_details", "external_ip", b"external_ip", "idle_guard_version", b"idle_guard_version", "idle_since", b"idle_since", "instance_id", b"instance_id", "instance_type", b"instance_type", "internal_ip", b"internal_ip", "launch", b"launch", "launch_config_hash", b"launch_config_hash", "launch_request_id", b"launch_request_id", "node_id", b"node_id", "node_kind", b"node_kind", "registered", b"registered", "retry_at", b"retry_at", "status", b"status", "status_history", b"status_history", "total_resources", b"total_resources", "version", b"version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cloud_instance_id", b"_cloud_instance_id"]) -> typing.Literal["cloud_instance_id"] | None: ...
     @typing.overload

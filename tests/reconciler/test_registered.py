@@ -1,5 +1,7 @@
 from instance_manager import Instance
-from instance_manager.reconciler.reconciler import RETENTION_SECONDS, Reconciler
+from instance_manager.reconciler.pools import FleetConfig, Timeouts
+from instance_manager.reconciler.reconciler import Reconciler
+from instance_manager.scheduler.scheduler import Scheduler
 from instance_manager.state.steps import commit_steps
 from instance_manager.state.tables import NODES, InstanceTable
 from tests.support.world import KEY, inventory
@@ -37,7 +39,7 @@ def test_a_removed_nodes_instance_is_terminated_and_later_deleted(world):
     world.settle()
     assert only_instance(world).status == Instance.TERMINATED
 
-    world.clock.now += RETENTION_SECONDS + 1
+    world.clock.now += Timeouts.retention + 1
     world.settle()
     assert not world.snapshot.instances
 
@@ -45,7 +47,7 @@ def test_a_removed_nodes_instance_is_terminated_and_later_deleted(world):
 def test_a_step_decided_on_an_old_version_of_the_instance_is_dropped(world):
     world.loop.join("a", KEY, inventory("a"))
     snapshot = world.snapshot
-    steps, _ = Reconciler().plan(snapshot, world.clock.now)
+    steps = Reconciler(Scheduler(), str).plan(snapshot, FleetConfig(), None, world.clock.now).steps
 
     world.settle()
 

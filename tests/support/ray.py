@@ -34,8 +34,9 @@ class Cloud(ICloudInstanceProvider):
         return []
 
 
-def config(workers):
-    worker = {"resources": {"GPU": 8}, "min_workers": workers, "max_workers": workers}
+def config(workers, most=None):
+    most = most or workers
+    worker = {"resources": {"GPU": 8}, "min_workers": workers, "max_workers": most}
     content = {
         "cluster_name": "test",
         "provider": {"type": "external", "module": "unused", "disable_node_updaters": True},
@@ -43,7 +44,7 @@ def config(workers):
         "cluster_synced_files": [],
         **{f"{whose}setup_commands": [] for whose in ("", "head_", "worker_")},
         "head_node_type": "head",
-        "max_workers": workers,
+        "max_workers": most,
         "upscaling_speed": 10_000,
         "available_node_types": {
             "head": {"resources": {"CPU": 1}, "node_config": {}, "max_workers": 0},
@@ -70,13 +71,13 @@ def cluster_state(cloud):
     return state
 
 
-def reconcile(manager, cloud, settings):
+def reconcile(manager, cloud, settings, state=None):
     Reconciler.reconcile(
         manager,
         ResourceDemandScheduler(),
         cloud,
         CloudResourceMonitor(),
-        cluster_state(cloud),
+        state or cluster_state(cloud),
         cloud.get_non_terminated(),
         settings,
     )

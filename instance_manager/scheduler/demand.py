@@ -1,0 +1,122 @@
+"""Asking where waiting work would go if there were more machines."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from rpds import HashTrieMap
+
+from instance_manager.scheduler.candidates import Candidates
+from instance_manager.scheduler.chain import Scorer
+from instance_manager.scheduler.filters import Fit
+from instance_manager.scheduler.ledger import Floats, Ledger
+from instance_manager.scheduler.offload import least_shape
+from instance_manager.scheduler.placing import Placer
+from instance_manager.scheduler.scheduler import Scheduler
+from instance_manager.scheduler.scoring import Maxima, Scoring
+from instance_manager.scheduler.shape import Shape, shape_of
+from instance_manager.state.snapshot import Changes, Snapshot, changes_between
+from instance_manager.state.tables import Record
+from instance_manager.v1.node_pb2 import Node
+from instance_manager.v1.workload_pb2 import Workload
+
+
+class Demand(NamedTuple):
+    workload: Workload
+    shape: Shape
+    replicas: int
+    at_least: int
+
+
+def has_demand(scheduler: Scheduler, snapshot: Snapshot, now: float) -> bool:
+    scheduler._catch_up(snapshot, now)
+    return bool(scheduler._waiting)
+
+
+def lacks_room(scheduler: Scheduler, workload_id: str) -> bool:
+    """As of the scheduler's latest snapshot."""
+    return workload_id in scheduler._waiting
+
+
+def offer_demand(scheduler: Scheduler, take: Callable[[Demand], bool]) -> None:
+    """Each waiting workload in order, until `take` refuses one that asks for the same."""
+
+    def offer(workload_id: str) -> bool:
+        workload, shape, needs = scheduler._waiting[workload_id]
+        if needs.missing:
+            return take(Demand(workload, shape, len(needs.missing), needs.at_least))
+        return take(Demand(workload, shape, 1, 1))  # the successor of a replica
+
+    scheduler._queue.serve(None, offer)
+
+
+class WhatIf:
+    """The real fleet with imagined nodes added, under the scheduler's own rules of fit."""
+
+    def __init__(self) -> None:
+        self._ledger = Ledger()
+        self._real: Snapshot | None = None
+        self._imagined: Mapping[str, Node] = {}
+        self._reluctance: Floats = np.zeros(0)
+        # One step of reluctance outweighs all of the strategy, which only breaks ties.
+        self._scoring = Scoring(Maxima(locality=0), (Scorer("willing", 10_000, self._willingness),))
+        tightest = self._scoring.strategies["binpack"]
+        self._scoring.strategies = dict.fromkeys(self._scoring.strategies, tightest)
+
+    def begin(
+        self, snapshot: Snapshot, imagined: Mapping[str, Node], reluctance: Mapping[str, int]
+    ) -> None:
+        """Nodes that run something are used first, then idle ones, then by rising reluctance."""
+        changes = changes_between(self._real, snapshot)
+        if changes:
+            names = imagined.keys() | self._imagined.keys()
+            differing = {name for name in names if imagined.get(name) != self._imagined.get(name)}
+            changes = Changes(set(), changes.nodes | differing, set(), changes.booked)
+        added = {name: Record(node, 0) for name, node in imagined.items()}
+        nodes = HashTrieMap.convert(snapshot.nodes).update(added)
+        self._real = None  # If the next line raises, the next call starts afresh.
+        self._ledger.sync(dataclasses.replace(snapshot, nodes=nodes), changes)
+        self._real, self._imagined = snapshot, imagined
+        self._reluctance = np.ones(len(self._ledger.names))
+        for name, rank in reluctance.items():
+            self._reluctance[self._ledger.columns[name]] += rank
+
+    def place(self, demand: Demand, accept: Callable[[set[str]], bool]) -> int:
+        """Book as many replicas as fit on a set of nodes that `accept` takes; returns how many."""
+        count = demand.replicas
+        while count >= demand.at_least:
+            placer = Placer(self._ledger, demand.workload, demand.shape, self._scoring)
+            placed = placer.place(range(count), demand.at_least)
+            if not placed or accept({part.node for one in placed for part in one.parts}):
+                return len(placed)
+            placer.undo()
+            if len(placed) == demand.at_least:
+                break
+            count = max(demand.at_least, len(placed) // 2)
+        return 0
+
+    def close(self, names: Iterable[str]) -> None:
+        """Place nothing more on these nodes until the next `begin`."""
+        for column in map(self._ledger.columns.__getitem__, names):
+            room = self._ledger.rooms[column]
+            slots = len(room.gpu_free)
+            full = room._replace(cpu=0, memory=0, gpu_free=(0,) * slots, gpu_idle=(False,) * slots)
+            self._ledger.set_room(column, full)
+            self._reluctance[column] = self._reluctance.max() + 1
+
+    def _willingness(self, candidates: Candidates) -> Floats:
+        columns = candidates._columns[:, 0]
+        return np.where(self._ledger.arrays.uses[columns], 0, -self._reluctance[columns])
+
+
+def nodes_that_fit(nodes: Sequence[Node], workloads: Iterable[Workload]) -> list[list[str]]:
+    """For each workload, which of these nodes could take one of its parts when empty."""
+    ledger = Ledger()
+    ledger.sync(Snapshot("", nodes={node.name: Record(node, 0) for node in nodes}), None)
+    shapes = [least_shape(shape_of(w.spec, w.owner_is_admin), w.spec) for w in workloads]
+    fitting = {
+        shape: [ledger.names[column] for column in np.flatnonzero(Fit(ledger, shape).nodes)]
+        for shape in set(shapes)
+    }
+    return [fitting[shape] for shape in shapes]

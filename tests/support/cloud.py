@@ -1,0 +1,140 @@
+"""A World whose pools launch machines in a cloud that is a dictionary."""
+
+from collections import Counter
+from pathlib import Path
+
+from instance_manager import GimError, Instance, Machine, Provider
+from instance_manager.common.credentials import Credentials
+from instance_manager.common.documents import validated
+from instance_manager.common.fake_gpus import fake_gpus
+from instance_manager.controller.provisioner import Provisioner
+from instance_manager.server.config import Config
+from tests.support.world import KEY, World, inventory
+
+SETTINGS = {"launch": ["launch"], "list": ["list"], "terminate": ["terminate"]}
+
+
+def pool(name="burst", region=None, **keys):
+    """Any provider would do, as the cloud stands in for it. `region` makes another account."""
+    settings = SETTINGS | ({"list": ["list", region]} if region else {})
+    shape = {"gpus": "H100:2", "max_machines": 4, "idle_timeout": "60s"}
+    return {"name": name, "provider": "command", "settings": settings, **shape, **keys}
+
+
+class Cloud:
+    def __init__(self):
+        self.machines = {}  # by id: the cluster, the region and the Machine
+        self.launches = {}  # by instance id, as an idempotency key is remembered
+        self.calls = Counter()
+        # By call, or by "launch POOL": errors for the next calls to raise.
+        self.errors = {}
+        self.unlisted = set()
+        self.creates_nothing = 0
+        self.around_call = lambda call: call()
+
+    def provider(self, name, settings, cluster_id, data_dir):
+        return CloudProvider(self, cluster_id, settings["list"][1:])
+
+    def pools(self):
+        return Counter(machine.pool for _, _, machine in self.machines.values())
+
+
+class CloudProvider(Provider):
+    def __init__(self, cloud, cluster_id, region):
+        self.cloud, self.place = cloud, (cluster_id, region)
+
+    def _call(self, names, action):
+        self.cloud.calls[names[0]] += 1
+        for name in names:
+            if self.cloud.errors.get(name):
+                raise self.cloud.errors[name].pop(0)
+        return self.cloud.around_call(action)
+
+    def launch(self, launch):
+        def create():
+            cloud, key = self.cloud, launch.instance_id
+            if key not in cloud.launches:
+                machine = Machine(f"m{len(cloud.launches)}", key, launch.pool)
+                cloud.launches[key] = launch, machine
+                if cloud.creates_nothing:
+                    cloud.creates_nothing -= 1
+                else:
+                    cloud.machines[machine.id] = (*self.place, machine)
+            assert cloud.launches[key][0] == launch
+            return cloud.launches[key][1]
+
+        return self._call(["launch", f"launch {launch.pool}"], create)
+
+    def machines(self):
+        ours = [
+            m
+            for cluster, region, m in self.cloud.machines.values()
+            if (cluster, region) == self.place
+        ]
+        return self._call(["list"], lambda: [m for m in ours if m.id not in self.cloud.unlisted])
+
+    def terminate(self, machine_id):
+        def destroy():
+            if self.cloud.machines.get(machine_id, ())[:2] == self.place:
+                del self.cloud.machines[machine_id]
+
+        self._call(["terminate"], destroy)
+
+
+class CloudWorld(World):
+    def __init__(self, *pools, storage=None, cloud=None, **config):
+        self.cloud = cloud or Cloud()
+        self.boots = True
+        self.reported = {}  # what new machines' agents report, where it is not as promised
+        self.config = validated(Config, {"pools": list(pools), **config}).fleet()
+        super().__init__(storage)
+
+    def restart(self):
+        super().restart()
+        server, make = Credentials(("server:1",), ""), self.cloud.provider
+        self.loop.configure(self.config)
+        self.loop.provisioner = Provisioner(
+            self.loop.cluster, Path(), server, self._woken, lambda call: call(), make
+        )
+
+    def reconfigure(self, *pools, **config):
+        self.config = validated(Config, {"pools": list(pools), **config}).fleet()
+        self.loop.configure(self.config)
+        self.settle()
+
+    def _woken(self):
+        self.is_woken = True
+
+    def settle(self):
+        self.is_woken = True
+        while self.is_woken:
+            self.is_woken = False
+            self._follow_machines()
+            super().settle()
+            assert not any(self.loop._problems.values())
+
+    def _follow_machines(self):
+        """An agent joins from each machine that there is, and falls silent when that goes."""
+        alive = {machine.instance_id for _, _, machine in self.cloud.machines.values()}
+        for name, (launch, _) in self.cloud.launches.items():
+            if name in alive and name not in self.attempts and self.boots:
+                shape = {"gpus": len(fake_gpus(launch.gpus or "none", "")), **self.reported}
+                try:
+                    self.loop.join(name, KEY, inventory(name, **shape))
+                except GimError:
+                    continue
+                self.attempts[name] = {}
+            elif name not in alive and name in self.attempts and name not in self.silent:
+                self.silent.add(name)
+                self.loop.hung_up(name)
+
+    def instances(self):
+        records = self.snapshot.instances.values()
+        return sorted((record.value for record in records), key=lambda i: i.cloud_instance_id)
+
+    def statuses(self):
+        name = Instance.InstanceStatus.Name
+        return Counter(name(i.status).removeprefix("RAY_") for i in self.instances())
+
+    def machine_of(self, workload_id):
+        return self.snapshot.instances[self.nodes_of(workload_id)[0]].value.cloud_instance_id

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Collection, Mapping
+from decimal import Decimal
 from pathlib import Path
 from typing import Final, NamedTuple, NoReturn
 
@@ -28,8 +29,11 @@ class Row(NamedTuple):
         return cell
 
     def number(self, column: str, most: int) -> int:
-        """A whole number, perhaps with a spreadsheet's zero decimals or thousands separators."""
+        """A whole number, perhaps with a spreadsheet's zero decimals, thousands separators or
+        exponent."""
         cell = self.text(column)
+        if re.fullmatch(r"\d(\.\d{1,17})?[eE]\+?[01]?\d", cell):
+            cell = f"{Decimal(cell).normalize():f}"
         # 1.000 is one or a thousand, by the country, so a point never separates thousands here.
         match = re.fullmatch(r"\+?(\d{1,18}|[1-9]\d{0,2}(?:[,'\s]\d{3}){1,5})(?:[.,]00?)?", cell)
         if not match:

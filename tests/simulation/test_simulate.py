@@ -50,6 +50,7 @@ def test_simulate_gives_each_arrival_one_try_and_prints_the_allocation(site):
     [
         "\ufeff" + WORKLOADS.replace("\n", "\r\n"),
         WORKLOADS.replace(",", ";"),
+        WORKLOADS.replace("7500", "7.5000E+03"),
         WORKLOADS.replace(",", "\t"),
         WORKLOADS.replace(",1000,1,", ',"1,000",1.0,'),
         f"My trace,,,,,\n\n{WORKLOADS.replace(HEADER, HEADER.upper())},,,,,\n",
@@ -67,6 +68,7 @@ def test_a_spreadsheets_csv_reads_as_the_clean_one_does(tmp_path, saved):
     [
         ("half,1000", "half,1.000", "row 4, column cpu_milli"),
         ("half,1000,1,1,500", "half,1000,1,1,1500", "row 4, column gpu_milli"),
+        ("half,1000", "half,1.25E+01", "row 4, column cpu_milli"),
         ("rest", "half", "row 6, column name: row 4"),
         ("num_gpu", "gpus", "no column named num_gpu"),
     ],
@@ -142,7 +144,6 @@ def test_a_name_is_never_written_as_a_formula(site):
 
 @pytest.mark.parametrize(("trace", "flags"), [(WORKLOADS, []), (TIMED, ["--replay"])])
 def test_the_plot_names_each_strategy(site, trace, flags):
-    pytest.importorskip("matplotlib")
     (site.folder / "w.csv").write_text(trace)
 
     site.out(*SIMULATE, *flags, "--strategy=spread", "--strategy=best-fit", "--plot=p.svg")

@@ -1,5 +1,7 @@
 """Which agents are answering. This stays in memory; only changes of a node's state are stored."""
 
+from instance_manager.state.snapshot import Snapshot, changes_between
+from instance_manager.state.tables import copy_of
 from instance_manager.v1.node_pb2 import Node
 
 
@@ -11,6 +13,9 @@ class Liveness:
         self._watching_since = self._last_look = now
         self._heard: dict[str, float] = {}
         self._hung_up: set[str] = set()
+        self._snapshot: Snapshot | None = None
+        # The nodes that are not known to be both ready and heard from. Others need no look.
+        self._doubtful: set[str] = set()
 
     def heard(self, name: str, now: float) -> None:
         self._heard[name] = now
@@ -19,11 +24,31 @@ class Liveness:
     def hung_up(self, name: str) -> None:
         self._hung_up.add(name)
 
-    def look(self, now: float) -> None:
-        """Call before judging. If we were frozen ourselves, the silence was not the agents'."""
+    def verdicts(self, snapshot: Snapshot, now: float) -> list[Node]:
+        """The records of the nodes whose state should change, as they should be."""
+        # If we were frozen ourselves, the silence was not the agents'.
         if now - self._last_look > self._not_ready_after:
             self._watching_since = now
         self._last_look = now
+        changes, self._snapshot = changes_between(self._snapshot, snapshot), snapshot
+        stale = now - self._not_ready_after
+        due = self._doubtful.union(
+            changes.nodes if changes else snapshot.nodes, self._hung_up.copy()
+        )
+        due.update(name for name, heard in self._heard.copy().items() if heard <= stale)
+        changed, self._doubtful = [], set()
+        for name in sorted(due):
+            if not (record := snapshot.nodes.get(name)):
+                self._heard.pop(name, None)
+                self._hung_up.discard(name)
+                continue
+            state = self.state_of(record.value, now)
+            if not state == record.value.state == Node.READY or name not in self._heard:
+                self._doubtful.add(name)
+            if state != record.value.state:
+                changed.append(copy_of(record.value))
+                changed[-1].state = state
+        return changed
 
     def state_of(self, node: Node, now: float) -> Node.State.ValueType:
         """A new server gives every node its full time, and promotes none that it has not heard."""

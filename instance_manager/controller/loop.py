@@ -23,7 +23,6 @@ from instance_manager.state.node_steps import save_node
 from instance_manager.state.restored import is_paused
 from instance_manager.state.snapshot import Snapshot, follows
 from instance_manager.state.steps import Step, commit_steps
-from instance_manager.state.tables import copy_of
 from instance_manager.v1.agent_pb2 import Report
 from instance_manager.v1.node_pb2 import Inventory
 from storage import Storage, StorageError
@@ -69,7 +68,6 @@ class ControlLoop:
         self._problems: dict[str, frozenset[str]] = {}
         self._inbox_lock = threading.Lock()
         self._reports: dict[str, Report] = {}
-        self._hung_up: set[str] = set()
 
     def wake(self) -> None:
         self._woken.set()
@@ -87,8 +85,7 @@ class ControlLoop:
 
     def hung_up(self, name: str) -> None:
         self._liveness.hung_up(name)
-        with self._inbox_lock:
-            self._hung_up.add(name)
+        self._next_sweep = -math.inf
         self.wake()
 
     def report(self, name: str, report: Report) -> None:
@@ -130,22 +127,12 @@ class ControlLoop:
         return snapshot
 
     def _judge_silence(self, snapshot: Snapshot, _: float) -> Sequence[Step]:
-        now = self._clock.monotonic()
-        with self._inbox_lock:
-            hung_up, self._hung_up = self._hung_up, set()
-        names: Iterable[str] = hung_up
-        self._liveness.look(now)
         self.leases.follow(snapshot)
-        steps = []
-        if now >= self._next_sweep:
-            names, self._next_sweep = snapshot.nodes, now + self._sweep_seconds
-            steps += self.leases.expiries(snapshot)
-        for record in filter(None, map(snapshot.nodes.get, names)):
-            if (state := self._liveness.state_of(record.value, now)) != record.value.state:
-                node = copy_of(record.value)
-                node.state = state
-                steps.append(save_node(snapshot, node))
-        return steps
+        if (now := self._clock.monotonic()) < self._next_sweep:
+            return ()
+        self._next_sweep = now + self._sweep_seconds
+        judged = [save_node(snapshot, node) for node in self._liveness.verdicts(snapshot, now)]
+        return judged + self.leases.expiries(snapshot)
 
     def _take_reports(self, snapshot: Snapshot, now: float) -> Sequence[Step]:
         with self._inbox_lock:

@@ -10,7 +10,8 @@ from instance_manager.common.errors import AlreadyExists, InvalidInput, NotFound
 from instance_manager.common.nodes import quarantine_of
 from instance_manager.controller.cluster import Cluster, random_id
 from instance_manager.controller.tokens import digest
-from instance_manager.reconciler.census import STARTING
+from instance_manager.reconciler.census import LEAVING, STARTING
+from instance_manager.state.instance_lifecycle import apply_event
 from instance_manager.state.node_steps import remove_node, save_node
 from instance_manager.state.snapshot import (
     Snapshot,
@@ -33,7 +34,7 @@ from instance_manager.state.tables import (
     copy_of,
     version_of,
 )
-from instance_manager.v1.instance_pb2 import Instance
+from instance_manager.v1.instance_pb2 import Instance, InstanceUpdateEvent
 from instance_manager.v1.node_pb2 import Drain, Inventory, Node, Quarantine
 from instance_manager.v1.pool_pb2 import Scaling
 
@@ -110,7 +111,10 @@ class Fleet:
 
         def edit(node: Node) -> None:
             node.cordoned = True
-            node.drain.CopyFrom(drain)
+            instance = launched_as(self._cluster.snapshots.get(), name)
+            # A leaving machine's deadline is all that ends its cost if its work never finishes.
+            if seconds is not None or not (instance and instance.status in LEAVING):
+                node.drain.CopyFrom(drain)
 
         return self._edit(name, edit)
 
@@ -126,15 +130,19 @@ class Fleet:
 
     def remove(self, name: str) -> None:
         def decide(snapshot: Snapshot) -> tuple[Step, None]:
+            now, instance = self._cluster.clock.time(), launched_as(snapshot, name)
+            steps = []
+            if instance and _resists_termination(instance):
+                steps.append(_vouched_gone(snapshot, instance, now))
+                if name not in snapshot.nodes and not is_unreadable(snapshot, NODES, name):
+                    return merged(steps), None
             node = node_named(snapshot, name)
             if is_frozen(snapshot, name):
                 raise WrongState(f"a damaged workload may hold claims on {name}; restore a backup")
             if node.state == Node.READY and bookings_on(snapshot, name):
                 raise WrongState(f"node {name} still runs work; empty it first with `gim drain`")
             tombstone = Step((REMOVED_NODES.put(_tombstone(name, node.key_hash), ""),))
-            return merged(
-                [tombstone, remove_node(snapshot, name, self._cluster.clock.time())]
-            ), None
+            return merged([*steps, tombstone, remove_node(snapshot, name, now)]), None
 
         self._cluster.change(decide)
 
@@ -198,6 +206,23 @@ def _bind_to_instance(snapshot: Snapshot, node: Node, is_new: bool) -> Step:
         raise WrongState(f"instance {node.name} is being terminated")
     node.instance_id, node.cordoned = node.name, True
     return Step((), (InstanceTable(snapshot.cluster_id).at(node.name, instance.version),))
+
+
+def _resists_termination(instance: Instance) -> bool:
+    """Also during one of the retries, which an operator cannot time."""
+    has_failed = Instance.TERMINATION_FAILED in (e.instance_status for e in instance.status_history)
+    return has_failed and instance.status in LEAVING
+
+
+def _vouched_gone(snapshot: Snapshot, instance: Instance, now: float) -> Step:
+    key, table = instance.instance_id, InstanceTable(snapshot.cluster_id)
+    why = "an operator vouched that its machine is gone"
+    event = InstanceUpdateEvent(
+        instance_id=key, new_instance_status=Instance.TERMINATED, details=why
+    )
+    after = apply_event(instance, event, int(now * 1e9))
+    after.retry_at = 0
+    return Step((table.put(key, after),), (table.at(key, instance.version),))
 
 
 def _tombstone(name: str, key_hash: bytes) -> str:

@@ -15,11 +15,17 @@ from instance_manager.common.credentials import Credentials
 from instance_manager.common.errors import GimError
 from instance_manager.controller.cluster import Cluster
 from instance_manager.controller.tokens import instance_token
-from instance_manager.providers.base import Launch, LaunchRefused, Provider
+from instance_manager.providers.base import Launch, LaunchRefused, Machine, Provider
 from instance_manager.providers.registry import make_provider
-from instance_manager.reconciler.census import LEAVING, STARTING, Census
+from instance_manager.reconciler.census import ENDING, LEAVING, STARTING, Census
 from instance_manager.reconciler.pools import Account, FleetConfig, account_of
-from instance_manager.reconciler.sightings import Listing, Outcome, Sightings, listing_of
+from instance_manager.reconciler.sightings import (
+    Listing,
+    Outcome,
+    Sightings,
+    is_machine_of,
+    listing_of,
+)
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.v1.instance_pb2 import Instance
 
@@ -58,6 +64,8 @@ class Provisioner:
         self._listed_at: dict[Account, float] = {}  # infinite while a listing is under way
         self._outcomes: dict[str, Outcome] = {}
         self._called: dict[str, int] = {}  # the version that each instance's call was made for
+        # The instances whose machines were in no listing when their terminate call was made.
+        self._unlisted: set[str] = set()
         self.listing_errors: dict[Account, str] = {}
 
     def sightings(self) -> Sightings:
@@ -73,7 +81,9 @@ class Provisioner:
         }
         for key in self._outcomes.copy().keys() - self._called.keys():
             del self._outcomes[key]
-        self._call_for([i for key, i in instances.items() if key not in self._called], instances)
+        self._unlisted &= self._called.keys() - self._outcomes.copy().keys()
+        self._start_terminations(instances, snapshot, census)
+        self._start_launches(instances)
 
         accounts = {*census.accounts, *(account_of(pool.launch) for pool in config.pools.values())}
         for known in (self._listings, self._listed_at, self.listing_errors, self._providers):
@@ -87,27 +97,56 @@ class Provisioner:
                 self._listed_at[account] = math.inf
                 self._spawn(functools.partial(self._list, account))
 
-    def _call_for(self, waiting: list[Instance], owed: dict[str, Instance]) -> None:
-        def machine(instance: Instance) -> tuple[Account, str]:
-            return account_of(instance.launch), instance.cloud_instance_id
+    def _start_terminations(
+        self, owed: dict[str, Instance], snapshot: Snapshot, census: Census
+    ) -> None:
+        def machine(instance: Instance) -> tuple[Account, str, str]:
+            tag = instance.launch_request_id
+            return account_of(instance.launch), instance.cloud_instance_id, tag
 
         # Two records may name one machine, which is terminated once for both.
         callers = {machine(owed[key]): key for key in self._called}
         under_way = len(self._called.keys() - self._outcomes.copy().keys())
-        for instance in waiting:
-            key, call = instance.instance_id, self._launch
-            if instance.status == Instance.TERMINATING:
-                if (first := callers.setdefault(machine(instance), key)) != key:
-                    if shared := self._outcomes.get(first):
-                        self._called[key] = instance.version
-                        self._outcomes[key] = shared._replace(version=instance.version)
-                        self._wake()
-                    continue
-                if under_way >= _TERMINATIONS_AT_ONCE:
-                    continue
-                under_way, call = under_way + 1, self._terminate
-            self._called[key] = instance.version
-            self._spawn(functools.partial(self._note_outcome, call, instance))
+        called = [owed[key] for key in self._called]
+        launching = {i.launch.provider for i in called if i.status == Instance.REQUESTED}
+        for key, instance in owed.items():
+            if instance.status != Instance.TERMINATING or key in self._called:
+                continue
+            if (first := callers.setdefault(machine(instance), key)) != key:
+                if shared := self._outcomes.get(first):
+                    self._answer(instance, shared._replace(version=instance.version))
+                continue
+            listing = self._listings.get(account := account_of(instance.launch))
+            if not listing and account not in self.listing_errors:
+                continue  # The first listing is on its way.
+            listed = listing.machines.get(instance.cloud_instance_id) if listing else None
+            if _may_be_anothers(instance, listed, snapshot, census):
+                self._answer(instance, Outcome(instance.version, self._cluster.clock.time()))
+            # The id of an unlisted machine may be free, and a launch may be taking it just now.
+            elif under_way < _TERMINATIONS_AT_ONCE and (
+                listed or instance.launch.provider not in launching
+            ):
+                under_way += 1
+                if not listed:
+                    self._unlisted.add(key)
+                self._start(self._terminate, instance)
+
+    def _start_launches(self, owed: dict[str, Instance]) -> None:
+        held = {owed[key].launch.provider for key in self._unlisted if key not in self._outcomes}
+        for key, instance in owed.items():
+            is_owed = instance.status == Instance.REQUESTED and key not in self._called
+            if is_owed and instance.launch.provider not in held:
+                self._start(self._launch, instance)
+
+    def _start(self, call: Callable[[Instance], str], instance: Instance) -> None:
+        self._called[instance.instance_id] = instance.version
+        self._spawn(functools.partial(self._note_outcome, call, instance))
+
+    def _answer(self, instance: Instance, outcome: Outcome) -> None:
+        """In place of a call."""
+        self._called[instance.instance_id] = instance.version
+        self._outcomes[instance.instance_id] = outcome
+        self._wake()
 
     def _note_outcome(self, call: Callable[[Instance], str], instance: Instance) -> None:
         try:
@@ -161,6 +200,24 @@ class Provisioner:
             made = self._make(account.provider, settings, self._cluster.id, self._data_dir)
             provider = self._providers.setdefault(account, made)
         return provider
+
+
+def _may_be_anothers(
+    instance: Instance, listed: Machine | None, snapshot: Snapshot, census: Census
+) -> bool:
+    """Whether its machine's id is now that of another launch's machine. Listings can lag, so a
+    record that still needs a machine of that id counts too."""
+    if listed and not is_machine_of(instance, listed):
+        return True
+    own = account_of(instance.launch)
+    # Other settings of the provider may reach the same machines.
+    accounts = [own] if listed else [a for a in census.accounts if a.provider == own.provider]
+    keys = (key for a in accounts for key in census.machines[a].get(instance.cloud_instance_id, ()))
+    others = (snapshot.instances[key].value for key in keys)
+    return any(
+        other.status not in ENDING and other.launch_request_id != instance.launch_request_id
+        for other in others
+    )
 
 
 def _words(error: Exception) -> str:

@@ -10,14 +10,14 @@ from instance_manager.v1.instance_pb2 import Instance
 
 STARTING: Final = (Instance.QUEUED, Instance.REQUESTED, Instance.ALLOCATED)
 ACTIVE: Final = (*STARTING, Instance.RUNNING)
-LEAVING: Final = (
-    Instance.STOP_REQUESTED,
-    Instance.STOPPING,
+DRAINING: Final = (Instance.STOP_REQUESTED, Instance.STOPPING)
+ENDING: Final = (
     Instance.STOPPED,
     Instance.ALLOCATION_TIMEOUT,
     Instance.TERMINATING,
     Instance.TERMINATION_FAILED,
 )
+LEAVING: Final = (*DRAINING, *ENDING)
 FINAL: Final = (Instance.TERMINATED, Instance.ALLOCATION_FAILED)
 
 
@@ -37,6 +37,8 @@ class Census:
         self._running: defaultdict[str, dict[str, set[str]]] = defaultdict(dict)
         # Every account that a record names, ended ones included: a launch can land late.
         self.accounts: Counter[Account] = Counter()
+        # By pool: the accounts of the instances that have not ended. Some counts may be 0.
+        self.pool_accounts: defaultdict[str, Counter[Account]] = defaultdict(Counter)
         # By account and machine id: the instances that have not ended.
         self.machines: defaultdict[Account, dict[str, set[str]]] = defaultdict(dict)
         # By pool: all that costs money or soon will, and the part of it that is not leaving.
@@ -89,6 +91,7 @@ class Census:
             del self.accounts[entry.account]
         if entry.status in FINAL:
             return
+        self.pool_accounts[entry.pool][entry.account] += change
         self._ids[entry.pool, entry.status] ^= {instance_id}
         self.sizes[entry.pool] = self.sizes[entry.pool].plus(entry.size, change)
         if entry.status in ACTIVE:

@@ -2,9 +2,10 @@
 
 from typing import Final
 
-from instance_manager.reconciler.census import FINAL
+from instance_manager.reconciler.census import DRAINING, FINAL
 from instance_manager.reconciler.launched import Move
 from instance_manager.reconciler.pools import FleetConfig, Pool
+from instance_manager.reconciler.resting import note_early_death, note_failure, note_join
 from instance_manager.state.instance_lifecycle import apply_event
 from instance_manager.state.node_steps import remove_node, save_node
 from instance_manager.state.snapshot import Snapshot, bookings_on, scaling_of
@@ -22,7 +23,6 @@ from instance_manager.v1.node_pb2 import Gpu, Inventory, Node
 from instance_manager.v1.pool_pb2 import PoolMemory, Scaling
 from storage import ABSENT
 
-_MAX_BACK_OFF_DOUBLINGS: Final = 6
 _MAX_TEXT: Final = 500
 
 
@@ -79,9 +79,16 @@ class Draft:
         self.add(key, Step((self._table.delete(key),), (self._table.at(key, instance.version),)))
 
     def create(
-        self, instance_id: str, pool: str, launch: LaunchSettings, launch_hash: str, move: Move
+        self,
+        instance_id: str,
+        pool: str,
+        launch: LaunchSettings,
+        launch_hash: str,
+        move: Move,
+        tag: str = "",
     ) -> None:
-        blank = Instance(instance_id=instance_id, instance_type=pool)
+        """`tag` is the instance id that its machine bears, if that is not its own."""
+        blank = Instance(instance_id=instance_id, instance_type=pool, launch_request_id=tag)
         instance = apply_event(None, _event(blank, move, upsert=True), int(self.now * 1e9))
         instance.launch.CopyFrom(launch)
         instance.launch_config_hash = launch_hash
@@ -104,7 +111,7 @@ class Draft:
         if node and move.status == Instance.RUNNING:
             after.error, after.internal_ip = "", node.inventory.address
         is_news = self._remember(instance, move, node)
-        self.add(name, self.put(after), self._for_node(name, node, move), guarded=is_news)
+        self.add(name, self.put(after), self._for_node(instance, node, move), guarded=is_news)
 
     def _may_evict(self, name: str) -> bool:
         """Two steps of one plan must not both rewrite a workload. The second waits a pass."""
@@ -112,16 +119,19 @@ class Draft:
         is_free, self._workloads = self._workloads.isdisjoint(held), self._workloads | held
         return is_free
 
-    def _for_node(self, name: str, node: Node | None, move: Move) -> Step:
+    def _for_node(self, instance: Instance, node: Node | None, move: Move) -> Step:
         """Only a RUNNING instance's node is open. Closing it compares its guard, so a placement
         either lands first and is seen, or does not land."""
+        name = instance.instance_id
         if node is None:
             return Step((), (NODES.at(name, ABSENT),))
         if move.status in FINAL:
             return remove_node(self.snapshot, name, self.now)
         after = copy_of(node)
         after.cordoned = move.status != Instance.RUNNING
-        if move.status == Instance.STOP_REQUESTED and not after.drain.HasField("deadline"):
+        if move.status == Instance.RUNNING and instance.status == Instance.STOP_REQUESTED:
+            after.ClearField("drain")
+        elif move.status in DRAINING and not after.drain.HasField("deadline"):
             after.drain.deadline = self.now + self.config.timeouts.drain
         return save_node(self.snapshot, after)
 
@@ -133,16 +143,12 @@ class Draft:
         stored = memory_of(self.snapshot, pool)
         memory = copy_of(self._memories.get(pool.name, stored))
         if move.back_off:
-            memory.error = move.why[:_MAX_TEXT]
-            # Machines that were launched together and fail together count once.
-            if self.now >= memory.retry_at:
-                doublings = min(memory.failures, _MAX_BACK_OFF_DOUBLINGS)
-                memory.failures += 1
-                memory.retry_at = self.now + move.back_off * 2**doublings
-        elif node and move.status == Instance.RUNNING:
+            note_failure(memory, move.why[:_MAX_TEXT], move.back_off, self.now)
+        elif move.died_young:
+            note_early_death(memory, self.snapshot, instance, move.why[:_MAX_TEXT], self.now)
+        elif node and move.status == Instance.RUNNING and instance.status == Instance.ALLOCATED:
             memory.sample.CopyFrom(_sample(node.inventory))
-            if self.now >= memory.retry_at:
-                memory.failures, memory.error, memory.retry_at = 0, "", 0
+            note_join(memory, self.now)
         if memory == stored:
             return False
         self._memories[pool.name] = memory
@@ -177,6 +183,6 @@ def _event(instance: Instance, move: Move, upsert: bool = False) -> InstanceUpda
         instance_type=instance.instance_type,
         cloud_instance_id=move.machine_id or instance.cloud_instance_id,
         node_kind=WORKER,
-        launch_request_id=name,
+        launch_request_id=instance.launch_request_id or name,
         ray_node_id=name if move.status == Instance.RUNNING else "",
     )

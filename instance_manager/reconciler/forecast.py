@@ -58,15 +58,41 @@ class Forecaster:
     def forecast(
         self, snapshot: Snapshot, census: Census, config: FleetConfig, now: float
     ) -> Forecast:
+        by_price = sorted(config.pools.values(), key=lambda pool: pool.launch.price_per_hour)
+        awake = [pool for pool in by_price if now >= memory_of(snapshot, pool).retry_at]
+        forecast = self._within_limits(snapshot, census, config, awake)
+        if len(awake) == len(by_price):
+            return forecast
+        # A gang that has some of its machines still wants them while the pool of the others rests.
+        later = self._within_limits(snapshot, census, config, by_price)
+        return forecast._replace(wanted=forecast.wanted | later.wanted)
+
+    def _within_limits(
+        self, snapshot: Snapshot, census: Census, config: FleetConfig, growing: list[Pool]
+    ) -> Forecast:
+        """Work that would break a limit on the cheapest machines may keep it on dearer ones."""
+        wanted: frozenset[str] = frozenset()
+        while True:
+            new = self._imagine(snapshot, census, config, growing)
+            forecast, met_limit = self._fill(new, total(census.sizes.values()), config)
+            wanted, growing = wanted | forecast.wanted, growing[1:]
+            if forecast.launches or not met_limit or not growing:
+                return forecast._replace(wanted=wanted)
+
+    def _imagine(
+        self, snapshot: Snapshot, census: Census, config: FleetConfig, growing: list[Pool]
+    ) -> dict[str, Pool]:
+        """Begin with the machines on their way, and spare ones of these pools, cheapest first.
+        Returns the spare ones."""
         fleet = total(census.sizes.values())
         imagined: dict[str, Node] = {}
         reluctance: dict[str, int] = {}
         new: dict[str, Pool] = {}
         widest = self._widest_gang()
-        by_price = sorted(config.pools.values(), key=lambda pool: pool.launch.price_per_hour)
-        for rank, pool in enumerate(by_price, 3):
-            may_launch = now >= memory_of(snapshot, pool).retry_at
-            room = room_to_grow(census, pool, fleet, config) * may_launch
+        pool_ranks = {pool.name: rank for rank, pool in enumerate(growing, 3)}
+        for pool in config.pools.values():
+            rank = pool_ranks.get(pool.name, 0)
+            room = room_to_grow(census, pool, fleet, config) if rank else 0
             # No real node has a space in its name.
             spare = [
                 f"new {pool.name} {n:05}" for n in range(min(room, max(_NEW_MACHINES, widest)))
@@ -80,7 +106,7 @@ class Forecaster:
                 imagined[name] = copy_of(typical)
                 imagined[name].name = name
         self._what_if.begin(snapshot, imagined, reluctance)
-        return self._fill(new, fleet, config)
+        return new
 
     def _widest_gang(self) -> int:
         widest = 0
@@ -93,15 +119,19 @@ class Forecaster:
         offer_demand(self._scheduler, measure)
         return widest
 
-    def _fill(self, new: dict[str, Pool], fleet: Size, config: FleetConfig) -> Forecast:
+    def _fill(
+        self, new: dict[str, Pool], fleet: Size, config: FleetConfig
+    ) -> tuple[Forecast, bool]:
+        """Also returns whether the fleet's limits ruled out a placement."""
         used: set[str] = set()
-        unused, replicas = dict(new), 0
+        unused, replicas, met_limit = dict(new), 0, False
 
         def accept(names: set[str]) -> bool:
-            nonlocal fleet
+            nonlocal fleet, met_limit
             if added := names & unused.keys():
                 grown = fleet.plus(total(size_of(new[name].launch) for name in added))
                 if grown.exceeds(config.limits):
+                    met_limit = True
                     return False
                 fleet = grown
                 too_dear = {
@@ -127,4 +157,4 @@ class Forecaster:
 
         offer_demand(self._scheduler, take)
         launches = Counter(new[name].name for name in used & new.keys())
-        return Forecast(frozenset(used - new.keys()), tuple(sorted(launches.items())))
+        return Forecast(frozenset(used - new.keys()), tuple(sorted(launches.items()))), met_limit

@@ -1,12 +1,10 @@
-"""How long a running machine has had nothing to do, and when a leaving one has waited enough."""
+"""How long a running machine has had nothing to do."""
 
 import math
 
 from instance_manager.reconciler.draft import Draft
-from instance_manager.state.node_steps import save_node
 from instance_manager.state.snapshot import bookings_on, guard_of
 from instance_manager.state.tables import copy_of, version_of
-from instance_manager.state.workload_lifecycle import is_service
 from instance_manager.v1.instance_pb2 import Instance
 
 
@@ -22,20 +20,4 @@ def idle_until(draft: Draft, instance: Instance) -> float:
     after = copy_of(instance)
     after.idle_since, after.idle_guard_version = draft.now, guard_version
     draft.add(name, draft.put(after))
-    return math.inf
-
-
-def hurry_services(draft: Draft, instance: Instance, since: float) -> float:
-    """Services never finish, and this machine may itself be what leaves them no room to move to.
-    Returns when to look again."""
-    snapshot, name = draft.snapshot, instance.instance_id
-    held = (snapshot.workloads[b.workload_id].value for b in bookings_on(snapshot, name))
-    if not all(map(is_service, held)) or not (record := snapshot.nodes.get(name)):
-        return math.inf
-    if draft.now < (due := since + draft.config.timeouts.move):
-        return due
-    if not 0 < record.value.drain.deadline <= draft.now:
-        node = copy_of(record.value)
-        node.drain.deadline = draft.now
-        draft.add(name, save_node(snapshot, node))
     return math.inf

@@ -4,17 +4,42 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Final, NamedTuple
 
+from instance_manager.common.nodes import gpu_trouble
 from instance_manager.common.units import format_duration
 from instance_manager.reconciler.pools import Timeouts
-from instance_manager.reconciler.sightings import Outcome
+from instance_manager.reconciler.resting import AFTER_BAD_MACHINE, AFTER_REFUSAL, YOUNG
+from instance_manager.reconciler.sightings import Absence, Outcome
 from instance_manager.v1.instance_pb2 import Instance
 from instance_manager.v1.node_pb2 import Node
 
 _LAUNCH_TRIES: Final = 3
-# The first pause after a pool's failure. A machine that never works has cost money; a refusal not.
-_AFTER_REFUSAL: Final = 5.0
-_AFTER_BAD_MACHINE: Final = 60.0
 _MAX_RETRY_PAUSE: Final = 300.0
+
+
+class Troubles(NamedTuple):
+    """Since when each has lasted, as far as this server has seen. Infinite if it does not hold."""
+
+    silent: float = math.inf
+    lost: float = math.inf
+    short_of_gpus: float = math.inf
+
+
+def troubles_of(instance: Instance, node: Node, before: Troubles, now: float) -> Troubles:
+    holds = (node.state != Node.READY, node.state == Node.LOST, bool(gpu_shortage(instance, node)))
+    return Troubles(*(min(t, now) if h else math.inf for t, h in zip(before, holds, strict=True)))
+
+
+def gpu_shortage(instance: Instance, node: Node) -> str:
+    """In words, or empty. A GPU counts only if work could be given the whole of it."""
+    gpus, promised = node.inventory.gpus, instance.launch.gpu_count
+    causes = [
+        gpu_trouble(node, gpu) or "used outside gim" * bool(gpu.foreign_pids or gpu.foreign_bytes)
+        for gpu in gpus
+    ]
+    if (usable := causes.count("")) >= promised:
+        return ""
+    cause = next((f" as usable ({cause})" for cause in causes if cause), "")
+    return f"its agent reports {usable} of the {promised} GPUs promised{cause}"
 
 
 class Facts(NamedTuple):
@@ -31,10 +56,8 @@ class Facts(NamedTuple):
     outcome: Outcome | None
     # A listed machine that bears its id, while its record names none.
     found: str
-    # When the first and the latest of an unbroken run of listings without its machine began.
-    missing: tuple[float, float] | None
-    was_listed: bool
-    lost_since: float
+    missing: Absence | None
+    troubles: Troubles
 
 
 class Move(NamedTuple):
@@ -45,6 +68,8 @@ class Move(NamedTuple):
     back_off: float = 0
     # If set, `why` is a provider's error, and the call is made again at this time.
     retry_at: float = 0
+    # The machine joined, and failed soon after.
+    died_young: bool = False
 
 
 # A move, or else when to look again even if nothing has changed.
@@ -53,21 +78,36 @@ Next = Move | float
 
 def next_step(facts: Facts) -> Next:
     if facts.instance.status in _MAY_VANISH and _has_vanished(facts):
-        never_worked = facts.instance.status == Instance.ALLOCATED
         # If the listing is wrong, terminating makes it right, and nothing is leaked.
         why = "its machine is not at the provider"
-        return Move(Instance.TERMINATING, why, back_off=_AFTER_BAD_MACHINE * never_worked)
+        if facts.instance.status == Instance.ALLOCATED:
+            return Move(Instance.TERMINATING, why, back_off=AFTER_BAD_MACHINE)
+        return _death(facts, Instance.TERMINATING, why, facts.troubles.silent)
     return _STEPS.get(facts.instance.status, lambda facts: math.inf)(facts)
 
 
 def _has_vanished(facts: Facts) -> bool:
     """An agent that answers outweighs any listing, and a new machine may not be listed yet."""
-    if not facts.missing or (facts.node and facts.node.state == Node.READY):
+    if not (missing := facts.missing):
         return False
-    first, latest = facts.missing
-    is_new = facts.instance.status == Instance.ALLOCATED and not (facts.node or facts.was_listed)
-    patience = facts.timeouts.listing_lag if is_new else facts.timeouts.vanished
-    return latest > first and latest - first >= patience
+    patience, lag = facts.timeouts.vanished, facts.timeouts.listing_lag
+    if not missing.was_listed:
+        if missing.latest < status_time(facts.instance, Instance.ALLOCATED) + lag:
+            return False
+        if not facts.node:
+            patience = min(patience, lag)
+    unseen_since = max(missing.first, facts.troubles.silent) if facts.node else missing.first
+    return missing.latest - unseen_since >= patience
+
+
+def status_time(instance: Instance, *statuses: int) -> float:
+    """When it last took one of these statuses, or 0."""
+    entries = (e for e in reversed(instance.status_history) if e.instance_status in statuses)
+    return next((entry.timestamp_ns / 1e9 for entry in entries), 0.0)
+
+
+def _death(facts: Facts, status: Instance.InstanceStatus.ValueType, why: str, at: float) -> Move:
+    return Move(status, why, died_young=bool(facts.node and at < facts.node.joined_at + YOUNG))
 
 
 def _at(facts: Facts, due: float, move: Move) -> Next:
@@ -98,39 +138,54 @@ def _requested(facts: Facts) -> Next:
         return due
     error = outcome.error if outcome else "the provider did not answer the launch"
     if (outcome and outcome.refused) or _tries(facts.instance) >= _LAUNCH_TRIES:
-        return Move(Instance.ALLOCATION_FAILED, error, back_off=_AFTER_REFUSAL)
+        return Move(Instance.ALLOCATION_FAILED, error, back_off=AFTER_REFUSAL)
     return _retry(facts, Instance.QUEUED, error)
 
 
 def _allocated(facts: Facts) -> Next:
-    node, timeouts, promised = facts.node, facts.timeouts, facts.instance.launch.gpu_count
+    node, timeouts = facts.node, facts.timeouts
     if not node:
         why = f"its agent did not join within {format_duration(timeouts.join)}"
         due = facts.since + timeouts.join
-    elif (found := sum(not gpu.unavailable for gpu in node.inventory.gpus)) < promised:
-        why = f"its agent reports {found} of the {promised} GPUs promised"
+    elif why := gpu_shortage(facts.instance, node):
         due = max(facts.since, node.joined_at) + timeouts.gpus
     else:
         return Move(Instance.RUNNING, "its agent has joined")
-    return _at(facts, due, Move(Instance.ALLOCATION_TIMEOUT, why, back_off=_AFTER_BAD_MACHINE))
+    return _at(facts, due, Move(Instance.ALLOCATION_TIMEOUT, why, back_off=AFTER_BAD_MACHINE))
 
 
 def _running(facts: Facts) -> Next:
+    since = facts.troubles.short_of_gpus
+    if since == math.inf or facts.is_busy or not facts.node:
+        return _unless_lost(facts)
+    move = _death(facts, Instance.STOP_REQUESTED, gpu_shortage(facts.instance, facts.node), since)
+    return _at(facts, since + facts.timeouts.gpus, move)
+
+
+def _unless_lost(facts: Facts) -> Next:
     if not facts.node:
         return Move(Instance.TERMINATING, "its node was removed")
+    if facts.now < (due := facts.troubles.lost + facts.timeouts.lost):
+        return due
     why = f"its node has been lost for {format_duration(facts.timeouts.lost)}"
-    return _at(facts, facts.lost_since + facts.timeouts.lost, Move(Instance.TERMINATING, why))
+    return _death(facts, Instance.TERMINATING, why, facts.troubles.silent)
 
 
 def _stop_requested(facts: Facts) -> Next:
-    if facts.is_busy:
-        return Move(Instance.STOPPING, "waiting for its work to finish or move")
-    return Move(Instance.STOPPED, "it is closed and empty")
+    """A busy machine stays here for a while, as only from here can it go back to RUNNING."""
+    if not facts.is_busy:
+        return Move(Instance.STOPPED, "it is closed and empty")
+    move = Move(Instance.STOPPING, "waiting for its work to finish or move")
+    if facts.troubles.lost < math.inf or _has_vanished(facts):
+        return move
+    return _at(
+        facts, status_time(facts.instance, Instance.STOP_REQUESTED) + facts.timeouts.move, move
+    )
 
 
 def _stopping(facts: Facts) -> Next:
     """Its node's drain has a deadline, which empties it if nothing else does."""
-    return _running(facts) if facts.is_busy else Move(Instance.STOPPED, "its work has gone")
+    return _unless_lost(facts) if facts.is_busy else Move(Instance.STOPPED, "its work has gone")
 
 
 def _terminating(facts: Facts) -> Next:

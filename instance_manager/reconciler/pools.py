@@ -52,6 +52,10 @@ class Size(NamedTuple):
     def exceeds(self, limit: "Size") -> bool:
         return any(a > b for a, b in zip(self, limit, strict=True))
 
+    def is_eased_by_losing(self, machine: "Size", limit: "Size") -> bool:
+        """Whether the machine counts towards a limit that is exceeded."""
+        return any(part and a > b for part, a, b in zip(machine, self, limit, strict=True))
+
     def room_for(self, machine: "Size", limit: "Size") -> float:
         """How many more such machines stay within the limit."""
         amounts = zip(self, machine, limit, strict=True)
@@ -73,7 +77,7 @@ class Timeouts:
     launch: float = 600
     # For the agent of a new machine to join.
     join: float = 900
-    # For a joined agent to report all of its GPUs, as a driver can come up late.
+    # For all of a machine's GPUs to be usable, as a driver can come up late.
     gpus: float = 90
     # For a new machine to show up in the provider's listing.
     listing_lag: float = 300

@@ -7,15 +7,16 @@ from typing import NamedTuple
 from instance_manager.reconciler.census import FINAL, Census
 from instance_manager.reconciler.draft import Draft, memory_of
 from instance_manager.reconciler.forecast import Forecast, Forecaster
-from instance_manager.reconciler.idleness import hurry_services, idle_until
-from instance_manager.reconciler.launched import Facts, Move, next_step
+from instance_manager.reconciler.hurrying import hurry_services, overdue_at
+from instance_manager.reconciler.idleness import idle_until
+from instance_manager.reconciler.launched import Facts, Move, Troubles, next_step, troubles_of
 from instance_manager.reconciler.pools import FleetConfig
 from instance_manager.reconciler.registered import follow_node
 from instance_manager.reconciler.sightings import Sightings
 from instance_manager.reconciler.sizing import Sizing, resize
 from instance_manager.reconciler.timers import Timers
 from instance_manager.reconciler.tracking import Tracker
-from instance_manager.scheduler.demand import has_demand
+from instance_manager.scheduler.demand import has_demand, lacks_room
 from instance_manager.scheduler.scheduler import Scheduler
 from instance_manager.state.snapshot import (
     Snapshot,
@@ -49,7 +50,9 @@ class Reconciler:
         self._open: set[str] = set()
         self._node_names: dict[str, str] = {}  # by instance id
         self._idle: set[str] = set()
-        self._lost_since: dict[str, float] = {}
+        # The leaving machines whose services have had their time to move.
+        self._overdue: set[str] = set()
+        self._troubles: dict[str, Troubles] = {}
         self._watching_since = math.inf
         self._forecast: tuple[object, Forecast] = (None, Forecast())
 
@@ -73,6 +76,7 @@ class Reconciler:
         self._open = due  # If this pass raises, the next takes it all up again.
         for instance_id in sorted(due):
             self._idle.discard(instance_id)
+            self._overdue.discard(instance_id)
             try:
                 self._timers.set(instance_id, self._step(draft, instance_id, sightings))
             except Exception as error:
@@ -84,6 +88,10 @@ class Reconciler:
             idle = self._idle - draft.touched
             sizing = Sizing(draft, self._census, idle, lambda: self._demand(draft), self._new_id)
             resize(sizing)
+            if not draft.has_moves:
+                hurry_services(
+                    draft, self._census, self._overdue, lambda key: self._waits(draft, key)
+                )
         self._open = draft.touched
         retries = (memory_of(snapshot, pool).retry_at for pool in config.pools.values())
         wake_at = min([self._timers.soonest(), *(at for at in retries if at > now)])
@@ -122,8 +130,7 @@ class Reconciler:
         node = found.value if found and found.value.instance_id == key else None
         if not node:
             self._node_names.pop(key, None)
-        if not node or node.state != Node.LOST:
-            self._lost_since.pop(key, None)
+            self._troubles.pop(key, None)
 
         if instance and instance.status in FINAL:
             if (expiry := _status_time(instance) + draft.config.timeouts.retention) > draft.now:
@@ -141,8 +148,9 @@ class Reconciler:
         self, draft: Draft, instance: Instance, node: Node | None, sightings: Sightings
     ) -> float:
         key, outcome = instance.instance_id, sightings.outcomes.get(instance.instance_id)
-        if node and node.state == Node.LOST:
-            self._lost_since.setdefault(key, draft.now)
+        troubles = self._troubles.get(key, Troubles())
+        if node:
+            troubles = self._troubles[key] = troubles_of(instance, node, troubles, draft.now)
         step = next_step(
             Facts(
                 instance,
@@ -154,20 +162,25 @@ class Reconciler:
                 outcome if outcome and outcome.version == instance.version else None,
                 self._tracker.found.get(key, ""),
                 self._tracker.missing(instance),
-                key in self._tracker.listed,
-                self._lost_since.get(key, math.inf),
+                troubles,
             )
         )
         if isinstance(step, Move):
             draft.move(instance, step)
             return math.inf
         if instance.status == Instance.STOPPING:
-            return min(step, hurry_services(draft, instance, _status_time(instance)))
+            if (until := overdue_at(draft, instance)) > draft.now:
+                return min(step, until)
+            self._overdue.add(key)
         if instance.status == Instance.RUNNING:
             if (until := idle_until(draft, instance)) > draft.now:
                 return min(step, until)
             self._idle.add(key)
         return step
+
+    def _waits(self, draft: Draft, workload_id: str) -> bool:
+        is_any_waiting = has_demand(self._scheduler, draft.snapshot, draft.now)
+        return is_any_waiting and lacks_room(self._scheduler, workload_id)
 
     def _demand(self, draft: Draft) -> Forecast:
         snapshot, config, now = draft.snapshot, draft.config, draft.now

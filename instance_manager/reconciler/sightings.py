@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from instance_manager.providers.base import Machine
 from instance_manager.reconciler.pools import Account
+from instance_manager.v1.instance_pb2 import Instance
 
 
 class Listing(NamedTuple):
@@ -18,6 +19,21 @@ class Listing(NamedTuple):
 
 def listing_of(started_at: float, machines: Iterable[Machine]) -> Listing:
     return Listing(started_at, {machine.id: machine for machine in machines})
+
+
+def is_machine_of(instance: Instance, machine: Machine | None) -> bool:
+    """For the machine that is listed under the instance's machine id. A provider may give that id
+    to a later machine, which then bears another launch's tag."""
+    return machine is not None and machine.instance_id in (instance.launch_request_id, "")
+
+
+class Absence(NamedTuple):
+    """An unbroken run of listings without an instance's machine."""
+
+    # When the first and the latest of them began.
+    first: float
+    latest: float
+    was_listed: bool
 
 
 class Outcome(NamedTuple):

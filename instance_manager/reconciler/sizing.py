@@ -8,7 +8,7 @@ from instance_manager.common.units import format_duration
 from instance_manager.reconciler.census import ACTIVE, LEAVING, STARTING, Census, total
 from instance_manager.reconciler.draft import Draft, memory_of, minimum_of
 from instance_manager.reconciler.forecast import Forecast, room_to_grow
-from instance_manager.reconciler.launched import Move
+from instance_manager.reconciler.launched import Move, gpu_shortage
 from instance_manager.reconciler.pools import Pool, size_of
 from instance_manager.state.snapshot import bookings_on, is_frozen
 from instance_manager.v1.instance_pb2 import Instance
@@ -35,8 +35,12 @@ class Sizing(NamedTuple):
     def retire(self, instance: Instance, why: str) -> None:
         key = instance.instance_id
         may_change = key not in self.draft.touched and not is_frozen(self.draft.snapshot, key)
-        if may_change and instance.status in _WAY_OUT:
-            self.draft.move(instance, Move(_WAY_OUT[instance.status], why))
+        if may_change and (status := _WAY_OUT.get(instance.status)):
+            node = self.draft.snapshot.nodes.get(key)
+            # A node that an operator has closed must not be opened by `_reprieve`.
+            if status == Instance.STOP_REQUESTED and node and node.value.cordoned:
+                status = Instance.STOPPING
+            self.draft.move(instance, Move(status, why))
 
     def cheapest_to_lose(self, ids: Iterable[str]) -> list[Instance]:
         def loss(instance: Instance) -> tuple[int, int, str]:
@@ -52,7 +56,8 @@ class Sizing(NamedTuple):
 
 
 def resize(sizing: Sizing) -> None:
-    for rule in (_cut_to_maximums, _cut_to_limits, _fill_minimums, _replace, _follow_demand, _pace):
+    cuts = (_cut_to_maximums, _cut_to_limits, _reprieve)
+    for rule in (*cuts, _fill_minimums, _replace, _follow_demand, _pace):
         rule(sizing)
         if sizing.draft.has_moves:
             return
@@ -73,11 +78,27 @@ def _cut_to_limits(sizing: Sizing) -> None:
     if fleet.exceeds(limits):
         for instance in sizing.cheapest_to_lose(sizing.census.everywhere(*ACTIVE)):
             size = size_of(instance.launch)
-            if any(
-                part and now > most for part, now, most in zip(size, fleet, limits, strict=True)
-            ):
+            if fleet.is_eased_by_losing(size, limits):
                 fleet = fleet.plus(size, -1)
                 sizing.retire(instance, "the fleet is over its limits")
+
+
+def _reprieve(sizing: Sizing) -> None:
+    """Open a busy machine again if the config no longer has a reason for it to leave."""
+    draft, census = sizing.draft, sizing.census
+    fleet = total(census.active_sizes.values())
+    for pool in draft.config.pools.values():
+        room = pool.max_machines - census.count(pool.name, *ACTIVE)
+        for instance in sizing.instances(census.ids(pool.name, Instance.STOP_REQUESTED)):
+            if room <= 0 or instance.launch_config_hash != pool.launch_hash:
+                continue
+            key, grown = instance.instance_id, fleet.plus(size_of(instance.launch))
+            node = draft.snapshot.nodes.get(key)
+            may_change = key not in draft.touched and not is_frozen(draft.snapshot, key)
+            is_sound = node and not gpu_shortage(instance, node.value)
+            if may_change and is_sound and not grown.exceeds(draft.config.limits):
+                room, fleet = room - 1, grown
+                draft.move(instance, Move(Instance.RUNNING, "the config has room for it again"))
 
 
 def _fill_minimums(sizing: Sizing) -> None:
@@ -92,16 +113,20 @@ def _fill_minimums(sizing: Sizing) -> None:
 
 
 def _replace(sizing: Sizing) -> None:
-    """Successors come as the minimum or the work calls for them. While they fail, no more leave."""
+    """Successors come as the minimum or the work calls for them. While they fail, no more leave.
+    After a rest, one may, unless waiting work is about to put the settings to the test anyway."""
     draft, census, why = sizing.draft, sizing.census, "its pool's launch settings have changed"
     for pool in draft.config.pools.values():
         for instance in sizing.instances(census.ids(pool.name, *STARTING)):
             if instance.launch_config_hash != pool.launch_hash:
                 sizing.retire(instance, why)
         in_motion = census.count(pool.name, *STARTING, *LEAVING)
-        allowed = draft.config.replacements_at_once - in_motion
-        if allowed > 0 and not memory_of(draft.snapshot, pool).failures:
-            outdated = census.outdated(pool.name, pool.launch_hash)
+        memory = memory_of(draft.snapshot, pool)
+        allowed = (1 if memory.failures else draft.config.replacements_at_once) - in_motion
+        if allowed <= 0 or draft.now < memory.retry_at:
+            continue
+        outdated = census.outdated(pool.name, pool.launch_hash)
+        if outdated and not (memory.failures and pool.name in dict(sizing.forecast().launches)):
             for instance in sizing.cheapest_to_lose(outdated)[:allowed]:
                 sizing.retire(instance, why)
 

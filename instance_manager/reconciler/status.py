@@ -52,6 +52,10 @@ class PoolWatcher:
             for key in census.ids(name, Instance.QUEUED, Instance.TERMINATION_FAILED):
                 if (instance := snapshot.instances[key].value).error:
                     status.error, status.retry_at = instance.error, instance.retry_at
+            for account in +census.pool_accounts[name]:
+                if error := listing_errors.get(account):
+                    status.error = f"listing machines under its earlier settings fails: {error}"
+                    status.retry_at = 0
             if pool := config.pools.get(name):
                 status.provider, status.gpus = pool.launch.provider, pool.launch.gpus
                 status.min_machines = minimum_of(snapshot, pool)

@@ -7,7 +7,7 @@ from instance_manager.reconciler.census import FINAL, Census
 from instance_manager.reconciler.draft import Draft
 from instance_manager.reconciler.launched import Move
 from instance_manager.reconciler.pools import Account, account_of
-from instance_manager.reconciler.sightings import Listing, derived_id
+from instance_manager.reconciler.sightings import Absence, Listing, derived_id, is_machine_of
 from instance_manager.state.snapshot import Snapshot, is_unreadable
 from instance_manager.state.tables import InstanceTable
 from instance_manager.v1.instance_pb2 import Instance, LaunchSettings
@@ -20,15 +20,12 @@ class Tracker:
 
     def __init__(self) -> None:
         self._seen: dict[Account, Listing] = {}
-        # By account and instance id: when the first and latest listings without it began.
-        self._missing: dict[Account, dict[str, tuple[float, float]]] = {}
+        self._missing: dict[Account, dict[str, Absence]] = {}  # then by instance id
         self._unknown: dict[Account, list[Machine]] = {}
         # By instance id: a machine that bears it, while the record names none.
         self.found: dict[str, str] = {}
-        # The instances with no agent yet that some listing has shown.
-        self.listed: set[str] = set()
 
-    def missing(self, instance: Instance) -> tuple[float, float] | None:
+    def missing(self, instance: Instance) -> Absence | None:
         return self._missing.get(account_of(instance.launch), {}).get(instance.instance_id)
 
     def look(
@@ -41,8 +38,8 @@ class Tracker:
                 del known[account]
         for account, listing in listings.items():
             if self._seen.get(account) is not listing:
-                self._seen[account] = listing
                 due |= self._compare(snapshot, census, account, listing)
+                self._seen[account] = listing
         self.found = {
             machine.instance_id: machine.id
             for machines in self._unknown.values()
@@ -56,21 +53,25 @@ class Tracker:
         self, snapshot: Snapshot, census: Census, account: Account, listing: Listing
     ) -> set[str]:
         recorded, before = census.machines[account], self._missing.get(account, {})
-        at = listing.started_at
-        missing = self._missing[account] = {
-            instance_id: (before.get(instance_id, (at,))[0], at)
-            for machine_id in recorded.keys() - listing.machines.keys()
-            for instance_id in recorded[machine_id]
-        }
-        unknown = sorted(listing.machines.keys() - recorded.keys())
-        self._unknown[account] = [listing.machines[machine_id] for machine_id in unknown]
-        booting = census.everywhere(Instance.ALLOCATED)
-        self.listed = {
-            key
-            for key in booting
-            if key in self.listed
-            or snapshot.instances[key].value.cloud_instance_id in listing.machines
-        }
+        at, earlier = listing.started_at, self._seen.get(account, listing).machines
+        # Nearly every machine is named by the one record whose id it bears, and needs no look.
+        doubtful = [
+            m.id for m in listing.machines.values() if recorded.get(m.id) != {m.instance_id}
+        ]
+        missing, unknown = {}, []
+        for machine_id in sorted((recorded.keys() - listing.machines.keys()).union(doubtful)):
+            machine, is_known = listing.machines.get(machine_id), False
+            for key in recorded.get(machine_id, ()):
+                instance = snapshot.instances[key].value
+                if is_machine_of(instance, machine):
+                    is_known = True
+                elif key in before:
+                    missing[key] = before[key]._replace(latest=at)
+                else:
+                    missing[key] = Absence(at, at, is_machine_of(instance, earlier.get(machine_id)))
+            if machine and not is_known:
+                unknown.append(machine)
+        self._missing[account], self._unknown[account] = missing, unknown
         return missing.keys() | before.keys()
 
     def account_for_strays(self, draft: Draft) -> None:
@@ -117,4 +118,4 @@ def _record(draft: Draft, key: str, account: Account, machine: Machine, adopt: b
         move = Move(
             Instance.TERMINATING, "its instance has ended or has another machine", machine.id
         )
-    draft.create(key, machine.pool or "unknown", launch, launch_hash, move)
+    draft.create(key, machine.pool or "unknown", launch, launch_hash, move, machine.instance_id)

@@ -25,14 +25,19 @@ class PoolMemory(google.protobuf.message.Message):
     RETRY_AT_FIELD_NUMBER: builtins.int
     SAMPLE_FIELD_NUMBER: builtins.int
     REQUESTED_MACHINES_FIELD_NUMBER: builtins.int
+    EARLY_DEATHS_FIELD_NUMBER: builtins.int
+    EARLY_DEATH_AT_FIELD_NUMBER: builtins.int
     launch_config_hash: builtins.str
-    """The launch settings that the next four fields are about. They lapse when those change."""
+    """The launch settings that all but `requested_machines` are about. It lapses when they change."""
     failures: builtins.int
     """Failed tries since a machine last joined, the last one's error, and when the next may start."""
     error: builtins.str
     retry_at: builtins.float
     requested_machines: builtins.int
     """A minimum that a program has asked for."""
+    early_deaths: builtins.int
+    """How many times in a row its machines died soon after joining, and when they last did."""
+    early_death_at: builtins.float
     @property
     def sample(self) -> instance_manager.v1.node_pb2.Inventory:
         """What its machines turned out to offer."""
@@ -46,9 +51,11 @@ class PoolMemory(google.protobuf.message.Message):
         retry_at: builtins.float = ...,
         sample: instance_manager.v1.node_pb2.Inventory | None = ...,
         requested_machines: builtins.int = ...,
+        early_deaths: builtins.int = ...,
+        early_death_at: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["sample", b"sample"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "failures", b"failures", "launch_config_hash", b"launch_config_hash", "requested_machines", b"requested_machines", "retry_at", b"retry_at", "sample", b"sample"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["early_death_at", b"early_death_at", "early_deaths", b"early_deaths", "error", b"error", "failures", b"failures", "launch_config_hash", b"launch_config_hash", "requested_machines", b"requested_machines", "retry_at", b"retry_at", "sample", b"sample"]) -> None: ...
 
 global___PoolMemory = PoolMemory
 

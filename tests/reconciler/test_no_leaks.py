@@ -75,6 +75,7 @@ def test_a_crash_at_any_point_of_a_scale_down_ends_with_the_right_machines_at_on
 def test_a_spot_machine_that_vanishes_has_its_work_requeued():
     world = CloudWorld(pool())
     job = world.submit(gpus=2, nodes=2)
+    world.advance(10)  # until they are listed
 
     world.cloud.machines.clear()
     world.advance(50)
@@ -143,7 +144,7 @@ def test_a_machine_stays_terminating_until_the_provider_stops_listing_it():
 
 def test_a_machine_that_vanishes_after_failed_terminates_ends_and_holds_up_no_other():
     world = CloudWorld(pool(min_machines=3))
-    world.settle()
+    world.advance(11)  # until they are listed
     world.cloud.errors["terminate"] = [ProviderError("no")]
 
     world.reconfigure(pool(max_machines=0))

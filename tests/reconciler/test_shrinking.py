@@ -167,7 +167,7 @@ def test_new_launch_settings_replace_machines_a_few_at_a_time_and_let_jobs_finis
 
     world.boots = True
     world.advance(10)
-    assert world.statuses() == {"RUNNING": 5, "STOPPING": 1, "TERMINATED": 4}
+    assert world.statuses() == {"RUNNING": 5, "STOP_REQUESTED": 1, "TERMINATED": 4}
     world.exit(job)
     assert [region for _, region, _ in world.cloud.machines.values()] == [["west"]] * 5
 

@@ -1,9 +1,11 @@
 """A World whose pools launch machines in a cloud that is a dictionary."""
 
+import itertools
+import math
 from collections import Counter
 from pathlib import Path
 
-from instance_manager import GimError, Instance, Machine, Provider
+from instance_manager import GimError, Instance, Machine, NoCapacity, Provider
 from instance_manager.common.credentials import Credentials
 from instance_manager.common.documents import validated
 from instance_manager.common.fake_gpus import fake_gpus
@@ -30,10 +32,16 @@ class Cloud:
         self.errors = {}
         self.unlisted = set()
         self.creates_nothing = 0
+        self.reuses_ids = False  # as a rack does, whose machines are its slots
+        self.capacity = math.inf
         self.around_call = lambda call: call()
 
     def provider(self, name, settings, cluster_id, data_dir):
         return CloudProvider(self, cluster_id, settings["list"][1:])
+
+    def next_id(self):
+        ids = (f"m{n}" for n in itertools.count(0 if self.reuses_ids else len(self.launches)))
+        return next(each for each in ids if each not in self.machines)
 
     def pools(self):
         return Counter(machine.pool for _, _, machine in self.machines.values())
@@ -54,7 +62,9 @@ class CloudProvider(Provider):
         def create():
             cloud, key = self.cloud, launch.instance_id
             if key not in cloud.launches:
-                machine = Machine(f"m{len(cloud.launches)}", key, launch.pool)
+                if len(cloud.machines) >= cloud.capacity:
+                    raise NoCapacity("full")
+                machine = Machine(cloud.next_id(), key, launch.pool)
                 cloud.launches[key] = launch, machine
                 if cloud.creates_nothing:
                     cloud.creates_nothing -= 1
@@ -101,6 +111,12 @@ class CloudWorld(World):
         self.config = validated(Config, {"pools": list(pools), **config}).fleet()
         self.loop.configure(self.config)
         self.settle()
+
+    def skip(self, seconds, step=10):
+        """Like `advance`, in longer steps."""
+        for _ in range(0, seconds, step):
+            self.clock.now += step
+            self.settle()
 
     def _woken(self):
         self.is_woken = True

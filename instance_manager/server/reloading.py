@@ -20,15 +20,14 @@ class Reloader:
     def __init__(self, path: Path | None) -> None:
         self._path = path
         self._applied = self._stamp()
-        self.first = load_config(path)
-        self._fleet = self.first.fleet()
+        self.first, self._fleet = _load(path)
         # Why the latest edit was refused.
         self.error = ""
 
     def newest(self) -> FleetConfig:
         """What the file says right now, even if that has not been applied yet."""
         try:
-            return self._fleet if self._stamp() == self._applied else self._read().fleet()
+            return self._fleet if self._stamp() == self._applied else self._read()[1]
         except InvalidInput:
             return self._fleet
 
@@ -43,22 +42,23 @@ class Reloader:
 
     def _reload(self, apply: Callable[[FleetConfig], None]) -> None:
         try:
-            config = self._read()
+            config, fleet = self._read()
         except InvalidInput as error:
-            self.error = str(error)
-            log.error("the config stays as it was: %s", error)
+            # It is sent to clients, and may quote what is not Unicode.
+            self.error = str(error).encode(errors="backslashreplace").decode()
+            log.error("the config stays as it was: %s", self.error)
             return
-        self._fleet, self.error = config.fleet(), ""
+        self._fleet, self.error = fleet, ""
         apply(self._fleet)
         others = sorted(Config.model_fields.keys() - _RELOADED)
         stale = [key for key in others if getattr(config, key) != getattr(self.first, key)]
         log.info("reloaded %s%s", self._path, "".join(f"; `{k}` needs a restart" for k in stale))
 
-    def _read(self) -> Config:
-        config = load_config(self._path)
+    def _read(self) -> tuple[Config, FleetConfig]:
+        config, fleet = _load(self._path)
         if self._fleet.pools and not config.model_fields_set:
             raise InvalidInput(f"{self._path} is empty; to remove every pool, write `pools: []`")
-        return config
+        return config, fleet
 
     def _stamp(self) -> tuple[int, ...] | None:
         try:
@@ -66,3 +66,14 @@ class Reloader:
         except OSError:
             return None
         return status and (status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+def _load(path: Path | None) -> tuple[Config, FleetConfig]:
+    try:
+        config = load_config(path)
+        return config, config.fleet()
+    except InvalidInput:
+        raise
+    except Exception as error:  # A plug-in checks its own settings, and can raise anything.
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        raise InvalidInput(f"{path} cannot be used ({cause}); check its latest edit") from error

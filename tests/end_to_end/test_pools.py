@@ -61,6 +61,7 @@ def test_edits_of_the_config_apply_without_a_restart_and_bad_ones_do_not(site):
 
     for bad, cause in (
         (f"pools: [{POOL.replace('max_', 'most_')}]", "most_machines"),
+        (f"pools: [{POOL[:-1]}" + r', labels: {a: "\ud800"}}]', "surrogate"),
         ("", "empty"),
     ):
         configure(site, bad)
@@ -98,6 +99,7 @@ def test_the_shared_agent_token_cannot_speak_for_a_launched_machine(site):
         ("{name: a, provider: lcoal, max_machines: 1}", ["lcoal", "local"]),
         ("{name: a, max_machines: 1}", ["needs a `provider`"]),
         ("{name: a, provider: local, max_machines: 1, gpus: 8}", ["MODEL:COUNT"]),
+        (r'{name: a, provider: local, max_machines: 1, labels: {a: "\ud800"}}', ["surrogate"]),
     ],
 )
 def test_a_faulty_pool_is_named_at_start(site, pool, words):

@@ -49,11 +49,16 @@ def drain(
             if not busy[0].node.HasField("drain"):
                 raise WrongState(f"node {node} was uncordoned before it was empty")
             time.sleep(_POLL_SECONDS)
+    if wait:
+        say(f"node {node} is empty")
 
 
 @app.command()
 def remove_node(node: _Node) -> None:
-    """Forget a node for good. Its work runs again elsewhere, so be sure that it is off."""
+    """Forget a node for good. Its work runs again elsewhere, so be sure that it is off.
+
+    Given an instance whose termination keeps failing, this vouches that its machine is gone.
+    """
     with connect() as client:
         client.remove_node(node)
     say(f"node {node} is removed")

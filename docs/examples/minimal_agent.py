@@ -118,4 +118,10 @@ async def main(credentials_file, name):
 
 
 if __name__ == "__main__":
-    asyncio.run(main(*sys.argv[1:]))
+    try:
+        asyncio.run(main(*sys.argv[1:]))
+    except* (grpc.aio.AioRpcError, ConnectionError) as errors:
+        error = errors.exceptions[0]
+        cause = error.details() if isinstance(error, grpc.aio.AioRpcError) else error
+        print(f"the connection to the server has ended: {cause}", file=sys.stderr)
+    sys.exit(1)

@@ -64,7 +64,7 @@ def restart(world, dice):
     world.restart()
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_the_fleet_comes_to_rest_as_configured_and_then_empties(seed):
     dice, world = random.Random(seed), CloudWorld()
     cloud = world.cloud

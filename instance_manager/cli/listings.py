@@ -1,5 +1,7 @@
 """Commands that show what there is."""
 
+import sys
+import time
 from typing import Annotated
 
 import typer
@@ -12,31 +14,53 @@ from instance_manager.common.errors import NotFound
 app = typer.Typer()
 
 
-def _print(content: object, as_json: bool, view: str) -> None:
-    from instance_manager.cli import views
+Owner = Annotated[str, typer.Option("--user", metavar="NAME", help="Only this user's.")]
+Project = Annotated[str, typer.Option("--project", metavar="NAME", help="Only this project's.")]
 
-    (print_json if as_json else getattr(views, view))(content)
+_WATCH_SECONDS = 1.0
+
+
+def show_as(content: object, as_json: bool, view: str) -> None:
+    from instance_manager.cli import queue_views, views
+
+    (print_json if as_json else getattr(views, view, None) or getattr(queue_views, view))(content)
 
 
 @app.command()
 def show(workload: OneWorkload, as_json: AsJson = False) -> None:
     """Show a workload: its state, its GPUs, and why it waits."""
     with connect() as client:
-        _print(client.show(workload), as_json, "print_workload")
+        show_as(client.show(workload), as_json, "print_workload")
 
 
 @app.command()
-def queue(as_json: AsJson = False) -> None:
+def queue(
+    user: Owner = "",
+    project: Project = "",
+    state: Annotated[list[str] | None, typer.Option("--state", metavar="STATE,...")] = None,
+    watch: Annotated[bool, typer.Option("-w", "--watch", help="Print it as it changes.")] = False,
+    as_json: AsJson = False,
+) -> None:
     """List the workloads that wait, run or still hold claims."""
+    states = [word.strip() for entry in state or () for word in entry.split(",")]
+    shown, on_screen = None, watch and sys.stdout.isatty()
     with connect() as client:
-        _print(client.queue(), as_json, "print_queue")
+        while True:
+            workloads = client.queue(user=user, project=project, states=states)
+            if on_screen or workloads != shown:
+                print("\x1b[H\x1b[J" * on_screen, end="")
+                show_as(shown := workloads, as_json, "print_queue")
+            if not watch:
+                return
+            sys.stdout.flush()
+            time.sleep(_WATCH_SECONDS)
 
 
 @app.command()
 def nodes(as_json: AsJson = False) -> None:
     """List the nodes, and what is free on each."""
     with connect() as client:
-        _print(client.nodes(), as_json, "print_nodes")
+        show_as(client.nodes(), as_json, "print_nodes")
 
 
 @app.command()
@@ -53,7 +77,7 @@ def pools(as_json: AsJson = False) -> None:
     """List the pools: their machines, cost and errors."""
     with connect() as client:
         reply = client.pools()
-    _print(reply.pools, as_json, "print_pools")
+    show_as(reply.pools, as_json, "print_pools")
     if reply.config_error:
         say(f"the latest edit of the config was refused: {reply.config_error}")
     if reply.paused:
@@ -70,15 +94,8 @@ def instances(
     with connect() as client:
         found = client.instances(cluster=cluster)
     if not instance:
-        _print(found, as_json, "print_instances")
+        show_as(found, as_json, "print_instances")
     elif named := [one for one in found if instance in (one.instance_id, one.node_id)]:
-        _print(named, as_json, "print_histories")
+        show_as(named, as_json, "print_histories")
     else:
         raise NotFound(f"there is no instance {instance!r}; `gim instances` lists them")
-
-
-@app.command()
-def why(workload: OneWorkload, as_json: AsJson = False) -> None:
-    """Say what a workload is waiting for."""
-    with connect() as client:
-        _print(client.show(workload), as_json, "print_why")

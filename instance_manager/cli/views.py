@@ -1,12 +1,11 @@
 """The tables that listings print."""
 
-import datetime
 import shlex
 import time
 from collections.abc import Iterable, Sequence
 
 from instance_manager.cli import words
-from instance_manager.cli.render import print_table, printable
+from instance_manager.cli.render import print_table
 from instance_manager.common.nodes import gpu_trouble, pool_of
 from instance_manager.common.units import format_duration, format_size, plural
 from instance_manager.v1.fleet_service_pb2 import NodeStatus
@@ -47,7 +46,7 @@ def print_workload(workload: Workload) -> None:
         "state": words.word(workload, "state"),
         "reason": workload.reason,
         "exit code": workload.HasField("exit_code") and str(workload.exit_code),
-        "ready": not workload.finished_at and words.counted(workload),
+        "ready": not (workload.finished_at or workload.members) and words.counted(workload),
         "endpoints": " ".join(workload.endpoints),
         "command": shlex.join(spec.command),
         "gpus": words.gpus_asked(need),
@@ -56,9 +55,11 @@ def print_workload(workload: Workload) -> None:
         "nodes": spec.nodes > 1 and spec.nodes,
         "priority": spec.priority,
         "time limit": spec.time_limit_seconds and format_duration(spec.time_limit_seconds),
+        "start": spec.start_at and words.moment(spec.start_at),
+        "members": workload.members and f"{workload.members[0]} to {workload.members[-1]}",
         "revision": workload.revision,
-        "submitted": _moment(workload.submitted_at),
-        "finished": workload.finished_at and _moment(workload.finished_at),
+        "submitted": words.moment(workload.submitted_at),
+        "finished": workload.finished_at and words.moment(workload.finished_at),
     }
     print_table((), ((f"{label}:", fact) for label, fact in facts.items() if fact))
     live = {r.index for r in workload.replicas if r.stop_cause != r.NODE_LOST}
@@ -113,13 +114,6 @@ def _node_row(status: NodeStatus) -> tuple[object, ...]:
         words.pairs(inventory.labels) or "-",
         inventory.probe_error or inventory.no_gpu_reason or out_of_use,
     )
-
-
-def print_why(workload: Workload) -> None:
-    kind, state = words.word(workload.spec, "kind"), words.word(workload, "state")
-    print(f"{kind} {workload.id}: {state}, {words.counted(workload)} ready")
-    for reason in filter(None, workload.reason.split("; ")):
-        print(f"  {printable(reason)}")
 
 
 def print_pools(pools: Iterable[PoolStatus]) -> None:
@@ -182,7 +176,7 @@ def print_histories(instances: Sequence[Instance]) -> None:
         print_table(
             ("WHEN", "STATUS", "WHY"),
             (
-                (_moment(e.timestamp_ns / 1e9), words.word(e, "instance_status"), e.details)
+                (words.moment(e.timestamp_ns / 1e9), words.word(e, "instance_status"), e.details)
                 for e in instance.status_history
             ),
         )
@@ -190,7 +184,3 @@ def print_histories(instances: Sequence[Instance]) -> None:
 
 def _next_try(at: float) -> str:
     return f"; next try in {format_duration(at - time.time())}" if at > time.time() else ""
-
-
-def _moment(seconds: float) -> str:
-    return f"{datetime.datetime.fromtimestamp(seconds).astimezone():%Y-%m-%d %H:%M:%S %Z}"

@@ -1,5 +1,6 @@
 """How records read in listings."""
 
+import datetime
 import shlex
 import time
 from collections import Counter
@@ -19,6 +20,10 @@ def word(message: object, field: str) -> str:
 
 def age(since: float) -> str:
     return format_duration(time.time() - since)
+
+
+def moment(seconds: float) -> str:
+    return f"{datetime.datetime.fromtimestamp(seconds).astimezone():%Y-%m-%d %H:%M:%S %Z}"
 
 
 def title(workload: Workload) -> str:

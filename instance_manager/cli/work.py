@@ -49,7 +49,12 @@ def assignments(entries: Iterable[str] | None, flag: str) -> dict[str, str]:
 )
 def _start(
     context: typer.Context,
-    command: Annotated[list[str], Argument(metavar="-- COMMAND...", show_default=False)],
+    command: Annotated[
+        list[str] | None, Argument(metavar="-- COMMAND...", show_default=False)
+    ] = None,
+    file: Annotated[
+        Path | None, _text("FILE", "Workloads, which flags override.", "-f", "--file")
+    ] = None,
     name: Annotated[
         str | None, _text("NAME", "A name to use in place of the id.", "--name")
     ] = None,
@@ -78,6 +83,20 @@ def _start(
     retries: Annotated[int | None, _text("N", "Try again this often after a failure.")] = None,
     priority: Annotated[int | None, _text("N", "Higher goes first; the default is 0.")] = None,
     project: Annotated[str | None, _text("NAME", "The project that it belongs to.")] = None,
+    gres: Annotated[str | None, _text("gpu[:MODEL]:N", "Slurm's way to write --gpus.")] = None,
+    array: Annotated[str | None, _text("0-99%8", "One job for each index, 8 at a time.")] = None,
+    after: Annotated[list[str] | None, _text("ID", "Start once it succeeds; repeatable.")] = None,
+    after_any: Annotated[list[str] | None, _text("ID", "Start once it ends; repeatable.")] = None,
+    start: Annotated[str | None, _text("TIME", "Not before +2h or 2030-01-31T09:00.")] = None,
+    hold: Annotated[bool, Option("--hold", help="Wait for `gim release`.")] = False,
+    preemptible: Annotated[bool, Option("--preemptible", help="Yield to higher priority.")] = False,
+    wait_for_nodes: Annotated[
+        bool, Option("--wait-for-nodes", help="Queue it even if no node is large enough.")
+    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would happen.")] = False,
+    idempotency_key: Annotated[
+        str | None, _text("KEY", "A repeat with it submits nothing.")
+    ] = None,
     strategy: Annotated[str | None, _text("NAME", "How to choose among nodes.")] = None,
     port: Annotated[bool, Option("--port", help="Put a free TCP port in PORT.")] = False,
     gpu_indexes: Annotated[
@@ -87,16 +106,53 @@ def _start(
     env: Annotated[list[str] | None, _text("NAME=VALUE", "Set a variable; repeatable.")] = None,
     inherit_env: Annotated[bool, Option(help="Pass this shell's variables on.")] = True,
 ) -> int:
-    options: dict[str, Any] = context.params | {
-        "env": assignments(env, "--env"),
-        "node_labels": assignments(node_labels, "--node-labels"),
-    }
+    options = _named_options(context.params)
+    if not command and not file:
+        raise InvalidInput("there is no COMMAND; give one after `--`, or a file with -f")
     with connect() as client:
-        workload = client.submit(**options)
+        if dry_run:
+            return _dry_run(client, file, options)
+        key = idempotency_key or ""
+        if file:
+            workloads = client.apply(file, idempotency_key=key, **options)
+        else:
+            workloads = [client.submit(idempotency_key=key, **options)]
         if context.info_name == "submit":
-            print(workload.id)
+            print(*(workload.id for workload in workloads), sep="\n")
             return 0
-        return _follow(client, workload)
+        return max(_follow(client, workload) for workload in workloads)
+
+
+def _named_options(flags: dict[str, Any]) -> dict[str, Any]:
+    """Only what was typed, so that a file's other keys stand."""
+    own = ("file", "gres", "dry_run", "idempotency_key", "inherit_env")
+    options = {
+        k: v
+        for k, v in flags.items()
+        if k not in own and v is not False and v not in (None, (), [])
+    }
+    for key in options.keys() & {"env", "node_labels"}:
+        options[key] = assignments(options[key], f"--{key.replace('_', '-')}")
+    if not flags["inherit_env"]:
+        options["inherit_env"] = False
+    if flags["gres"] is not None:
+        kind, _, gpus = flags["gres"].partition(":")
+        if kind.lower() != "gpu" or "gpus" in options:
+            raise InvalidInput("--gres takes gpu:N or gpu:MODEL:N, in place of --gpus")
+        options["gpus"] = gpus or "1"
+    return options
+
+
+def _dry_run(client: "Client", file: Path | None, options: dict[str, Any]) -> int:
+    from instance_manager.cli.queue_views import print_explanation
+    from instance_manager.client.request import submissions_in
+
+    if file:
+        for submission in submissions_in(file, options):
+            print_explanation(client._explain(dry_run=submission))
+    else:
+        print_explanation(client.dry_run(**options))
+    return 0
 
 
 def _follow(client: "Client", workload: "Workload") -> int:

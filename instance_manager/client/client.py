@@ -5,9 +5,10 @@ import functools
 import logging
 import math
 import os
+import secrets
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, Self
 
@@ -16,10 +17,14 @@ from instance_manager.client.lease import Lease, lease_of, renewing
 from instance_manager.client.output import copy_output
 from instance_manager.common.credentials import load_credentials
 from instance_manager.common.errors import InvalidInput, Unavailable
+from instance_manager.common.units import parse_duration, parse_moment
 from instance_manager.v1 import fleet_service_pb2 as fleet
+from instance_manager.v1 import queue_service_pb2 as queue_api
 from instance_manager.v1 import workload_service_pb2 as api
 from instance_manager.v1.fleet_service_pb2_grpc import FleetServiceStub
 from instance_manager.v1.instance_pb2 import Instance
+from instance_manager.v1.queue_pb2 import Reservation, Usage
+from instance_manager.v1.queue_service_pb2_grpc import QueueServiceStub
 from instance_manager.v1.workload_pb2 import Workload
 from instance_manager.v1.workload_service_pb2_grpc import WorkloadServiceStub
 
@@ -42,8 +47,23 @@ def _text(workload: Reference) -> str:
     return text.encode(errors="replace").decode()
 
 
+def _new_key() -> str:
+    return secrets.token_hex(16)
+
+
 def _given(options: dict[str, object]) -> dict[str, object]:
     return {key: value for key, value in options.items() if value is not None}
+
+
+def _queue(method: str) -> Callable[[Any], Any]:
+    return lambda channel: getattr(QueueServiceStub(channel), method)
+
+
+def _submission(command: Sequence[str], options: dict[str, object]) -> api.Submission:
+    # Imported here, as pydantic would slow the start of every other command.
+    from instance_manager.client.request import submission_of
+
+    return submission_of({"command": command, **_given(options)})
 
 
 class Client:
@@ -65,18 +85,26 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def submit(self, command: Sequence[str], **options: object) -> Workload:
-        """Queue a workload. Options are a workload file's keys: `gpus="H100:2"`, `time="2h"`."""
-        # Imported here, as pydantic would slow the start of every other command.
-        from instance_manager.client.request import submission_of
+    def submit(
+        self, command: Sequence[str], *, idempotency_key: str = "", **options: object
+    ) -> Workload:
+        """Queue a workload. Options are a workload file's keys: `gpus="H100:2"`, `time="2h"`.
 
-        return self._submit([submission_of({"command": command, **_given(options)})], False)[0]
+        A reply that is lost is asked for again. A key makes a rerun of your program as safe.
+        """
+        return self._submit([_submission(command, options)], False, idempotency_key)[0]
 
-    def apply(self, path: str | os.PathLike[str]) -> list[Workload]:
+    def dry_run(self, command: Sequence[str], **options: object) -> queue_api.Explanation:
+        """What `why` would say of this workload, which is not submitted."""
+        return self._explain(dry_run=_submission(command, options))
+
+    def apply(
+        self, path: str | os.PathLike[str], *, idempotency_key: str = "", **overrides: object
+    ) -> list[Workload]:
         """Submit all of a file's workloads, or none. A live service of the same name is updated."""
         from instance_manager.client.request import submissions_in
 
-        return self._submit(submissions_in(Path(path)), True)
+        return self._submit(submissions_in(Path(path), _given(overrides)), True, idempotency_key)
 
     def run(
         self, command: Sequence[str], *, output: BinaryIO | None = None, **options: object
@@ -85,7 +113,7 @@ class Client:
 
         An interruption cancels the job.
         """
-        workload = self.submit(command, **options)
+        workload = self._submit([_submission(command, options)], False)[0]
         try:
             copy_output(self.logs, workload, output or sys.stdout.buffer)
             return self.wait(workload)
@@ -102,9 +130,7 @@ class Client:
         Options are those of `submit` that say what to claim. The lease renews itself, and ends
         `expires_after` seconds after this process dies. Raises TimeoutError after `timeout`.
         """
-        from instance_manager.client.request import submission_of
-
-        spec = submission_of({**_given(options), "inherit_env": False}).spec
+        spec = _submission([], {**options, "inherit_env": False}).spec
         spec.kind, spec.lease_seconds = spec.LEASE, expires_after
         (queued,) = self._submit([api.Submission(spec=spec)], False)
         request = api.LeaseRequest(workload=queued.id)
@@ -187,10 +213,95 @@ class Client:
                     raise
                 patience.wait()
 
-    def queue(self) -> list[Workload]:
+    def queue(
+        self, *, user: str = "", project: str = "", states: Iterable[str] = ()
+    ) -> list[Workload]:
         """The workloads that have not finished, oldest first."""
-        pages = self._pages(_workloads("ListWorkloads"), api.ListWorkloadsRequest())
+        request = api.ListWorkloadsRequest(owner=_text(user), project=_text(project))
+        known = {name.lower(): number for name, number in Workload.State.items()}
+        for state in states:
+            if state.lower() not in known:
+                raise InvalidInput(f"there is no state {state!r}; use {', '.join(known)}")
+            request.states.append(known[state.lower()])
+        pages = self._pages(_workloads("ListWorkloads"), request)
         return [workload for page in pages for workload in page.workloads]
+
+    def hold(self, workload: Reference) -> Workload:
+        return self._update(workload, held=True)
+
+    def release(self, workload: Reference) -> Workload:
+        return self._update(workload, held=False)
+
+    def update(
+        self, workload: Reference, *, priority: int | None = None, time: str | None = None
+    ) -> Workload:
+        """Change a workload that is waiting."""
+        limit = None if time is None else parse_duration(str(time))
+        return self._update(workload, priority=priority, time_limit_seconds=limit)
+
+    def resubmit(self, workload: Reference) -> Workload:
+        """Your own finished workload, again. Of an array: the members that did not succeed."""
+        request = api.ResubmitRequest(workload=self.show(workload).id, idempotency_key=_new_key())
+        made: Workload = self._connection.call_until_answered(_workloads("Resubmit"), request)
+        return made
+
+    def why(self, workload: Reference) -> queue_api.Explanation:
+        return self._explain(workload=_text(workload))
+
+    def pressure(self) -> queue_api.Pressure:
+        request = queue_api.GetPressureRequest()
+        report: queue_api.Pressure = self._connection.call(_queue("GetPressure"), request)
+        return report
+
+    def history(self, *, limit: int = 50, user: str = "", project: str = "") -> list[Workload]:
+        """Finished workloads, the latest first."""
+        request = queue_api.ListHistoryRequest(
+            limit=limit, owner=_text(user), project=_text(project)
+        )
+        return list(self._connection.call(_queue("ListHistory"), request).workloads)
+
+    def usage(self) -> list[Usage]:
+        return list(self._connection.call(_queue("GetUsage"), queue_api.GetUsageRequest()).usage)
+
+    def reserve(
+        self,
+        gpus: int | str,
+        duration: str,
+        *,
+        user: str = "",
+        project: str = "",
+        start: str = "now",
+        node: str = "",
+    ) -> Reservation:
+        """Keep whole GPUs for a user or a project."""
+        from instance_manager.client.request import parse_gpus
+
+        if (asked := parse_gpus(gpus)).share_milli or asked.whole > 2**31:
+            raise InvalidInput(f"{gpus} cannot be reserved; ask for whole GPUs")
+        request = queue_api.CreateReservationRequest(
+            user=_text(user),
+            project=_text(project),
+            start=0 if start == "now" else parse_moment(str(start)),
+            duration_seconds=parse_duration(str(duration)),
+            gpus=asked.whole,
+            gpu_models=asked.models,
+            node=_text(node),
+        )
+        reply = self._connection.call(_queue("CreateReservation"), request)
+        if reply.overlapping_workloads:
+            holders = ", ".join(reply.overlapping_workloads)
+            log.warning("some of these GPUs may still be held at the start, by %s", holders)
+        made: Reservation = reply.reservation
+        return made
+
+    def reservations(self) -> list[Reservation]:
+        request = queue_api.ListReservationsRequest()
+        return list(self._connection.call(_queue("ListReservations"), request).reservations)
+
+    def unreserve(self, reservation: str) -> Reservation:
+        request = queue_api.CancelReservationRequest(id=_text(reservation))
+        cancelled: Reservation = self._connection.call(_queue("CancelReservation"), request)
+        return cancelled
 
     def nodes(self) -> list[fleet.NodeStatus]:
         pages = self._pages(_fleet("ListNodes"), fleet.ListNodesRequest())
@@ -239,9 +350,28 @@ class Client:
         """Let a restored store launch and terminate machines. Returns whether it was paused."""
         return bool(self._connection.call(_fleet("Resume"), fleet.ResumeRequest()).was_paused)
 
-    def _submit(self, submissions: list[api.Submission], update: bool) -> list[Workload]:
-        request = api.SubmitRequest(submissions=submissions, update_services=update)
-        return list(self._connection.call(_workloads("Submit"), request).workloads)
+    def _submit(
+        self, submissions: list[api.Submission], update: bool, key: str = ""
+    ) -> list[Workload]:
+        request = api.SubmitRequest(
+            submissions=submissions,
+            update_services=update,
+            idempotency_key=_text(key) or _new_key(),
+        )
+        reply = self._connection.call_until_answered(_workloads("Submit"), request)
+        for warning in reply.warnings:
+            log.warning("%s", warning)
+        return list(reply.workloads)
+
+    def _update(self, workload: Reference, **changes: Any) -> Workload:
+        request = api.UpdateWorkloadRequest(workload=_text(workload), **changes)
+        updated: Workload = self._connection.call(_workloads("UpdateWorkload"), request)
+        return updated
+
+    def _explain(self, **subject: Any) -> queue_api.Explanation:
+        request = queue_api.ExplainRequest(**subject)
+        reply: queue_api.Explanation = self._connection.call(_queue("Explain"), request)
+        return reply
 
     def _pages(self, method: Callable[[Any], Any], request: Any) -> Iterator[Any]:
         while True:

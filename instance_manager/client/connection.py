@@ -1,5 +1,6 @@
 """Calls to whichever server answers, with its errors raised as ours."""
 
+import contextlib
 import logging
 import random
 import time
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 CALL_SECONDS: Final = 60.0
+_REPEAT_SECONDS: Final = 30.0
 _LONGEST_PAUSE_SECONDS: Final = 2.0
 _ERRORS: Final = {code: kind for kind, code in CODES.items()}
 # How gRPC words a call that never left this machine. No status code tells these apart.
@@ -26,6 +28,10 @@ _NEVER_SENT: Final = ("failed to connect", "errors resolving", "dns resolution f
 
 
 class _NeverSent(Unavailable):
+    pass
+
+
+class _ReplyLost(Unavailable):
     pass
 
 
@@ -50,6 +56,18 @@ class Connection:
         return self._on_any_server(
             lambda channel: method(channel)(request, metadata=self._metadata, timeout=timeout)
         )
+
+    def call_until_answered(self, method: Callable[[grpc.Channel], Any], request: Any) -> Any:
+        """For a call that is safe to repeat: if its reply is lost, it is made again for a while."""
+        try:
+            return self.call(method, request)
+        except _ReplyLost:
+            deadline, patience = time.monotonic() + _REPEAT_SECONDS, Patience()
+            while time.monotonic() < deadline:
+                patience.wait()
+                with contextlib.suppress(Unavailable):
+                    return self.call(method, request)
+            raise
 
     def stream(self, method: Callable[[grpc.Channel], Any], request: Any) -> Iterator[Any]:
         def start(channel: grpc.Channel) -> tuple[Any, Any]:
@@ -98,7 +116,7 @@ class Connection:
                 f"the call is too large ({details}); send fewer workloads at a time, or set "
                 "`inherit_env: false`"
             )
-        return Unavailable(
+        return _ReplyLost(
             f"the server at {where} did not answer ({code.name.lower().replace('_', ' ')}); "
             "a change may or may not have been stored, so look before you try again"
         )

@@ -15,6 +15,10 @@ _MAX_LINE_BYTES: Final = 64 * 2**10
 def copy_output(logs: Callable[..., Iterator[bytes]], workload: Workload, out: BinaryIO) -> None:
     """One process's output is copied as it is. Several have their lines labelled."""
     spec = workload.spec
+    if workload.members:  # One member after another, so that each one's output stays together.
+        for member in workload.members:
+            copy_output(logs, Workload(id=member, spec=spec), out)
+        return
     positions = list(itertools.product(range(spec.replicas), range(spec.nodes)))
     streams = [logs(workload, follow=True, replica=r, part=p) for r, p in positions[:_MAX_FOLLOWED]]
     if len(positions) > 1:

@@ -19,8 +19,14 @@ from instance_manager.common.documents import (
     validated,
 )
 from instance_manager.common.errors import InvalidInput
-from instance_manager.common.units import parse_milli
-from instance_manager.v1.workload_pb2 import Environment, Readiness, Resources, WorkloadSpec
+from instance_manager.common.units import parse_milli, parse_moment
+from instance_manager.v1.workload_pb2 import (
+    Dependency,
+    Environment,
+    Readiness,
+    Resources,
+    WorkloadSpec,
+)
 from instance_manager.v1.workload_service_pb2 import Submission
 
 
@@ -69,6 +75,34 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
+class Array(NamedTuple):
+    indexes: tuple[int, ...] = ()
+    limit: int = 0
+
+
+_MAX_MEMBERS = 10_000
+_POSITIVE = r"[1-9]\d{0,8}"
+_SPAN = rf"(\d{{1,9}})(?:-(\d{{1,9}})(?::({_POSITIVE}))?)?"
+
+
+def parse_array(value: object) -> Array:
+    """From 0-99, 1,3,5, 0-99:2 or 0-99%8, as in Slurm."""
+    text = re.sub(r"\s", "", ",".join(map(str, _listed(value))))
+    spans, _, limit = text.partition("%")
+    ranges = [range(int(a), int(b or a) + 1, int(c or 1)) for a, b, c in re.findall(_SPAN, spans)]
+    if not re.fullmatch(rf"{_SPAN}(,{_SPAN})*(%{_POSITIVE})?", text) or not all(ranges):
+        raise InvalidInput(f"{value!r} is not an array; write it like 0-99, 1,3,5 or 0-99%8")
+    if sum(map(len, ranges)) > _MAX_MEMBERS:
+        raise InvalidInput(f"an array may have at most {_MAX_MEMBERS:,} members; split it")
+    return Array(tuple(sorted(set().union(*ranges))), int(limit or 0))
+
+
+def _references(value: object) -> list[str]:
+    ids = (getattr(entry, "id", entry) for entry in _listed(value))
+    return [word.strip() for entry in ids for word in str(entry).split(",") if word.strip()]
+
+
+_References = Annotated[tuple[str, ...], BeforeValidator(_references)]
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
 
 
@@ -99,6 +133,13 @@ class WorkloadRequest(Document):
     retries: _Count = 0
     priority: Annotated[int, Field(gt=-(2**31), lt=2**31)] = 0
     project: str = ""
+    preemptible: bool = False
+    hold: bool = False
+    start: Annotated[float, BeforeValidator(lambda value: parse_moment(str(value)))] = 0
+    after: _References = ()
+    after_any: _References = ()
+    array: Annotated[Array, PlainValidator(parse_array)] = Array()
+    wait_for_nodes: bool = False
     strategy: str = ""
     port: bool = False
     readiness: Annotated[Readiness | None, PlainValidator(_readiness)] = None
@@ -146,6 +187,17 @@ class WorkloadRequest(Document):
             max_replicas_per_node=self.max_replicas_per_node,
             artifact=self.artifact,
             draft_artifact=self.draft_artifact,
+            preemptible=self.preemptible,
+            hold=self.hold,
+            start_at=self.start,
+            dependencies=[
+                Dependency(workload=name, any_end=any_end)
+                for names, any_end in ((self.after, False), (self.after_any, True))
+                for name in names
+            ],
+            array=self.array.indexes,
+            array_limit=self.array.limit,
+            wait_for_nodes=self.wait_for_nodes,
             port=self.port,
             readiness=self.readiness,
             gpu_indexes=self.gpu_indexes,
@@ -171,9 +223,21 @@ def submission_of(content: object, source: str = "") -> Submission:
     return validated(WorkloadRequest, content, source).to_submission()
 
 
-def submissions_in(path: Path) -> list[Submission]:
+def _overridden(entry: Any, overrides: Mapping[str, Any]) -> Any:
+    """A variable or a label replaces the file's of that name, and leaves the others."""
+    if not isinstance(entry, dict):
+        return entry
+    maps = (key for key in ("env", "node_labels") if isinstance(entry.get(key), dict))
+    return entry | dict(overrides) | {key: entry[key] | overrides.get(key, {}) for key in maps}
+
+
+def submissions_in(path: Path, overrides: Mapping[str, Any] | None = None) -> list[Submission]:
     """Each document holds one workload or a list of them."""
-    entries = [entry for document in read_documents(path) for entry in _listed(document)]
+    entries = [
+        _overridden(entry, overrides or {})
+        for document in read_documents(path)
+        for entry in _listed(document)
+    ]
     if not entries:
         raise InvalidInput(f"{path} holds no workload; it needs at least a `command`")
     return [

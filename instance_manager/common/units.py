@@ -1,6 +1,9 @@
 """Sizes, durations and counts, as people type and read them."""
 
+import contextlib
+import datetime
 import re
+import time
 from decimal import Decimal
 from typing import Final
 
@@ -42,6 +45,16 @@ def parse_duration(text: str) -> float:
     raise InvalidInput(
         f"{text!r} is not a duration with a unit; write it like 90s, 1h30m or 1-12:00:00"
     )
+
+
+def parse_moment(text: str) -> float:
+    """Seconds since the Unix epoch, from now, +2h, now+2h or an ISO date and time."""
+    if later := re.fullmatch(r"(?:now)?\s*\+(.+)|now", text.strip().lower()):
+        return time.time() + parse_duration(later[1] or "0")
+    with contextlib.suppress(ValueError, OverflowError):
+        if re.match(r"\d{4}-\d\d-\d\d", text.strip()):
+            return datetime.datetime.fromisoformat(text.strip()).timestamp()
+    raise InvalidInput(f"{text!r} is not a time; write it like +2h or 2030-01-31T09:00")
 
 
 def parse_milli(text: str) -> int:

@@ -7,8 +7,8 @@ from typing import Final
 from instance_manager.common.nodes import joined, pool_of
 from instance_manager.state.snapshot import Snapshot, bookings_on, is_frozen
 from instance_manager.state.specs import spec_at
-from instance_manager.state.tables import ENVIRONMENTS, environment_key
-from instance_manager.state.workload_lifecycle import is_active
+from instance_manager.state.tables import ENVIRONMENTS
+from instance_manager.state.workload_lifecycle import environment_key_of, is_active
 from instance_manager.v1.agent_pb2 import Assignment, Assignments
 from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.workload_pb2 import Part, Replica, Workload
@@ -47,7 +47,7 @@ def assignments_for(
                     if assignment.action == Assignment.START:
                         starting.append((assignment, workload, replica, rank))
 
-    keys = [environment_key(workload.id, replica.revision) for _, workload, replica, _ in starting]
+    keys = [environment_key_of(workload, replica.revision) for _, workload, replica, _ in starting]
     stored = storage.read({ENVIRONMENTS.name: set(keys)})[0][ENVIRONMENTS.name] if keys else {}
     sent: Counter[str] = Counter()
     for key, (assignment, workload, replica, rank) in zip(keys, starting, strict=True):
@@ -91,6 +91,8 @@ def _add_launch(
         "GIM_NODE": replica.parts[rank].node,
         "GIM_GPU_COUNT": len(assignment.claim.gpus),
     }
+    if workload.array_id:
+        variables |= {"GIM_ARRAY_ID": workload.array_id, "GIM_ARRAY_INDEX": workload.array_index}
     if replica.HasField("gpu_layers"):
         variables["GIM_GPU_LAYERS"] = replica.gpu_layers
     if len(replica.parts) > 1:

@@ -4,8 +4,8 @@ import time
 
 from instance_manager.controller.assignments import assignments_for
 from instance_manager.controller.cluster import Clock
+from instance_manager.controller.finding import Caller
 from instance_manager.controller.loop import ControlLoop
-from instance_manager.controller.workloads import Caller
 from instance_manager.scheduler.scheduler import Scheduler
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.tables import copy_of

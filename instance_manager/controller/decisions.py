@@ -4,13 +4,12 @@ import math
 from collections import defaultdict
 
 from instance_manager.controller.cluster import random_id
-from instance_manager.scheduler.plan import Decision, Plan
-from instance_manager.state.bookings import claim_of
+from instance_manager.scheduler.plan import Decision, Plan, Stop, replica_of
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.steps import Step, bump_guard, merged
 from instance_manager.state.tables import copy_of
 from instance_manager.state.workload_lifecycle import latest_attempts, save, stop
-from instance_manager.v1.workload_pb2 import Workload
+from instance_manager.v1.workload_pb2 import Replica
 
 
 def plan_steps(snapshot: Snapshot, plan: Plan, now: float) -> list[Step]:
@@ -19,12 +18,13 @@ def plan_steps(snapshot: Snapshot, plan: Plan, now: float) -> list[Step]:
     for decision in plan.decisions:
         for node in _nodes(decision):
             newcomers[node].add(decision.workload_id)
-    guards = {node: bump_guard(snapshot, node, ids) for node, ids in newcomers.items()}
+    names = {*newcomers, *(quota for decision in plan.decisions for quota in decision.quotas)}
+    guards = {name: bump_guard(snapshot, name, newcomers[name]) for name in names}
     steps = []
     for decision in plan.decisions:
-        record = snapshot.workloads[decision.workload_id]
-        saved = save(record, _carried_out(decision, record.value, now), now)
-        steps.append(merged([saved, *(guards[node] for node in _nodes(decision))]))
+        guarded = (guards[name] for name in (*_nodes(decision), *decision.quotas))
+        saved = (_saved(snapshot, one, now) for one in (decision, *_for_victims(decision)))
+        steps.append(merged([*saved, *guarded]))
     return steps
 
 
@@ -32,24 +32,29 @@ def _nodes(decision: Decision) -> dict[str, None]:
     return dict.fromkeys(part.node for placement in decision.place for part in placement.parts)
 
 
-def _carried_out(decision: Decision, workload: Workload, now: float) -> Workload:
-    draft, causes = copy_of(workload), dict(decision.stop)
+def _for_victims(decision: Decision) -> list[Decision]:
+    stops: defaultdict[str, list[Stop]] = defaultdict(list)
+    for workload_id, attempt_id in decision.preempt:
+        stops[workload_id].append((attempt_id, Replica.PREEMPTED))
+    return [Decision(workload_id, stop=tuple(each)) for workload_id, each in stops.items()]
+
+
+def _saved(snapshot: Snapshot, decision: Decision, now: float) -> Step:
+    record = snapshot.workloads[decision.workload_id]
+    draft, causes = copy_of(record.value), dict(decision.stop)
     for replica in draft.replicas:
         if cause := causes.get(replica.attempt_id):
             stop(replica, cause)
-    latest = latest_attempts(workload)
-    for placement in decision.place:
-        replica = draft.replicas.add(
-            index=placement.replica_index,
-            attempt_id=random_id(),
-            revision=draft.revision,
-            placed_at=now,
-            gpu_layers=placement.gpu_layers,
-        )
+    if decision.preempt or (decision.place and draft.promised_nodes):
+        draft.promised_nodes[:] = decision.promised_nodes
+        draft.victims.clear()
+        draft.victims.update({attempt_id: victim for victim, attempt_id in decision.preempt})
+    latest = latest_attempts(record.value)
+    for replica in map(replica_of, decision.place):
+        replica.attempt_id, replica.revision, replica.placed_at = random_id(), draft.revision, now
         if last := latest.get(replica.index):
             # Attempts are told apart by this time, so it must rise even if the clock does not.
             replica.placed_at = max(now, math.nextafter(last.placed_at, math.inf))
             replica.failures = last.failures if last.revision == draft.revision else 0
-        for node, cpu_milli, memory_bytes, gpus in placement.parts:
-            replica.parts.add(node=node, claim=claim_of(cpu_milli, memory_bytes, gpus))
-    return draft
+        draft.replicas.append(replica)
+    return save(record, draft, now)

@@ -9,20 +9,24 @@ from typing import Final
 
 from instance_manager.controller.cluster import Clock, Cluster, random_id
 from instance_manager.controller.decisions import plan_steps
+from instance_manager.controller.dependencies import Dependencies
 from instance_manager.controller.fleet import Fleet
 from instance_manager.controller.leases import Leases
 from instance_manager.controller.liveness import Liveness
 from instance_manager.controller.provisioner import Provisioner
 from instance_manager.controller.reports import report_steps
+from instance_manager.controller.reservations import ended_reservations
 from instance_manager.controller.workloads import Workloads
 from instance_manager.reconciler.pools import FleetConfig
 from instance_manager.reconciler.reconciler import Reconciler
-from instance_manager.scheduler.scheduler import Scheduler
+from instance_manager.scheduler.scheduler import Scheduler, set_policy
 from instance_manager.scheduler.strategies import STRATEGIES
+from instance_manager.state.history import forget_finished
 from instance_manager.state.node_steps import save_node
 from instance_manager.state.restored import is_paused
 from instance_manager.state.snapshot import Snapshot, follows
 from instance_manager.state.steps import Step, commit_steps
+from instance_manager.state.usage import settle_charges
 from instance_manager.v1.agent_pb2 import Report
 from instance_manager.v1.node_pb2 import Inventory
 from storage import Storage, StorageError
@@ -32,6 +36,7 @@ log = logging.getLogger(__name__)
 NOT_READY_AFTER_SECONDS: Final = 20.0
 LOST_AFTER_SECONDS: Final = 120.0
 _SWEEP_SECONDS: Final = 1.0
+_FORGET_SECONDS: Final = 30.0
 
 
 class ControlLoop:
@@ -61,7 +66,8 @@ class ControlLoop:
         self._may_provision = False
         self._liveness = Liveness(clock.monotonic(), not_ready_after, lost_after)
         self._sweep_seconds = min(_SWEEP_SECONDS, not_ready_after / 4)
-        self._next_sweep = -math.inf
+        self._dependencies = Dependencies(storage)
+        self._next_sweep = self._next_forgetting = -math.inf
         self._wake_at = math.inf
         self._checked: Snapshot | None = None
         self._woken = threading.Event()
@@ -73,7 +79,8 @@ class ControlLoop:
         self._woken.set()
 
     def configure(self, config: FleetConfig) -> None:
-        self.config = config
+        self.config, self.workloads.policy = config, config.queue
+        set_policy(self._scheduler, config.queue)
         self.wake()
 
     def join(self, name: str, key: str, inventory: Inventory) -> None:
@@ -110,7 +117,13 @@ class ControlLoop:
     def run_once(self) -> bool:
         """One pass. Returns whether it had anything to do, in which case there may be more."""
         snapshot, busy = self._snapshot(), False
-        for decide in (self._judge_silence, self._take_reports, self._schedule, self._reconcile):
+        for decide in (
+            self._sweep,
+            self._take_reports,
+            self._settle_up,
+            self._schedule,
+            self._reconcile,
+        ):
             if steps := decide(snapshot, self._clock.time()):
                 commit_steps(self.cluster.storage, snapshot, steps)
                 snapshot, busy = self._snapshot(), True
@@ -126,13 +139,23 @@ class ControlLoop:
         self._checked = snapshot
         return snapshot
 
-    def _judge_silence(self, snapshot: Snapshot, _: float) -> Sequence[Step]:
+    def _sweep(self, snapshot: Snapshot, time: float) -> Sequence[Step]:
         self.leases.follow(snapshot)
         if (now := self._clock.monotonic()) < self._next_sweep:
             return ()
         self._next_sweep = now + self._sweep_seconds
         judged = [save_node(snapshot, node) for node in self._liveness.verdicts(snapshot, now)]
-        return judged + self.leases.expiries(snapshot)
+        old = []
+        if now >= self._next_forgetting:
+            old = forget_finished(self.cluster.storage, time, self.workloads.policy.keep_finished)
+            self._next_forgetting = now if old else now + _FORGET_SECONDS
+            self._next_sweep = now if old else self._next_sweep
+        return judged + self.leases.expiries(snapshot) + ended_reservations(snapshot, time) + old
+
+    def _settle_up(self, snapshot: Snapshot, now: float) -> Sequence[Step]:
+        """What follows from work having ended, and bears on what goes next."""
+        charges = settle_charges(snapshot, now, self.workloads.policy.usage_half_life)
+        return charges + self._dependencies.steps(snapshot, now)
 
     def _take_reports(self, snapshot: Snapshot, now: float) -> Sequence[Step]:
         with self._inbox_lock:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from instance_manager.scheduler.policy import QueuePolicy
 from instance_manager.state.tables import copy_of
 from instance_manager.v1.instance_pb2 import LaunchSettings
 
@@ -107,3 +108,4 @@ class FleetConfig:
     launches_at_once: int = 10
     replacements_at_once: int = 2
     timeouts: Timeouts = Timeouts()
+    queue: QueuePolicy = field(default_factory=QueuePolicy)

@@ -14,10 +14,10 @@ from instance_manager.reconciler.pools import FleetConfig
 from instance_manager.reconciler.registered import follow_node
 from instance_manager.reconciler.sightings import Sightings
 from instance_manager.reconciler.sizing import Sizing, resize
-from instance_manager.reconciler.timers import Timers
 from instance_manager.reconciler.tracking import Tracker
 from instance_manager.scheduler.demand import has_demand, lacks_room
 from instance_manager.scheduler.scheduler import Scheduler
+from instance_manager.scheduler.timers import Timers
 from instance_manager.state.snapshot import (
     Snapshot,
     bookings_on,

@@ -13,7 +13,8 @@ from instance_manager.scheduler.filters import Fit
 from instance_manager.scheduler.ledger import Floats, Ledger
 from instance_manager.scheduler.offload import least_shape
 from instance_manager.scheduler.placing import Placer
-from instance_manager.scheduler.scheduler import Scheduler
+from instance_manager.scheduler.queue import Verdict, Waiting
+from instance_manager.scheduler.scheduler import Scheduler, round_of
 from instance_manager.scheduler.scoring import Maxima, Scoring
 from instance_manager.scheduler.shape import Shape, shape_of
 from instance_manager.state.snapshot import Changes, Snapshot, changes_between
@@ -30,25 +31,28 @@ class Demand(NamedTuple):
 
 
 def has_demand(scheduler: Scheduler, snapshot: Snapshot, now: float) -> bool:
-    scheduler._catch_up(snapshot, now)
-    return bool(scheduler._waiting)
-
-
-def lacks_room(scheduler: Scheduler, workload_id: str) -> bool:
-    """As of the scheduler's latest snapshot."""
-    return workload_id in scheduler._waiting
+    return bool(round_of(scheduler, snapshot, now).caches.queue.by_id)
 
 
 def offer_demand(scheduler: Scheduler, take: Callable[[Demand], bool]) -> None:
-    """Each waiting workload in order, until `take` refuses one that asks for the same."""
+    """Each waiting workload in order, as of `has_demand`, until `take` refuses one that asks for
+    the same. What a quota would hold back is left out."""
+    assert scheduler._snapshot
+    this = round_of(scheduler, scheduler._snapshot, scheduler._now)
 
-    def offer(workload_id: str) -> bool:
-        workload, shape, needs = scheduler._waiting[workload_id]
-        if needs.missing:
-            return take(Demand(workload, shape, len(needs.missing), needs.at_least))
-        return take(Demand(workload, shape, 1, 1))  # the successor of a replica
+    def offer(waiting: Waiting) -> Verdict:
+        workload, needs = waiting.workload, waiting.needs
+        # With nothing missing, it is the successor of a replica that needs room.
+        at_least = needs.at_least if needs.missing else 1
+        count = int(min(len(needs.missing) or 1, this.allowance(waiting)))
+        if count < at_least or this.victims_remain(workload):
+            return Verdict.LINE_BLOCKED
+        if not take(Demand(workload, waiting.shape, count, at_least)):
+            return Verdict.NO_ROOM
+        this.charge(waiting, count)
+        return Verdict.NEXT
 
-    scheduler._queue.serve(None, offer)
+    this.caches.queue.serve(this.caches.queue.groups, this.usage_of, offer)
 
 
 class WhatIf:

@@ -12,12 +12,14 @@ from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.workload_pb2 import Part, Workload, WorkloadSpec
 
 
-def shortfall(snapshot: Snapshot, fit: Fit, spec: WorkloadSpec, room: int, at_least: int) -> str:
+def shortfall(
+    snapshot: Snapshot, fit: Fit, spec: WorkloadSpec, room: int, at_least: int
+) -> list[str]:
     """Why fewer than `at_least` replicas find room."""
     if not fit.ledger.names:
-        return "no node has joined; start one with `gim agent`"
+        return ["no node has joined; start one with `gim agent`"]
     if room >= at_least:
-        return "waiting for its turn, or for the room to come in the right pieces"
+        return ["the room that is free comes in the wrong pieces"]
     shape, fitting, reasons = fit.shape, int(fit.nodes.sum()), []
     if room:
         reasons.append(f"room for {room} of the {at_least} replicas that must start together")
@@ -34,7 +36,7 @@ def shortfall(snapshot: Snapshot, fit: Fit, spec: WorkloadSpec, room: int, at_le
         and (free // shape.gpus).sum() < needed <= free.sum() / shape.gpus
     ):
         reasons.append(f"{plural(int(free.sum()), 'GPU')} are free in all, but fragmented")
-    return "; ".join(reasons)
+    return reasons
 
 
 def _out_of_use(fit: Fit) -> list[str]:

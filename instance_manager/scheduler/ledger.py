@@ -83,7 +83,9 @@ class Arrays:
 class Ledger:
     """A pass books its own placements here as it goes; `sync` then puts the truth back."""
 
-    def __init__(self) -> None:
+    def __init__(self, counts: Callable[[Booking], bool] | None = None) -> None:
+        """With `counts`, other claims are left out."""
+        self._counts = counts
         self.names: list[str] = []
         self.columns: dict[str, int] = {}
         self.machines: list[Machine] = []
@@ -145,6 +147,8 @@ class Ledger:
 
     def _room_left(self, name: str, machine: Machine, bookings: tuple[Booking, ...]) -> Room:
         """If bookings were only added, the earlier ones need not be gone through again."""
+        if self._counts:
+            bookings = tuple(filter(self._counts, bookings))
         if not bookings:
             self._synced.pop(name, None)
             return machine.empty

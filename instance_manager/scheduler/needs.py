@@ -39,12 +39,45 @@ class Needs(NamedTuple):
     note: str = ""
 
 
+_NOTHING: Final = Needs()
+
+
+def _is_running_undisturbed(snapshot: Snapshot, workload: Workload) -> bool:
+    """The commonest case by far, and so worth telling quickly."""
+    if len(replicas := workload.replicas) != 1 or workload.spec.replicas != 1:
+        return False
+    if (replica := replicas[0]).stop_cause or is_service(workload):
+        return False
+    nodes = (snapshot.nodes.get(part.node) for part in replica.parts)
+    return all(
+        node and node.value.state == Node.READY and not node.value.cordoned for node in nodes
+    )
+
+
+def _gate(workload: Workload, now: float) -> Needs | None:
+    """What keeps it out of the queue for room, if anything."""
+    if workload.held:
+        return Needs(note="held; `gim release` lets it start")
+    if (start := workload.spec.start_at) > now:
+        return Needs(wake_at=start, note="its start time has not come")
+    if workload.awaits_dependencies:
+        ids = [needed.workload for needed in workload.spec.dependencies]
+        return Needs(
+            note=f"waiting for {', '.join(ids[:10])}{' and more' * (len(ids) > 10)} to finish"
+        )
+    return None
+
+
 def needs_of(snapshot: Snapshot, workload: Workload, now: float) -> Needs:
     spec = workload.spec
+    if _is_running_undisturbed(snapshot, workload):
+        return _NOTHING
     if lost := [r for r in workload.replicas if _is_given_up(snapshot, workload, r)]:
         return Needs(stop=tuple((replica.attempt_id, Replica.NODE_LOST) for replica in lost))
     if workload.HasField("outcome"):
         return Needs()
+    if not any(map(is_active, workload.replicas)) and (gate := _gate(workload, now)):
+        return gate
     if not workload.replicas and not workload.ended:
         return Needs(missing=range(spec.replicas), at_least=minimum_replicas(spec))
     active = list(filter(is_active, workload.replicas))
@@ -122,7 +155,8 @@ def _next_start(workload: Workload, last: Replica | None) -> float:
 
 def _delay_note(last: Replica) -> str:
     if last.stop_cause != Replica.FAILURE:
-        return f"replica {last.index} is stopping"
+        preempted = " after being preempted" * (last.stop_cause == Replica.PREEMPTED)
+        return f"replica {last.index} is stopping{preempted}"
     times = f" {last.failures} times in a row" if last.failures > 1 else ""
     return f"replica {last.index} failed{times} ({describe_exit(last.exit)}) and will be restarted"
 

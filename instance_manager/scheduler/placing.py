@@ -9,7 +9,7 @@ from instance_manager.scheduler.filters import Fit
 from instance_manager.scheduler.ledger import Bools, Ints, Ledger
 from instance_manager.scheduler.offload import layer_choices, least_shape
 from instance_manager.scheduler.plan import PlacedPart, Placement
-from instance_manager.scheduler.room import Room, after_claim
+from instance_manager.scheduler.room import Machine, Room, after_claim
 from instance_manager.scheduler.scoring import Scoring
 from instance_manager.scheduler.shape import Shape
 from instance_manager.scheduler.topology import best_connected
@@ -19,7 +19,16 @@ from instance_manager.v1.workload_pb2 import Workload
 class Placer:
     """Places replicas of one workload within one pass, booking each in the ledger."""
 
-    def __init__(self, ledger: Ledger, workload: Workload, shape: Shape, scoring: Scoring):
+    def __init__(
+        self,
+        ledger: Ledger,
+        workload: Workload,
+        shape: Shape,
+        scoring: Scoring,
+        within: Bools | None = None,
+    ):
+        self._within = within
+        self._lead_scores: tuple[tuple[str, float], ...] = ()
         self._ledger, self._workload, self._shape = ledger, workload, shape
         self._spec, self._scoring = workload.spec, scoring
         # Each part's column, the room there before it, its slots, and whether it leads.
@@ -36,7 +45,8 @@ class Placer:
             # Most workloads are one part, which needs none of the reckoning below.
             if not (choice := self._choose(self._shape, self._allowed(len(self._booked), None))):
                 return ()
-            return (Placement(indexes[0], (self._book(self._shape, *choice, True),)),)
+            part = self._book(self._shape, *choice, True)
+            return (Placement(indexes[0], (part,), None, self._lead_scores),)
         several = at_least * self._spec.nodes > 1
         if several:
             indexes = indexes[: self.most_replicas(len(indexes))]
@@ -63,8 +73,9 @@ class Placer:
 
     def undo(self, keep: int = 0) -> None:
         while len(self._booked) > keep:
-            own, (column, room, _, _) = self._own, self._booked.pop()
-            own.remove(column, self._ledger.rooms[column], room)
+            column, room, _, _ = self._booked.pop()
+            if self._footprint:
+                self._footprint.remove(column, self._ledger.rooms[column], room)
             self._ledger.set_room(column, room)
 
     @property
@@ -78,6 +89,8 @@ class Placer:
 
     def _most_parts(self, shape: Shape) -> Ints:
         parts = Fit(self._ledger, shape).most_parts()
+        if self._within is not None:
+            parts = parts * self._within
         if limit := self._spec.max_replicas_per_node:
             parts = np.clip(limit - self._own.parts, 0, parts)
         return parts
@@ -85,7 +98,7 @@ class Placer:
     def _place_replica(self, index: int, remaining: int) -> Placement | None:
         for layers, shape in layer_choices(self._ledger, self._shape, self._spec):
             if parts := self._place_parts(shape, remaining):
-                return Placement(index, parts, layers)
+                return Placement(index, parts, layers, self._lead_scores)
         return None
 
     def _place_parts(self, shape: Shape, remaining: int) -> tuple[PlacedPart, ...]:
@@ -107,6 +120,8 @@ class Placer:
 
     def _allowed(self, start: int, only: Bools | None) -> Bools | None:
         """The nodes that the workload's own rules leave for the next part; None means all."""
+        if self._within is not None:
+            only = self._within if only is None else only & self._within
         taken = [part[0] for part in self._booked[start:]]
         limit = self._spec.max_replicas_per_node
         if not taken and not limit:
@@ -121,6 +136,7 @@ class Placer:
         if is_alone and strategy.shortcut:
             choice = strategy.shortcut(self._ledger, shape, allowed)
             if choice is not True:
+                self._scoring.note_full_score()
                 return choice or None
         fit, own = Fit(self._ledger, shape), self._own
         columns = np.flatnonzero(fit.nodes if allowed is None else fit.nodes & allowed)
@@ -146,7 +162,11 @@ class Placer:
             gpu_bytes[:, None],
             _shape=shape,
         )
-        best = 0 if is_alone and len(columns) == 1 else self._scoring.best(candidates)
+        if is_alone and strategy.new_nodes_first and not fit.arrays.uses[columns[0]]:
+            best = 0  # `contenders` has left only a node that runs nothing.
+            self._scoring.note_full_score()
+        else:
+            best = self._scoring.best(candidates)
         return int(columns[best]), sorted(slots[best, : shape.gpus].tolist())
 
     def _book(self, shape: Shape, column: int, slots: Sequence[int], is_lead: bool) -> PlacedPart:
@@ -158,7 +178,23 @@ class Placer:
         gpus = [(slot, shape.bytes_on(machine.sizes[slot])) for slot in slots]
         if self._footprint:
             self._footprint.add(column, slots, is_lead)
+        if is_lead:
+            self._lead_scores = self._scoring.last_scores
         self._booked.append((column, room, slots, is_lead))
         ledger.set_room(column, after_claim(machine, room, shape.cpu, shape.memory, gpus, is_lead))
         claimed = tuple([(machine.uuids[slot], size) for slot, size in gpus])
         return PlacedPart(ledger.names[column], shape.cpu, shape.memory, claimed)
+
+
+def after_part(machine: Machine, room: Room, part: PlacedPart, is_lead: bool = True) -> Room:
+    gpus = [(machine.slots[uuid], size) for uuid, size in part.gpus]
+    return after_claim(machine, room, part.cpu_milli, part.memory_bytes, gpus, is_lead)
+
+
+def book_again(ledger: Ledger, placed: Sequence[Placement]) -> None:
+    """For placements that were found and then undone."""
+    for placement in placed:
+        for rank, part in enumerate(placement.parts):
+            column = ledger.columns[part.node]
+            room = after_part(ledger.machines[column], ledger.rooms[column], part, not rank)
+            ledger.set_room(column, room)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from instance_manager.state.bookings import claim_of
 from instance_manager.v1.workload_pb2 import Replica
 
 Stop = tuple[str, Replica.StopCause.ValueType]  # an attempt's id, and why
@@ -18,6 +19,16 @@ class Placement(NamedTuple):
     replica_index: int
     parts: tuple[PlacedPart, ...]
     gpu_layers: int | None = None
+    # Each scorer's points for the lead's node.
+    scores: tuple[tuple[str, float], ...] = ()
+
+
+def replica_of(placement: Placement) -> Replica:
+    replica = Replica(index=placement.replica_index, gpu_layers=placement.gpu_layers)
+    replica.scores.update(dict(placement.scores))
+    for node, cpu_milli, memory_bytes, gpus in placement.parts:
+        replica.parts.add(node=node, claim=claim_of(cpu_milli, memory_bytes, gpus))
+    return replica
 
 
 class Decision(NamedTuple):
@@ -27,6 +38,11 @@ class Decision(NamedTuple):
     workload_id: str
     place: tuple[Placement, ...] = ()
     stop: tuple[Stop, ...] = ()
+    # The accounts with a quota that it draws on. Each has a guard, as a node has.
+    quotas: tuple[str, ...] = ()
+    # Other workloads' attempts to stop, by workload and attempt id, and where that makes room.
+    preempt: tuple[tuple[str, str], ...] = ()
+    promised_nodes: tuple[str, ...] = ()
 
 
 class Plan(NamedTuple):

@@ -1,63 +1,127 @@
 """The workloads that wait for room, in the order in which they get it."""
 
 import bisect
+import enum
 import heapq
-from collections.abc import Callable, Hashable
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
+from instance_manager.scheduler.needs import Needs
+from instance_manager.scheduler.policy import Account, accounts_of
+from instance_manager.scheduler.shape import Shape, shape_of
+from instance_manager.state.specs import longest_run
 from instance_manager.v1.workload_pb2 import Workload
 
-
-class Rank(NamedTuple):
-    """Lower goes first: by priority, then by age, for which ids stand in."""
-
-    urgency: int
-    id_length: int
-    workload_id: str
+# Lower goes first: one that has preempted others, then by priority, then by age.
+_Rank = tuple[bool, int, int, int]
+# The same with its owner's recent usage before the age.
+Turn = tuple[bool, int, float, int, int]
+UsageOf = Callable[[str], float]
 
 
-def rank_of(workload: Workload) -> Rank:
-    return Rank(-workload.spec.priority, len(workload.id), workload.id)
+class Waiting(NamedTuple):
+    rank: _Rank
+    workload: Workload
+    shape: Shape
+    needs: Needs
+    # Equal for workloads that fit, or fail to fit, in the same fleets.
+    request: Hashable
+    accounts: tuple[Account, ...]
+    # The longest that it can hold its claims.
+    seconds: float
+
+    def turn(self, usage_of: UsageOf) -> Turn:
+        unpromised, urgency, number, member = self.rank
+        return unpromised, urgency, usage_of(self.accounts[0].name), number, member
+
+
+def waiting_of(workload: Workload, needs: Needs) -> Waiting:
+    spec = workload.spec
+    shape, promised = shape_of(spec, workload.owner_is_admin), bool(workload.promised_nodes)
+    # Ids rise with time, so they stand in for age.
+    rank = not promised, -spec.priority, int(workload.array_id or workload.id), workload.array_index
+    request: Hashable = workload.id
+    if not workload.replicas and not promised:
+        limit = spec.max_replicas_per_node
+        request = shape, spec.nodes, needs.at_least, limit, spec.layers, spec.min_gpu_layers
+    return Waiting(rank, workload, shape, needs, request, accounts_of(workload), longest_run(spec))
+
+
+class Verdict(enum.Enum):
+    NEXT = enum.auto()
+    # Nothing more of this line can start: a quota, or room that is kept for others, is in the way.
+    LINE_BLOCKED = enum.auto()
+    # Nothing that makes this request fits.
+    NO_ROOM = enum.auto()
+    END_PASS = enum.auto()
+
+
+_Line = list[Waiting]
+
+
+def _rank(waiting: Waiting) -> _Rank:
+    return waiting.rank
 
 
 class Queue:
-    """Workloads that ask for the same share a line. If its head does not fit, nobody in it does,
-    so a pass costs what the number of lines does, however long they are."""
+    """Workloads are grouped by request, and within that in lines of equal accounts and time limit.
+    If a line's head cannot start nobody in it can, so a pass costs nothing for a line's length."""
 
     def __init__(self) -> None:
-        self._lines: dict[Hashable, list[Rank]] = {}
-        self._places: dict[str, tuple[Hashable, Rank]] = {}
-        # The ledger's count of gains when each line was last refused.
-        self._refused_at: dict[Hashable, int] = {}
+        self.groups: dict[Hashable, dict[Hashable, _Line]] = {}
+        self.by_id: dict[str, Waiting] = {}
 
-    def add(self, request: Hashable, rank: Rank) -> None:
-        bisect.insort(self._lines.setdefault(request, []), rank)
-        self._places[rank.workload_id] = request, rank
+    def add(self, waiting: Waiting) -> None:
+        lines = self.groups.setdefault(waiting.request, {})
+        line = lines.setdefault((waiting.accounts, waiting.seconds), [])
+        bisect.insort(line, waiting, key=_rank)
+        self.by_id[waiting.workload.id] = waiting
 
     def discard(self, workload_id: str) -> None:
-        if place := self._places.pop(workload_id, None):
-            request, rank = place
-            line = self._lines[request]
-            del line[bisect.bisect_left(line, rank)]
-            if not line:
-                del self._lines[request]
-                self._refused_at.pop(request, None)
+        if waiting := self.by_id.pop(workload_id, None):
+            lines, key = self.groups[waiting.request], (waiting.accounts, waiting.seconds)
+            del lines[key][bisect.bisect_left(lines[key], waiting.rank, key=_rank)]
+            if not lines[key]:
+                del lines[key]
+                if not lines:
+                    del self.groups[waiting.request]
 
-    def serve(self, gains: int | None, try_to_place: Callable[[str], bool]) -> None:
-        """Offer room to each workload in order. Only a later snapshot takes one out.
+    def serve(
+        self, requests: Iterable[Hashable], usage_of: UsageOf, offer: Callable[[Waiting], Verdict]
+    ) -> None:
+        """Offer each workload with one of these requests its turn. They all stay in the queue."""
+        groups = []
+        for request in requests:
+            heads = [(line[0].turn(usage_of), 0, line) for line in self.groups[request].values()]
+            heapq.heapify(heads)
+            groups.append((heads[0][0], heads))
+        heapq.heapify(groups)
+        while groups:
+            heads = groups[0][1]
+            _, position, line = heads[0]
+            verdict = offer(line[position])
+            if verdict is Verdict.END_PASS:
+                return
+            if verdict is Verdict.NEXT and position + 1 < len(line):
+                heapq.heapreplace(heads, (line[position + 1].turn(usage_of), position + 1, line))
+            else:
+                heapq.heappop(heads)
+            if heads and verdict is not Verdict.NO_ROOM:
+                heapq.heapreplace(groups, (heads[0][0], heads))
+            else:
+                heapq.heappop(groups)
 
-        With no count of gains, earlier refusals are neither heeded nor added to.
-        """
-        heads = [
-            (line[0], 0, line, request)
-            for request, line in self._lines.items()
-            if gains is None or self._refused_at.get(request) != gains
-        ]
-        heapq.heapify(heads)
-        while heads:
-            rank, position, line, request = heapq.heappop(heads)
-            if not try_to_place(rank.workload_id):
-                if gains is not None:
-                    self._refused_at[request] = gains
-            elif position + 1 < len(line):
-                heapq.heappush(heads, (line[position + 1], position + 1, line, request))
+    def lines(self) -> Iterator[_Line]:
+        return (line for lines in self.groups.values() for line in lines.values())
+
+    def ahead_of(self, turn: Turn, usage_of: UsageOf, shown: int) -> tuple[int, list[Waiting]]:
+        """How many workloads come before this turn, and the first few of them."""
+
+        def key(waiting: Waiting) -> Turn:
+            return waiting.turn(usage_of)
+
+        counts = [(line, bisect.bisect_left(line, turn, key=key)) for line in self.lines()]
+        firsts = heapq.nsmallest(shown, (c for c in counts if c[1]), key=lambda c: key(c[0][0]))
+        merged = heapq.merge(*(line[: min(count, shown)] for line, count in firsts), key=key)
+        return sum(count for _, count in counts), list(itertools.islice(merged, shown))

@@ -111,3 +111,12 @@ def room_left(machine: Machine, bookings: Iterable[Booking]) -> Room:
             machine, room, booking.cpu_milli, booking.memory_bytes, gpus, booking.is_lead
         )
     return room
+
+
+def smaller_room(room: Room, cap: Room) -> Room:
+    return room._replace(
+        cpu=min(room.cpu, cap.cpu),
+        memory=min(room.memory, cap.memory),
+        gpu_free=tuple(map(min, room.gpu_free, cap.gpu_free)),
+        gpu_idle=tuple(map(min, room.gpu_idle, cap.gpu_idle)),
+    )

@@ -31,6 +31,9 @@ class Scoring:
         self.strategies = {name: make() for name, make in STRATEGIES.items()}
         # The scorers that have failed in this pass.
         self.problems: set[str] = set()
+        # Each scorer's points for the place that was chosen last.
+        self.last_scores: tuple[tuple[str, float], ...] = ()
+        self._full_score = (("placement", float(maxima.placement)),)
 
     def strategy(self, spec: WorkloadSpec) -> Strategy:
         return self.strategies[strategy_name(spec)]
@@ -55,12 +58,20 @@ class Scoring:
 
     def best(self, candidates: Candidates) -> int:
         """The position of the place to take."""
-        totals = total_scores(self.placing_chain(candidates.spec), candidates, self.problems)
+        chain = [scorer for scorer in self.placing_chain(candidates.spec) if scorer.maximum > 0]
+        each = [total_scores([scorer], candidates, self.problems) for scorer in chain]
+        totals = sum(each, np.zeros(len(candidates)))
         if self.strategy(candidates.spec).new_nodes_first:
             used = candidates._own.uses[candidates._columns[:, 0]] > 0
             if not used.all():
                 totals[used] = -np.inf
-        return first_highest(totals)
+        best = first_highest(totals)
+        self.last_scores = tuple((s.name, float(p[best])) for s, p in zip(chain, each, strict=True))
+        return best
+
+    def note_full_score(self) -> None:
+        """For a place that the strategy alone is known to like best of all."""
+        self.last_scores = self._full_score
 
     def worth_keeping(self, replicas: Candidates) -> Floats:
         chain = self.keeping_chain(replicas.spec)

@@ -1,10 +1,11 @@
 """Choosing which replicas go when a service is scaled down."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from instance_manager.scheduler.candidates import existing
 from instance_manager.scheduler.chain import first_highest
+from instance_manager.scheduler.future import with_rooms
 from instance_manager.scheduler.ledger import Ledger
 from instance_manager.scheduler.plan import Stop
 from instance_manager.scheduler.room import room_left
@@ -14,22 +15,25 @@ from instance_manager.state.workload_lifecycle import is_active
 from instance_manager.v1.workload_pb2 import Replica, Workload
 
 
-@contextlib.contextmanager
-def as_if_gone(ledger: Ledger, snapshot: Snapshot, gone: Collection[Replica]) -> Iterator[None]:
+def _as_if_gone(
+    ledger: Ledger, snapshot: Snapshot, gone: Collection[Replica]
+) -> contextlib.AbstractContextManager[None]:
     """Show the ledger without these attempts. Nothing placed meanwhile may be kept: their claims
     are released only when their agents say so."""
     attempts = {replica.attempt_id for replica in gone}
     names = {part.node for replica in gone for part in replica.parts} & ledger.columns.keys()
-    before = {ledger.columns[name]: ledger.rooms[ledger.columns[name]] for name in names}
-    try:
-        for column in before:
-            held = bookings_on(snapshot, ledger.names[column])
-            staying = (booking for booking in held if booking.attempt_id not in attempts)
-            ledger.set_room(column, room_left(ledger.machines[column], staying))
-        yield
-    finally:
-        for column, room in before.items():
-            ledger.set_room(column, room)
+    rooms = {
+        (column := ledger.columns[name]): room_left(
+            ledger.machines[column],
+            (
+                booking
+                for booking in bookings_on(snapshot, name)
+                if booking.attempt_id not in attempts
+            ),
+        )
+        for name in names
+    }
+    return with_rooms(ledger, rooms)
 
 
 def shrink(
@@ -41,7 +45,7 @@ def shrink(
     for _ in range(count if kept else 0):
         staying = {replica.attempt_id for replica in kept}
         gone = [replica for replica in workload.replicas if replica.attempt_id not in staying]
-        with as_if_gone(ledger, snapshot, gone):
+        with _as_if_gone(ledger, snapshot, gone):
             rest = Workload(spec=workload.spec, earlier_specs=workload.earlier_specs, replicas=kept)
             candidates = existing(ledger, rest, kept)
             worst = kept[first_highest(-scoring.worth_keeping(candidates))]

@@ -5,10 +5,10 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Final
 
 from instance_manager.common.errors import InvalidInput, PermissionDenied, WrongState
+from instance_manager.controller.finding import Caller
 from instance_manager.controller.fleet import launched_as
 from instance_manager.controller.loop import ControlLoop
 from instance_manager.controller.tokens import digest
-from instance_manager.controller.workloads import Caller
 from instance_manager.server.logs import LogRelay
 from instance_manager.server.rpc import Aborted
 from instance_manager.server.sessions import Session, Sessions

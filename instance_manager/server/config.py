@@ -12,6 +12,7 @@ from instance_manager.controller.loop import LOST_AFTER_SECONDS, NOT_READY_AFTER
 from instance_manager.reconciler.pools import FleetConfig, Size, Timeouts
 from instance_manager.scheduler.scoring import Maxima
 from instance_manager.server.pool_config import LimitsSection, PoolSection, TimeoutsSection
+from instance_manager.server.queue_config import QueueSection
 
 
 class TlsFiles(Document):
@@ -42,6 +43,7 @@ class Config(Document):
     lost_after: Duration = Field(LOST_AFTER_SECONDS, gt=0)
     scoring: ScoringSection = ScoringSection()
     pools: tuple[PoolSection, ...] = ()
+    queue: QueueSection = QueueSection()
     limits: LimitsSection = LimitsSection()
     timeouts: TimeoutsSection = TimeoutsSection()
 
@@ -66,6 +68,7 @@ class Config(Document):
             limits.launches_at_once,
             limits.replacements_at_once,
             Timeouts(**self.timeouts.model_dump()),
+            self.queue.to_policy(),
         )
 
 

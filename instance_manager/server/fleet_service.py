@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable
 
 from instance_manager.common.errors import InvalidInput, NotFound
+from instance_manager.controller.finding import Caller
 from instance_manager.controller.loop import ControlLoop
-from instance_manager.controller.workloads import Caller
 from instance_manager.server.feed import Feed
 from instance_manager.server.paging import page_of
 from instance_manager.server.pool_reports import PoolReports

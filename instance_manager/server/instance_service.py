@@ -6,7 +6,7 @@ from typing import Final
 
 from instance_manager.common.errors import PermissionDenied
 from instance_manager.controller.cluster import Cluster
-from instance_manager.controller.workloads import Caller
+from instance_manager.controller.finding import Caller
 from instance_manager.state.instance_lifecycle import IllegalTransition
 from instance_manager.state.instance_manager import InstanceManager, status_of
 from instance_manager.state.instance_storage import InstanceStorage

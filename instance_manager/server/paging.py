@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Iterable
-from typing import Final, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Final, Generic, NamedTuple, Protocol, TypeVar
 
 from google.protobuf.message import Message
 
@@ -11,7 +11,7 @@ from instance_manager.common.errors import InvalidInput
 M = TypeVar("M", bound=Message)
 
 MAX_PAGE_SIZE: Final = 1_000
-_PAGE_BYTES: Final = 2 * 2**20
+PAGE_BYTES: Final = 2 * 2**20
 
 
 class PageRequest(Protocol):
@@ -31,7 +31,7 @@ def page_of(
     keys: Iterable[str],
     version: int,
     item: Callable[[str], M],
-    order: Callable[[str], tuple[int, str]] = lambda key: (0, key),
+    order: Callable[[str], Any] = lambda key: key,
 ) -> Page[M]:
     if request.page_token:
         first_version, _, last_key = request.page_token.partition(":")
@@ -45,7 +45,7 @@ def page_of(
     total = 0
     for key in chosen[:size]:
         message = item(key)
-        if (total := total + message.ByteSize()) > _PAGE_BYTES and items:
+        if (total := total + message.ByteSize()) > PAGE_BYTES and items:
             break
         items.append(message)
     more = len(items) < len(chosen)

@@ -13,7 +13,7 @@ from instance_manager.server.config import Config, load_config
 log = logging.getLogger(__name__)
 
 _LOOK_SECONDS: Final = 0.5
-_RELOADED: Final = frozenset({"pools", "limits", "timeouts"})
+_RELOADED: Final = frozenset({"pools", "limits", "timeouts", "queue"})
 
 
 class Reloader:

@@ -12,7 +12,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from instance_manager.common.errors import GimError, PermissionDenied, Unauthenticated
 from instance_manager.common.status import CODES, OWN_ERROR
-from instance_manager.controller.workloads import Caller
+from instance_manager.controller.finding import Caller
 from instance_manager.v1.cluster_pb2 import Token
 from storage import LimitExceeded, OutcomeUnknown, StorageError, StoreFull, TooFarBehind
 
@@ -42,14 +42,23 @@ ROLES: Final[Mapping[str, _Roles]] = {
     "InstanceManagerService.DeleteInstances": _ADMINS,
     "InstanceManagerService.GetInstanceManagerState": _READERS,
     "InstanceManagerService.UpdateInstanceManagerState": _ADMINS,
+    "QueueService.CancelReservation": _ADMINS,
+    "QueueService.CreateReservation": _ADMINS,
+    "QueueService.Explain": _READERS,
+    "QueueService.GetPressure": _READERS,
+    "QueueService.GetUsage": _READERS,
+    "QueueService.ListHistory": _READERS,
+    "QueueService.ListReservations": _READERS,
     "WorkloadService.CancelWorkload": _USERS,
     "WorkloadService.GetWorkload": _READERS,
     "WorkloadService.ListWorkloads": _READERS,
     "WorkloadService.ReadLog": _USERS,
     "WorkloadService.ReleaseLease": _USERS,
     "WorkloadService.RenewLease": _USERS,
+    "WorkloadService.Resubmit": _USERS,
     "WorkloadService.ScaleWorkload": _USERS,
     "WorkloadService.Submit": _USERS,
+    "WorkloadService.UpdateWorkload": _USERS,
     "WorkloadService.WaitWorkload": _READERS,
     "WorkloadService.WatchWorkloads": _READERS,
 }

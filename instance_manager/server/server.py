@@ -30,9 +30,11 @@ from instance_manager.server.config import Config
 from instance_manager.server.credential_files import credential_files
 from instance_manager.server.feed import Feed
 from instance_manager.server.fleet_service import FleetService
+from instance_manager.server.insight import Insight
 from instance_manager.server.instance_service import RAYS_NAME, InstanceManagerService
 from instance_manager.server.logs import LogRelay
 from instance_manager.server.pool_reports import PoolReports
+from instance_manager.server.queue_service import QueueService
 from instance_manager.server.reloading import Reloader
 from instance_manager.server.rpc import service_handler
 from instance_manager.server.sessions import Sessions
@@ -43,6 +45,7 @@ from instance_manager.v1 import (
     agent_pb2,
     fleet_service_pb2,
     instance_service_pb2,
+    queue_service_pb2,
     workload_service_pb2,
 )
 from instance_manager.v1.cluster_pb2 import Token
@@ -110,7 +113,9 @@ async def serve(settings: ServerSettings) -> AsyncIterator[Serving]:
         loop.provisioner = Provisioner(loop.cluster, settings.data_dir, our_address, loop.wake)
 
         feed = Feed(loop.cluster.snapshots)
-        sessions = _add_services(server, loop, feed, config, PoolReports(loop, reloader))
+        pools = PoolReports(loop, reloader)
+        insight = Insight(loop, pools, Scheduler(scorers=settings.scorers, maxima=maxima))
+        sessions = _add_services(server, loop, feed, config, pools, insight)
         await server.start()
         stack.push_async_callback(server.stop, None)
         # Last, so that a script which waits for these files finds the server answering.
@@ -122,6 +127,7 @@ async def serve(settings: ServerSettings) -> AsyncIterator[Serving]:
         stack.enter_context(_thread(lambda stop: feed.follow(stop, loop.wake), loop.wake))
         stack.enter_context(_thread(loop.run, loop.wake))
         stack.enter_context(_thread(lambda stop: reloader.follow(stop, loop.configure), loop.wake))
+        stack.enter_context(_thread(insight.follow, loop.wake))
         yield Serving(joined(host, port), identity is not None, delivery)
 
 
@@ -138,7 +144,12 @@ def _listen(server: grpc.aio.Server, address: str, identity: Identity | None) ->
 
 
 def _add_services(
-    server: grpc.aio.Server, loop: ControlLoop, feed: Feed, config: Config, pools: PoolReports
+    server: grpc.aio.Server,
+    loop: ControlLoop,
+    feed: Feed,
+    config: Config,
+    pools: PoolReports,
+    insight: Insight,
 ) -> Sessions:
     sessions = Sessions(loop, feed)
     logs = LogRelay(loop.cluster.storage, feed, sessions)
@@ -148,7 +159,8 @@ def _add_services(
         (fleet_service_pb2, FleetService(loop, feed, sessions, pools, instances.instances_of), ""),
         (instance_service_pb2, instances, ""),
         (instance_service_pb2, instances, RAYS_NAME),
-        (workload_service_pb2, WorkloadService(loop, feed, logs, pools), ""),
+        (workload_service_pb2, WorkloadService(loop, feed, logs, insight), ""),
+        (queue_service_pb2, QueueService(loop, insight), ""),
     )
 
     async def lookup(secret: str) -> Token | None:

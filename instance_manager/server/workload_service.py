@@ -2,27 +2,24 @@
 
 import asyncio
 import contextlib
-import threading
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import Final
 
 from instance_manager.common.errors import InvalidInput, NotFound
 from instance_manager.common.units import plural
 from instance_manager.controller.assignments import endpoints_of
+from instance_manager.controller.finding import Caller, check_owner
 from instance_manager.controller.loop import ControlLoop
-from instance_manager.controller.workloads import Caller, check_lease, check_owner
-from instance_manager.scheduler.demand import lacks_room
-from instance_manager.scheduler.scheduler import Scheduler
+from instance_manager.controller.workloads import check_lease
 from instance_manager.server.feed import Feed
+from instance_manager.server.insight import Insight
 from instance_manager.server.logs import LogRelay
 from instance_manager.server.paging import page_of
-from instance_manager.server.pool_reports import PoolReports
 from instance_manager.server.watching import watch
-from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.tables import FINISHED, WORKLOADS, copy_of
 from instance_manager.state.workload_lifecycle import FINAL_STATES, latest_attempts
 from instance_manager.v1 import workload_service_pb2 as api
-from instance_manager.v1.workload_pb2 import Part, Replica, Workload
+from instance_manager.v1.workload_pb2 import Part, Replica, Workload, WorkloadSpec
 
 _Wait: Final = api.WaitWorkloadRequest
 _GOALS: Final[Mapping[int, Callable[[Workload], bool]]] = {
@@ -32,28 +29,36 @@ _GOALS: Final[Mapping[int, Callable[[Workload], bool]]] = {
 
 
 class WorkloadService:
-    def __init__(self, loop: ControlLoop, feed: Feed, logs: LogRelay, pools: PoolReports) -> None:
-        self._pools = pools
-        self._cluster, self._workloads = loop.cluster, loop.workloads
-        self._leases, self._feed, self._logs = loop.leases, feed, logs
-        # A scheduler of its own, so that explaining never holds up placing.
-        self._explainer = Scheduler()
-        self._explaining = threading.Lock()
+    def __init__(self, loop: ControlLoop, feed: Feed, logs: LogRelay, insight: Insight) -> None:
+        self._cluster, self._workloads, self._leases = loop.cluster, loop.workloads, loop.leases
+        self._feed, self._logs, self._insight = feed, logs, insight
 
     async def Submit(self, request: api.SubmitRequest, caller: Caller) -> api.SubmitReply:
-        def submit() -> list[Workload]:
-            submissions = [(entry.spec, entry.environment) for entry in request.submissions]
-            self._pools.check_exist({spec.pool for spec, _ in submissions})
-            return self._workloads.submit(submissions, caller, request.update_services)
+        def submit() -> api.SubmitReply:
+            given = [(entry.spec, entry.environment) for entry in request.submissions]
+            warnings: list[str] = []
 
-        return api.SubmitReply(workloads=await asyncio.to_thread(submit))
+            def check(specs: list[WorkloadSpec]) -> None:
+                warnings[:] = self._insight.check_feasible(specs, caller)
+
+            update, key = request.update_services, request.idempotency_key
+            workloads = self._workloads.submit(given, caller, update, key, check)
+            return api.SubmitReply(workloads=workloads, warnings=warnings)
+
+        return await asyncio.to_thread(submit)
+
+    async def Resubmit(self, request: api.ResubmitRequest, caller: Caller) -> Workload:
+        resubmit = self._workloads.resubmit
+        return await asyncio.to_thread(resubmit, request.workload, caller, request.idempotency_key)
+
+    async def UpdateWorkload(self, request: api.UpdateWorkloadRequest, caller: Caller) -> Workload:
+        return await asyncio.to_thread(self._workloads.update, request, caller)
 
     async def GetWorkload(self, request: api.GetWorkloadRequest, caller: Caller) -> Workload:
         def get() -> Workload:
-            with self._explaining:
-                snapshot = self._cluster.snapshots.get()
+            with self._insight.looking() as snapshot:
                 workload = copy_of(self._workloads.find(snapshot, request.workload, caller))
-                self._explain(snapshot, [workload])
+                self._insight.add_reasons(snapshot, [workload])
             return workload
 
         return await asyncio.to_thread(get)
@@ -69,16 +74,21 @@ class WorkloadService:
         self, request: api.ListWorkloadsRequest, _: Caller
     ) -> api.ListWorkloadsReply:
         def list_page() -> api.ListWorkloadsReply:
-            with self._explaining:
-                snapshot = self._cluster.snapshots.get()
+            with self._insight.looking() as snapshot:
                 live = snapshot.workloads
+                is_filtered = request.owner or request.project or request.states
+                keys = (
+                    (k for k, r in live.items() if _matches(request, r.value))
+                    if is_filtered
+                    else live
+                )
                 items, token, version = page_of(
-                    request, live, snapshot.version, lambda k: live[k].value, lambda k: (len(k), k)
+                    request, keys, snapshot.version, lambda key: live[key].value, _id_order
                 )
                 reply = api.ListWorkloadsReply(
                     workloads=items, next_page_token=token, version=version
                 )
-                self._explain(snapshot, reply.workloads)
+                self._insight.add_reasons(snapshot, reply.workloads)
             return reply
 
         return await asyncio.to_thread(list_page)
@@ -150,6 +160,15 @@ class WorkloadService:
     ) -> Workload:
         snapshot = await self._feed.fresh()
         workload = await asyncio.to_thread(self._workloads.find, snapshot, reference, caller)
+        if workload.members:
+            for member in () if is_reached(workload) else workload.members:
+                while (record := snapshot.workloads.get(member)) and not (
+                    record.value.state in FINAL_STATES or is_reached(record.value)
+                ):
+                    snapshot = await self._feed.after(snapshot.version)
+                if record and is_reached(record.value):
+                    break
+            return await asyncio.to_thread(self._workloads.find, snapshot, workload.id, caller)
         while workload.state not in FINAL_STATES and not is_reached(workload):
             snapshot = await self._feed.after(snapshot.version)
             if record := snapshot.workloads.get(workload.id):
@@ -159,26 +178,26 @@ class WorkloadService:
                 workload = await asyncio.to_thread(find, snapshot, workload.id, caller)
         return workload
 
-    def _explain(self, snapshot: Snapshot, workloads: Sequence[Workload]) -> None:
-        live = [workload for workload in workloads if workload.state not in FINAL_STATES]
-        if not live:
-            return
-        now = self._cluster.clock.time()
-        reasons = self._explainer.explain(snapshot, live, now)
-        waiting = [workload for workload in live if lacks_room(self._explainer, workload.id)]
-        outlooks = dict(
-            zip((w.id for w in waiting), self._pools.outlooks(snapshot, waiting, now), strict=True)
-        )
-        for workload, reason in zip(live, reasons, strict=True):
-            outlook = outlooks.get(workload.id, "")
-            # With pools that grow, having no node is normal, and no cause for advice.
-            parts = (workload.reason, reason if snapshot.nodes or not outlook else "", outlook)
-            workload.reason = "; ".join(filter(None, parts))
-            workload.endpoints.extend(endpoints_of(snapshot, workload))
+
+def _matches(request: api.ListWorkloadsRequest, workload: Workload) -> bool:
+    return (
+        request.owner in ("", workload.owner)
+        and request.project in ("", workload.spec.project)
+        and (not request.states or workload.state in request.states)
+    )
+
+
+def _id_order(key: str) -> tuple[int, str, int, str]:
+    number, _, member = key.partition("_")
+    return len(number), number, len(member), member
 
 
 def _check_position(workload: Workload, request: api.ReadLogRequest) -> None:
     spec = workload.spec
+    if workload.members:
+        raise InvalidInput(
+            f"{workload.id} is an array; name a member, such as {workload.members[0]}"
+        )
     if request.replica >= spec.replicas and request.replica not in latest_attempts(workload):
         raise NotFound(
             f"workload {workload.id} has no replica {request.replica}; `gim show` lists them"

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from rpds import HashTrieMap
 
-from instance_manager.v1.workload_pb2 import Claim, Part, Replica, Workload
+from instance_manager.state.specs import longest_run, spec_at
+from instance_manager.v1.workload_pb2 import Claim, Part, Replica, Workload, WorkloadSpec
 
 
 class Booking(NamedTuple):
@@ -20,12 +21,26 @@ class Booking(NamedTuple):
     memory_bytes: int
     gpus: tuple[tuple[str, int], ...]  # UUID and bytes; 0 bytes is the whole GPU
     is_lead: bool
+    # By its time limit: infinite if it has none, and 0 if it is being stopped.
+    ends_by: float
+    # A service's, which does not end by itself.
+    is_lasting: bool
 
 
-def booking_of(workload_id: str, attempt_id: str, rank: int, part: Part) -> Booking:
-    claim = part.claim
-    gpus = tuple((gpu.uuid, gpu.memory_bytes) for gpu in claim.gpus)
-    return Booking(workload_id, attempt_id, claim.cpu_milli, claim.memory_bytes, gpus, not rank)
+def booking_of(workload: Workload, replica: Replica, rank: int, part: Part) -> Booking:
+    claim, spec = part.claim, spec_at(workload, replica.revision)
+    gpus = tuple([(gpu.uuid, gpu.memory_bytes) for gpu in claim.gpus])
+    is_stopping = bool(replica.stop_cause)
+    return Booking(
+        workload.id,
+        replica.attempt_id,
+        claim.cpu_milli,
+        claim.memory_bytes,
+        gpus,
+        not rank,
+        0 if is_stopping else replica.placed_at + longest_run(spec),
+        spec.kind == WorkloadSpec.SERVICE and not is_stopping,
+    )
 
 
 def claim_of(cpu_milli: int, memory_bytes: int, gpus: Iterable[tuple[str, int]]) -> Claim:
@@ -51,7 +66,7 @@ def rebook(
                     continue
                 for rank, part in enumerate(replica.parts):
                     if part.state != Part.ENDED:
-                        added[part.node].append(booking_of(new.id, replica.attempt_id, rank, part))
+                        added[part.node].append(booking_of(new, replica, rank, part))
         for attempt_id, replica in before.items():
             for part in replica.parts:
                 dropped[part.node].add(attempt_id)

@@ -16,13 +16,16 @@ from rpds import HashTrieMap
 from instance_manager.state.bookings import Booking, rebook
 from instance_manager.state.feed import edits_since
 from instance_manager.state.tables import (
+    CHARGES,
     GUARDS,
     MIX_KEY,
     NODES,
     REQUEST_MIX,
+    RESERVATIONS,
     SCALING,
     SCALING_KEY,
     TOKENS,
+    USAGE,
     WORKLOADS,
     InstanceTable,
     Record,
@@ -32,6 +35,7 @@ from instance_manager.v1.cluster_pb2 import Token
 from instance_manager.v1.instance_pb2 import Instance
 from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.pool_pb2 import Scaling
+from instance_manager.v1.queue_pb2 import Reservation, Usage
 from instance_manager.v1.request_mix_pb2 import RequestMix
 from instance_manager.v1.workload_pb2 import Workload
 from storage import Storage, TooFarBehind
@@ -40,6 +44,16 @@ log = logging.getLogger(__name__)
 
 # A consumer that skips more refreshes than this starts afresh, which is slow but correct.
 _REMEMBERED_REFRESHES: Final = 256
+
+_INTERNAL: Final[tuple[Table[Any], ...]] = (
+    CHARGES,
+    GUARDS,
+    REQUEST_MIX,
+    RESERVATIONS,
+    SCALING,
+    TOKENS,
+    USAGE,
+)
 
 # By table and key: the stored value (None if deleted) and its version.
 _Edits = Mapping[str, Mapping[str, tuple[bytes | str | None, int]]]
@@ -64,10 +78,10 @@ class Snapshot:
     instances: Mapping[str, Record[Instance]] = field(default_factory=HashTrieMap)
     nodes: Mapping[str, Record[Node]] = field(default_factory=HashTrieMap)
     workloads: Mapping[str, Record[Workload]] = field(default_factory=HashTrieMap)
-    _guards: Mapping[str, Record[str]] = field(default_factory=HashTrieMap, repr=False)
-    _tokens: Mapping[str, Record[Token]] = field(default_factory=HashTrieMap, repr=False)
-    _mixes: Mapping[str, Record[RequestMix]] = field(default_factory=HashTrieMap, repr=False)
-    _scaling: Mapping[str, Record[Scaling]] = field(default_factory=HashTrieMap, repr=False)
+    # By name: the tables of _INTERNAL.
+    _internal: Mapping[str, Mapping[str, Record[Any]]] = field(
+        default_factory=lambda: {table.name: HashTrieMap() for table in _INTERNAL}, repr=False
+    )
     _bookings: HashTrieMap[str, tuple[Booking, ...]] = field(
         default_factory=HashTrieMap, repr=False
     )
@@ -80,7 +94,7 @@ class Snapshot:
     @cached_property
     def _frozen_nodes(self) -> frozenset[str]:
         ids = {key for table, key in self._unreadable if table == WORKLOADS.name}
-        guards = self._guards.items() if ids else ()
+        guards = self._internal[GUARDS.name].items() if ids else ()
         return frozenset(node for node, guard in guards if ids.intersection(guard.value.split()))
 
 
@@ -92,21 +106,33 @@ def bookings_on(snapshot: Snapshot, node: str) -> tuple[Booking, ...]:
 
 
 def guard_of(snapshot: Snapshot, node: str) -> Record[str] | None:
-    return snapshot._guards.get(node)
+    return snapshot._internal[GUARDS.name].get(node)
 
 
 def token_of(snapshot: Snapshot, digest: str) -> Token | None:
-    record = snapshot._tokens.get(digest)
+    record = snapshot._internal[TOKENS.name].get(digest)
     return record.value if record else None
 
 
 def request_mix_of(snapshot: Snapshot) -> RequestMix | None:
-    record = snapshot._mixes.get(MIX_KEY)
+    record = snapshot._internal[REQUEST_MIX.name].get(MIX_KEY)
     return record.value if record else None
 
 
 def scaling_of(snapshot: Snapshot) -> Record[Scaling] | None:
-    return snapshot._scaling.get(SCALING_KEY)
+    return snapshot._internal[SCALING.name].get(SCALING_KEY)
+
+
+def reservations_of(snapshot: Snapshot) -> Mapping[str, Record[Reservation]]:
+    return snapshot._internal[RESERVATIONS.name]
+
+
+def usage_records(snapshot: Snapshot) -> Mapping[str, Record[Usage]]:
+    return snapshot._internal[USAGE.name]
+
+
+def charges_of(snapshot: Snapshot) -> Mapping[str, Record[Usage]]:
+    return snapshot._internal[CHARGES.name]
 
 
 def is_unreadable(snapshot: Snapshot, table: Table[Any], key: str) -> bool:
@@ -174,10 +200,10 @@ def _advance(old: Snapshot, instances: InstanceTable, edits: _Edits, version: in
         edited(instances, old.instances),
         edited(NODES, old.nodes),
         workloads,
-        edited(GUARDS, old._guards),
-        edited(TOKENS, old._tokens),
-        edited(REQUEST_MIX, old._mixes),
-        edited(SCALING, old._scaling),
+        {
+            **old._internal,
+            **{t.name: edited(t, old._internal[t.name]) for t in _INTERNAL if t.name in edits},
+        },
         bookings,
         frozenset(unreadable),
         old._lineage,
@@ -198,10 +224,8 @@ class SnapshotCache:
         self._cluster_id = cluster_id
         self._storage = storage
         self._instances = InstanceTable(cluster_id)
-        self._tables = frozenset(
-            table.name
-            for table in (self._instances, NODES, WORKLOADS, GUARDS, TOKENS, REQUEST_MIX, SCALING)
-        )
+        tables: tuple[Table[Any], ...] = (self._instances, NODES, WORKLOADS, *_INTERNAL)
+        self._tables = frozenset(table.name for table in tables)
         self._latest: Snapshot | None = None
         self._lock = threading.Lock()
 

@@ -11,6 +11,7 @@ from instance_manager.v1.workload_pb2 import Environment, Workload, WorkloadSpec
 
 MAX_PARTS: Final = 2_000  # replicas times nodes; they all live in one record
 MAX_GPUS_PER_NODE: Final = 128
+MAX_DEPENDENCIES: Final = 1_000
 MAX_LAYERS: Final = 4_000
 MAX_NAME_LENGTH: Final = 128
 MAX_SPEC_BYTES: Final = 256 * 2**10
@@ -29,6 +30,8 @@ _FIELDS_WITHOUT_RESTART: Final = (
     "project",
     "strategy",
     "artifact",
+    "preemptible",
+    "wait_for_nodes",
     "draft_artifact",
 )
 
@@ -96,6 +99,16 @@ _RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
         lambda s: 0 < len(set(s.resources.gpu_uuids)) < s.resources.gpus * s.nodes,
         "more GPUs are asked for than `gpu_uuids` names; name more, or ask for fewer",
     ),
+    (lambda s: s.array and s.kind != WorkloadSpec.JOB, "only a job can be an array"),
+    (
+        lambda s: s.kind == WorkloadSpec.SERVICE and (s.dependencies or s.start_at or s.hold),
+        "a service has no dependencies, start time or hold; scale it when it should start",
+    ),
+    (
+        lambda s: len(s.dependencies) > MAX_DEPENDENCIES,
+        f"there are over {MAX_DEPENDENCIES:,} dependencies; depend on an array instead",
+    ),
+    (lambda s: not 0 <= s.start_at < 2**33, "the start time is out of range"),
     (lambda s: s.layers > MAX_LAYERS, f"a model may have at most {MAX_LAYERS:,} layers"),
     (
         lambda s: s.layers and not s.resources.gpu_memory_bytes,
@@ -119,7 +132,7 @@ _RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
 
 
 def is_workload_id(reference: str) -> bool:
-    return re.fullmatch(r"[0-9]+", reference) is not None
+    return re.fullmatch(r"[0-9]+(_[0-9]+)?", reference) is not None
 
 
 def checked_spec(given: WorkloadSpec) -> WorkloadSpec:
@@ -164,6 +177,18 @@ def needs_restart(old: WorkloadSpec, new: WorkloadSpec) -> bool:
 
 def minimum_replicas(spec: WorkloadSpec) -> int:
     return spec.min_replicas or spec.replicas
+
+
+def longest_run(spec: WorkloadSpec) -> float:
+    """How long its claims can be held."""
+    if not spec.time_limit_seconds or spec.kind == WorkloadSpec.SERVICE:
+        return math.inf
+    return spec.time_limit_seconds + spec.grace_seconds
+
+
+def gpu_milli_of(spec: WorkloadSpec) -> int:
+    """What one part counts as, for quotas and usage. A claim in bytes counts as the whole GPU."""
+    return spec.resources.gpus * (spec.resources.gpu_share_milli or 1000)
 
 
 def spec_at(workload: Workload, revision: int) -> WorkloadSpec:

@@ -9,6 +9,7 @@ from instance_manager.v1.cluster_pb2 import Cluster, LogTail, Token
 from instance_manager.v1.instance_pb2 import Instance
 from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.pool_pb2 import Scaling
+from instance_manager.v1.queue_pb2 import Reservation, Usage, WorkloadIds
 from instance_manager.v1.request_mix_pb2 import RequestMix
 from instance_manager.v1.workload_pb2 import Environment, Workload
 from storage import ABSENT, EntryAt, Storage, Write
@@ -100,8 +101,12 @@ NODES: Final = MessageTable("nodes", Node)
 TOKENS: Final = MessageTable("tokens", Token)
 SCALING: Final = MessageTable("scaling", Scaling)
 SCALING_KEY: Final = "fleet"
+RESERVATIONS: Final = MessageTable("reservations", Reservation)
+USAGE: Final = MessageTable("usage", Usage)  # by user and project
+CHARGES: Final = MessageTable("charges", Usage)  # by attempt, until they are added to USAGE
 # By node. Every commit that adds a claim to a node, or changes what it offers, compares and
-# rewrites its guard. The value lists the workloads that may hold claims there.
+# rewrites its guard. The value lists the workloads that may hold claims there. An account with a
+# quota has a guard too, under a key with a space in it, which no node's name has.
 GUARDS: Final = TextTable("guards")
 REQUEST_MIX: Final = MessageTable("request_mix", RequestMix)
 MIX_KEY: Final = "current"  # its only entry
@@ -115,8 +120,18 @@ ENVIRONMENTS: Final = MessageTable("environments", Environment)
 LOG_TAILS: Final = MessageTable("log_tails", LogTail)
 SERVICE_NAMES: Final = TextTable("service_names")  # name -> the live service's id
 OWN_NAMES: Final = TextTable("own_names")  # owner and name -> the latest workload's id
+ARRAYS: Final = MessageTable("arrays", WorkloadIds)
+SUBMIT_KEYS: Final = MessageTable("submit_keys", WorkloadIds)  # by owner and key
 REMOVED_NODES: Final = TextTable("removed_nodes")  # by name and key, which may not join again
 GPU_OWNERS: Final = TextTable("gpu_owners")  # UUID -> the node that last offered it
+
+
+HOUR_SECONDS: Final = 3_600
+
+
+def finished_in(hour: int) -> TextTable:
+    """The ids of the workloads that joined FINISHED in that hour, each with owner/project."""
+    return TextTable(f"finished_in@{hour}")
 
 
 def environment_key(workload_id: str, revision: int) -> str:

@@ -3,18 +3,22 @@
 from collections.abc import Mapping
 from typing import Final
 
-from instance_manager.state.specs import minimum_replicas
+from instance_manager.state.specs import gpu_milli_of, minimum_replicas, spec_at
 from instance_manager.state.steps import Step
 from instance_manager.state.tables import (
+    CHARGES,
     ENVIRONMENTS,
     FINISHED,
+    HOUR_SECONDS,
     SERVICE_NAMES,
     WORKLOADS,
     Record,
     copy_of,
     environment_key,
+    finished_in,
 )
 from instance_manager.v1.agent_pb2 import AttemptStatus
+from instance_manager.v1.queue_pb2 import Usage
 from instance_manager.v1.workload_pb2 import Exit, Part, Replica, Workload, WorkloadSpec
 
 FINAL_STATES: Final = frozenset({Workload.SUCCEEDED, Workload.FAILED, Workload.CANCELLED})
@@ -101,7 +105,7 @@ def settle(workload: Workload, now: float) -> None:
             replica.ready_at = now
     if is_lease(workload) and not all(map(is_active, workload.replicas)):
         # Its holder knows only these GPUs, so it cannot be placed again.
-        conclude(workload, Workload.FAILED, "its node was drained or removed")
+        conclude(workload, Workload.FAILED, "it was preempted, or its node was drained or removed")
     _retire_ended(workload, now)
     if (
         not is_service(workload)
@@ -127,29 +131,47 @@ def derive_state(workload: Workload) -> Workload.State.ValueType:
         return Workload.RUNNING
     active = list(filter(is_active, workload.replicas))
     if not active:
-        return Workload.QUEUED
+        return Workload.HELD if workload.held else Workload.QUEUED
     started = all(part.state != Part.ASSIGNED for replica in active for part in replica.parts)
     if is_service(workload):
         return Workload.DEGRADED if workload.ready_replicas == len(active) else Workload.STARTING
     return Workload.RUNNING if started else Workload.STARTING
 
 
+def environment_key_of(workload: Workload, revision: int) -> str:
+    return environment_key(workload.array_id or workload.id, revision)
+
+
+def charge_for(workload: Workload, replica: Replica, now: float) -> Usage:
+    gpus = gpu_milli_of(spec_at(workload, replica.revision)) * len(replica.parts) / 1000
+    seconds = gpus * max(0, now - replica.placed_at)
+    return Usage(user=workload.owner, project=workload.spec.project, gpu_seconds=seconds)
+
+
 def save(record: Record[Workload], draft: Workload, now: float) -> Step:
     """Settle the draft and store it over the record. Finished work leaves the live table."""
+    before = record.value
     settle(draft, now)
     in_use = {replica.revision for replica in draft.replicas}
     unused = [revision for revision in draft.earlier_specs if revision not in in_use]
     for revision in unused:
         del draft.earlier_specs[revision]
+    writes = [ENVIRONMENTS.delete(environment_key(draft.id, revision)) for revision in unused]
     if draft.state in FINAL_STATES and not draft.replicas:
-        unused.append(draft.revision)
-        writes = [WORKLOADS.delete(draft.id), FINISHED.put(draft.id, draft)]
+        listed = finished_in(int(now // HOUR_SECONDS))
+        writes += (WORKLOADS.delete(draft.id), FINISHED.put(draft.id, draft))
+        writes.append(listed.put(draft.id, f"{draft.owner}/{draft.spec.project}"))
     else:
-        writes = [WORKLOADS.put(draft.id, draft)]
+        writes.append(WORKLOADS.put(draft.id, draft))
     # A cancelled service's name is free at once, while its processes are still stopping.
-    if is_service(draft) and draft.HasField("outcome") and not record.value.HasField("outcome"):
+    if is_service(draft) and draft.HasField("outcome") and not before.HasField("outcome"):
         writes.append(SERVICE_NAMES.delete(draft.spec.name))
-    writes += (ENVIRONMENTS.delete(environment_key(draft.id, revision)) for revision in unused)
+    # An attempt is charged as it ends, or as its node is given up for lost.
+    charged = {r.attempt_id for r in draft.replicas if r.stop_cause != Replica.NODE_LOST}
+    for replica in before.replicas:
+        is_due = replica.attempt_id not in charged and replica.stop_cause != Replica.NODE_LOST
+        if is_due and (charge := charge_for(before, replica, now)).gpu_seconds:
+            writes.append(CHARGES.put(replica.attempt_id, charge))
     return Step(tuple(writes), (WORKLOADS.at(draft.id, record.version),))
 
 

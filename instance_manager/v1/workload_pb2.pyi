@@ -86,6 +86,26 @@ class Readiness(google.protobuf.message.Message):
 global___Readiness = Readiness
 
 @typing.final
+class Dependency(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKLOAD_FIELD_NUMBER: builtins.int
+    ANY_END_FIELD_NUMBER: builtins.int
+    workload: builtins.str
+    """An id or a name, of a workload or a whole array. It is stored as an id."""
+    any_end: builtins.bool
+    """Otherwise it must succeed, or the dependant is cancelled."""
+    def __init__(
+        self,
+        *,
+        workload: builtins.str = ...,
+        any_end: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["any_end", b"any_end", "workload", b"workload"]) -> None: ...
+
+global___Dependency = Dependency
+
+@typing.final
 class WorkloadSpec(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -150,6 +170,13 @@ class WorkloadSpec(google.protobuf.message.Message):
     READINESS_FIELD_NUMBER: builtins.int
     GPU_INDEXES_FIELD_NUMBER: builtins.int
     LEASE_SECONDS_FIELD_NUMBER: builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: builtins.int
+    HOLD_FIELD_NUMBER: builtins.int
+    START_AT_FIELD_NUMBER: builtins.int
+    DEPENDENCIES_FIELD_NUMBER: builtins.int
+    ARRAY_FIELD_NUMBER: builtins.int
+    ARRAY_LIMIT_FIELD_NUMBER: builtins.int
+    WAIT_FOR_NODES_FIELD_NUMBER: builtins.int
     kind: global___WorkloadSpec.Kind.ValueType
     name: builtins.str
     replicas: builtins.int
@@ -186,6 +213,15 @@ class WorkloadSpec(google.protobuf.message.Message):
     """Put indexes rather than UUIDs in CUDA_VISIBLE_DEVICES, for programs that cannot read UUIDs."""
     lease_seconds: builtins.float
     """How long a lease lasts without being renewed. Default 30."""
+    preemptible: builtins.bool
+    """Work of a higher priority may stop it. It gets its grace period, and queues again."""
+    hold: builtins.bool
+    """Submit it held."""
+    start_at: builtins.float
+    """It does not start before this."""
+    array_limit: builtins.int
+    wait_for_nodes: builtins.bool
+    """Queue it even if no node or pool offers as much as it asks of one node."""
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The program and its arguments. No shell reads them."""
@@ -198,6 +234,14 @@ class WorkloadSpec(google.protobuf.message.Message):
 
     @property
     def readiness(self) -> global___Readiness: ...
+    @property
+    def dependencies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Dependency]: ...
+    @property
+    def array(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Make one job for each of these indexes, with the ids ID_INDEX, and run at most `array_limit`
+        of them at once. Members' own specs leave `array` empty.
+        """
+
     def __init__(
         self,
         *,
@@ -225,9 +269,16 @@ class WorkloadSpec(google.protobuf.message.Message):
         readiness: global___Readiness | None = ...,
         gpu_indexes: builtins.bool = ...,
         lease_seconds: builtins.float = ...,
+        preemptible: builtins.bool = ...,
+        hold: builtins.bool = ...,
+        start_at: builtins.float = ...,
+        dependencies: collections.abc.Iterable[global___Dependency] | None = ...,
+        array: collections.abc.Iterable[builtins.int] | None = ...,
+        array_limit: builtins.int = ...,
+        wait_for_nodes: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "grace_seconds", b"grace_seconds", "min_gpu_layers", b"min_gpu_layers", "readiness", b"readiness", "replicas", b"replicas", "resources", b"resources"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "artifact", b"artifact", "command", b"command", "draft_artifact", b"draft_artifact", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "kind", b"kind", "layers", b"layers", "lease_seconds", b"lease_seconds", "max_replicas_per_node", b"max_replicas_per_node", "min_gpu_layers", b"min_gpu_layers", "min_replicas", b"min_replicas", "name", b"name", "node_labels", b"node_labels", "nodes", b"nodes", "pool", b"pool", "port", b"port", "priority", b"priority", "project", b"project", "readiness", b"readiness", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "strategy", b"strategy", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "array", b"array", "array_limit", b"array_limit", "artifact", b"artifact", "command", b"command", "dependencies", b"dependencies", "draft_artifact", b"draft_artifact", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "hold", b"hold", "kind", b"kind", "layers", b"layers", "lease_seconds", b"lease_seconds", "max_replicas_per_node", b"max_replicas_per_node", "min_gpu_layers", b"min_gpu_layers", "min_replicas", b"min_replicas", "name", b"name", "node_labels", b"node_labels", "nodes", b"nodes", "pool", b"pool", "port", b"port", "preemptible", b"preemptible", "priority", b"priority", "project", b"project", "readiness", b"readiness", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "start_at", b"start_at", "strategy", b"strategy", "time_limit_seconds", b"time_limit_seconds", "wait_for_nodes", b"wait_for_nodes"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_grace_seconds", b"_grace_seconds"]) -> typing.Literal["grace_seconds"] | None: ...
     @typing.overload
@@ -452,6 +503,7 @@ class Replica(google.protobuf.message.Message):
         NODE_LOST: Replica._StopCause.ValueType  # 5
         EVICTED: Replica._StopCause.ValueType  # 6
         """Its node was drained or removed. This does not count as a failure."""
+        PREEMPTED: Replica._StopCause.ValueType  # 7
 
     class StopCause(_StopCause, metaclass=_StopCauseEnumTypeWrapper): ...
     NOT_STOPPED: Replica.StopCause.ValueType  # 0
@@ -464,6 +516,23 @@ class Replica(google.protobuf.message.Message):
     NODE_LOST: Replica.StopCause.ValueType  # 5
     EVICTED: Replica.StopCause.ValueType  # 6
     """Its node was drained or removed. This does not count as a failure."""
+    PREEMPTED: Replica.StopCause.ValueType  # 7
+
+    @typing.final
+    class ScoresEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     INDEX_FIELD_NUMBER: builtins.int
     ATTEMPT_ID_FIELD_NUMBER: builtins.int
@@ -475,6 +544,7 @@ class Replica(google.protobuf.message.Message):
     FAILURES_FIELD_NUMBER: builtins.int
     READY_AT_FIELD_NUMBER: builtins.int
     GPU_LAYERS_FIELD_NUMBER: builtins.int
+    SCORES_FIELD_NUMBER: builtins.int
     index: builtins.int
     attempt_id: builtins.str
     revision: builtins.int
@@ -496,6 +566,10 @@ class Replica(google.protobuf.message.Message):
     def exit(self) -> global___Exit:
         """The exit that decided the attempt: the first part to fail, or else the last to end."""
 
+    @property
+    def scores(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """By scorer: the points that its lead's node got when it was chosen."""
+
     def __init__(
         self,
         *,
@@ -509,9 +583,10 @@ class Replica(google.protobuf.message.Message):
         failures: builtins.int = ...,
         ready_at: builtins.float = ...,
         gpu_layers: builtins.int | None = ...,
+        scores: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_gpu_layers", b"_gpu_layers", "exit", b"exit", "gpu_layers", b"gpu_layers"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_gpu_layers", b"_gpu_layers", "attempt_id", b"attempt_id", "exit", b"exit", "failures", b"failures", "gpu_layers", b"gpu_layers", "index", b"index", "parts", b"parts", "placed_at", b"placed_at", "ready_at", b"ready_at", "revision", b"revision", "stop_cause", b"stop_cause"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_gpu_layers", b"_gpu_layers", "attempt_id", b"attempt_id", "exit", b"exit", "failures", b"failures", "gpu_layers", b"gpu_layers", "index", b"index", "parts", b"parts", "placed_at", b"placed_at", "ready_at", b"ready_at", "revision", b"revision", "scores", b"scores", "stop_cause", b"stop_cause"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_gpu_layers", b"_gpu_layers"]) -> typing.Literal["gpu_layers"] | None: ...
 
 global___Replica = Replica
@@ -540,6 +615,7 @@ class Workload(google.protobuf.message.Message):
         """A service scaled to zero."""
         DEGRADED: Workload._State.ValueType  # 8
         """A service whose placed replicas are all ready, but are fewer than its minimum."""
+        HELD: Workload._State.ValueType  # 9
 
     class State(_State, metaclass=_StateEnumTypeWrapper): ...
     QUEUED: Workload.State.ValueType  # 0
@@ -556,6 +632,7 @@ class Workload(google.protobuf.message.Message):
     """A service scaled to zero."""
     DEGRADED: Workload.State.ValueType  # 8
     """A service whose placed replicas are all ready, but are fewer than its minimum."""
+    HELD: Workload.State.ValueType  # 9
 
     @typing.final
     class EarlierSpecsEntry(google.protobuf.message.Message):
@@ -575,6 +652,22 @@ class Workload(google.protobuf.message.Message):
         def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class VictimsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ID_FIELD_NUMBER: builtins.int
     SPEC_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
@@ -591,6 +684,15 @@ class Workload(google.protobuf.message.Message):
     EARLIER_SPECS_FIELD_NUMBER: builtins.int
     READY_REPLICAS_FIELD_NUMBER: builtins.int
     ENDPOINTS_FIELD_NUMBER: builtins.int
+    HELD_FIELD_NUMBER: builtins.int
+    AWAITS_DEPENDENCIES_FIELD_NUMBER: builtins.int
+    ARRAY_ID_FIELD_NUMBER: builtins.int
+    ARRAY_INDEX_FIELD_NUMBER: builtins.int
+    ARRAY_LIMIT_FIELD_NUMBER: builtins.int
+    MEMBERS_FIELD_NUMBER: builtins.int
+    PROMISED_NODES_FIELD_NUMBER: builtins.int
+    VICTIMS_FIELD_NUMBER: builtins.int
+    SUBMIT_KEY_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Never reused."""
     owner: builtins.str
@@ -609,6 +711,13 @@ class Workload(google.protobuf.message.Message):
     """Counts the changes of spec that need new processes."""
     ready_replicas: builtins.int
     """How many replicas are ready and not being stopped."""
+    held: builtins.bool
+    awaits_dependencies: builtins.bool
+    array_id: builtins.str
+    """For a member of an array."""
+    array_index: builtins.int
+    array_limit: builtins.int
+    submit_key: builtins.str
     @property
     def spec(self) -> global___WorkloadSpec: ...
     @property
@@ -626,6 +735,18 @@ class Workload(google.protobuf.message.Message):
     @property
     def endpoints(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """HOST:PORT of each of those whose node is answering. Worked out on each read, not stored."""
+
+    @property
+    def members(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Set only in the summary that stands for a whole array."""
+
+    @property
+    def promised_nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Where it has preempted others. The room there is its own."""
+
+    @property
+    def victims(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The attempts that it preempted, each with its workload's id."""
 
     def __init__(
         self,
@@ -646,9 +767,18 @@ class Workload(google.protobuf.message.Message):
         earlier_specs: collections.abc.Mapping[builtins.int, global___WorkloadSpec] | None = ...,
         ready_replicas: builtins.int = ...,
         endpoints: collections.abc.Iterable[builtins.str] | None = ...,
+        held: builtins.bool = ...,
+        awaits_dependencies: builtins.bool = ...,
+        array_id: builtins.str = ...,
+        array_index: builtins.int = ...,
+        array_limit: builtins.int = ...,
+        members: collections.abc.Iterable[builtins.str] | None = ...,
+        promised_nodes: collections.abc.Iterable[builtins.str] | None = ...,
+        victims: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        submit_key: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "exit_code", b"exit_code", "outcome", b"outcome", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "earlier_specs", b"earlier_specs", "ended", b"ended", "endpoints", b"endpoints", "exit_code", b"exit_code", "finished_at", b"finished_at", "id", b"id", "outcome", b"outcome", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "ready_replicas", b"ready_replicas", "reason", b"reason", "replicas", b"replicas", "revision", b"revision", "spec", b"spec", "state", b"state", "submitted_at", b"submitted_at"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "array_id", b"array_id", "array_index", b"array_index", "array_limit", b"array_limit", "awaits_dependencies", b"awaits_dependencies", "earlier_specs", b"earlier_specs", "ended", b"ended", "endpoints", b"endpoints", "exit_code", b"exit_code", "finished_at", b"finished_at", "held", b"held", "id", b"id", "members", b"members", "outcome", b"outcome", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "promised_nodes", b"promised_nodes", "ready_replicas", b"ready_replicas", "reason", b"reason", "replicas", b"replicas", "revision", b"revision", "spec", b"spec", "state", b"state", "submit_key", b"submit_key", "submitted_at", b"submitted_at", "victims", b"victims"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload

@@ -49,8 +49,11 @@ class SubmitRequest(google.protobuf.message.Message):
 
     SUBMISSIONS_FIELD_NUMBER: builtins.int
     UPDATE_SERVICES_FIELD_NUMBER: builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: builtins.int
     update_services: builtins.bool
     """Update a live service of the same name, where otherwise the answer is ALREADY_EXISTS."""
+    idempotency_key: builtins.str
+    """A repeat of the request with the same key returns what the first made, and stores nothing."""
     @property
     def submissions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Submission]: ...
     def __init__(
@@ -58,8 +61,9 @@ class SubmitRequest(google.protobuf.message.Message):
         *,
         submissions: collections.abc.Iterable[global___Submission] | None = ...,
         update_services: builtins.bool = ...,
+        idempotency_key: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["submissions", b"submissions", "update_services", b"update_services"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["idempotency_key", b"idempotency_key", "submissions", b"submissions", "update_services", b"update_services"]) -> None: ...
 
 global___SubmitRequest = SubmitRequest
 
@@ -68,14 +72,18 @@ class SubmitReply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WORKLOADS_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
     @property
     def workloads(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[instance_manager.v1.workload_pb2.Workload]: ...
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
         workloads: collections.abc.Iterable[instance_manager.v1.workload_pb2.Workload] | None = ...,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["workloads", b"workloads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["warnings", b"warnings", "workloads", b"workloads"]) -> None: ...
 
 global___SubmitReply = SubmitReply
 
@@ -131,16 +139,27 @@ class ListWorkloadsRequest(google.protobuf.message.Message):
 
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
+    PROJECT_FIELD_NUMBER: builtins.int
+    STATES_FIELD_NUMBER: builtins.int
     page_size: builtins.int
     """Default and most: 1,000. A page also ends before 2 MiB."""
     page_token: builtins.str
+    owner: builtins.str
+    """Each that is set must match."""
+    project: builtins.str
+    @property
+    def states(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[instance_manager.v1.workload_pb2.Workload.State.ValueType]: ...
     def __init__(
         self,
         *,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        owner: builtins.str = ...,
+        project: builtins.str = ...,
+        states: collections.abc.Iterable[instance_manager.v1.workload_pb2.Workload.State.ValueType] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["owner", b"owner", "page_size", b"page_size", "page_token", b"page_token", "project", b"project", "states", b"states"]) -> None: ...
 
 global___ListWorkloadsRequest = ListWorkloadsRequest
 
@@ -241,6 +260,55 @@ class CancelWorkloadRequest(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["workload", b"workload"]) -> None: ...
 
 global___CancelWorkloadRequest = CancelWorkloadRequest
+
+@typing.final
+class UpdateWorkloadRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKLOAD_FIELD_NUMBER: builtins.int
+    HELD_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    TIME_LIMIT_SECONDS_FIELD_NUMBER: builtins.int
+    workload: builtins.str
+    held: builtins.bool
+    priority: builtins.int
+    time_limit_seconds: builtins.float
+    def __init__(
+        self,
+        *,
+        workload: builtins.str = ...,
+        held: builtins.bool | None = ...,
+        priority: builtins.int | None = ...,
+        time_limit_seconds: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_held", b"_held", "_priority", b"_priority", "_time_limit_seconds", b"_time_limit_seconds", "held", b"held", "priority", b"priority", "time_limit_seconds", b"time_limit_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_held", b"_held", "_priority", b"_priority", "_time_limit_seconds", b"_time_limit_seconds", "held", b"held", "priority", b"priority", "time_limit_seconds", b"time_limit_seconds", "workload", b"workload"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_held", b"_held"]) -> typing.Literal["held"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_priority", b"_priority"]) -> typing.Literal["priority"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_time_limit_seconds", b"_time_limit_seconds"]) -> typing.Literal["time_limit_seconds"] | None: ...
+
+global___UpdateWorkloadRequest = UpdateWorkloadRequest
+
+@typing.final
+class ResubmitRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKLOAD_FIELD_NUMBER: builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: builtins.int
+    workload: builtins.str
+    idempotency_key: builtins.str
+    def __init__(
+        self,
+        *,
+        workload: builtins.str = ...,
+        idempotency_key: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["idempotency_key", b"idempotency_key", "workload", b"workload"]) -> None: ...
+
+global___ResubmitRequest = ResubmitRequest
 
 @typing.final
 class ScaleWorkloadRequest(google.protobuf.message.Message):

@@ -45,6 +45,16 @@ class WorkloadServiceStub(object):
                 request_serializer=instance__manager_dot_v1_dot_workload__service__pb2.CancelWorkloadRequest.SerializeToString,
                 response_deserializer=instance__manager_dot_v1_dot_workload__pb2.Workload.FromString,
                 )
+        self.UpdateWorkload = channel.unary_unary(
+                '/gim.v1.WorkloadService/UpdateWorkload',
+                request_serializer=instance__manager_dot_v1_dot_workload__service__pb2.UpdateWorkloadRequest.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_workload__pb2.Workload.FromString,
+                )
+        self.Resubmit = channel.unary_unary(
+                '/gim.v1.WorkloadService/Resubmit',
+                request_serializer=instance__manager_dot_v1_dot_workload__service__pb2.ResubmitRequest.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_workload__pb2.Workload.FromString,
+                )
         self.ScaleWorkload = channel.unary_unary(
                 '/gim.v1.WorkloadService/ScaleWorkload',
                 request_serializer=instance__manager_dot_v1_dot_workload__service__pb2.ScaleWorkloadRequest.SerializeToString,
@@ -113,6 +123,20 @@ class WorkloadServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateWorkload(self, request, context):
+        """Holds, releases or changes a workload that is waiting.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resubmit(self, request, context):
+        """Submits the caller's own finished workload again. Of an array: what did not succeed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ScaleWorkload(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -170,6 +194,16 @@ def add_WorkloadServiceServicer_to_server(servicer, server):
             'CancelWorkload': grpc.unary_unary_rpc_method_handler(
                     servicer.CancelWorkload,
                     request_deserializer=instance__manager_dot_v1_dot_workload__service__pb2.CancelWorkloadRequest.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_workload__pb2.Workload.SerializeToString,
+            ),
+            'UpdateWorkload': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWorkload,
+                    request_deserializer=instance__manager_dot_v1_dot_workload__service__pb2.UpdateWorkloadRequest.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_workload__pb2.Workload.SerializeToString,
+            ),
+            'Resubmit': grpc.unary_unary_rpc_method_handler(
+                    servicer.Resubmit,
+                    request_deserializer=instance__manager_dot_v1_dot_workload__service__pb2.ResubmitRequest.FromString,
                     response_serializer=instance__manager_dot_v1_dot_workload__pb2.Workload.SerializeToString,
             ),
             'ScaleWorkload': grpc.unary_unary_rpc_method_handler(
@@ -300,6 +334,40 @@ class WorkloadService(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/gim.v1.WorkloadService/CancelWorkload',
             instance__manager_dot_v1_dot_workload__service__pb2.CancelWorkloadRequest.SerializeToString,
+            instance__manager_dot_v1_dot_workload__pb2.Workload.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def UpdateWorkload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gim.v1.WorkloadService/UpdateWorkload',
+            instance__manager_dot_v1_dot_workload__service__pb2.UpdateWorkloadRequest.SerializeToString,
+            instance__manager_dot_v1_dot_workload__pb2.Workload.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Resubmit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gim.v1.WorkloadService/Resubmit',
+            instance__manager_dot_v1_dot_workload__service__pb2.ResubmitRequest.SerializeToString,
             instance__manager_dot_v1_dot_workload__pb2.Workload.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

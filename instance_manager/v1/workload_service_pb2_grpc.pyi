@@ -60,6 +60,18 @@ class WorkloadServiceStub:
     ]
     """Does nothing to a workload whose outcome is already decided."""
 
+    UpdateWorkload: grpc.UnaryUnaryMultiCallable[
+        instance_manager.v1.workload_service_pb2.UpdateWorkloadRequest,
+        instance_manager.v1.workload_pb2.Workload,
+    ]
+    """Holds, releases or changes a workload that is waiting."""
+
+    Resubmit: grpc.UnaryUnaryMultiCallable[
+        instance_manager.v1.workload_service_pb2.ResubmitRequest,
+        instance_manager.v1.workload_pb2.Workload,
+    ]
+    """Submits the caller's own finished workload again. Of an array: what did not succeed."""
+
     ScaleWorkload: grpc.UnaryUnaryMultiCallable[
         instance_manager.v1.workload_service_pb2.ScaleWorkloadRequest,
         instance_manager.v1.workload_pb2.Workload,
@@ -121,6 +133,18 @@ class WorkloadServiceAsyncStub:
         instance_manager.v1.workload_pb2.Workload,
     ]
     """Does nothing to a workload whose outcome is already decided."""
+
+    UpdateWorkload: grpc.aio.UnaryUnaryMultiCallable[
+        instance_manager.v1.workload_service_pb2.UpdateWorkloadRequest,
+        instance_manager.v1.workload_pb2.Workload,
+    ]
+    """Holds, releases or changes a workload that is waiting."""
+
+    Resubmit: grpc.aio.UnaryUnaryMultiCallable[
+        instance_manager.v1.workload_service_pb2.ResubmitRequest,
+        instance_manager.v1.workload_pb2.Workload,
+    ]
+    """Submits the caller's own finished workload again. Of an array: what did not succeed."""
 
     ScaleWorkload: grpc.aio.UnaryUnaryMultiCallable[
         instance_manager.v1.workload_service_pb2.ScaleWorkloadRequest,
@@ -195,6 +219,22 @@ class WorkloadServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[instance_manager.v1.workload_pb2.Workload, collections.abc.Awaitable[instance_manager.v1.workload_pb2.Workload]]:
         """Does nothing to a workload whose outcome is already decided."""
+
+    @abc.abstractmethod
+    def UpdateWorkload(
+        self,
+        request: instance_manager.v1.workload_service_pb2.UpdateWorkloadRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[instance_manager.v1.workload_pb2.Workload, collections.abc.Awaitable[instance_manager.v1.workload_pb2.Workload]]:
+        """Holds, releases or changes a workload that is waiting."""
+
+    @abc.abstractmethod
+    def Resubmit(
+        self,
+        request: instance_manager.v1.workload_service_pb2.ResubmitRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[instance_manager.v1.workload_pb2.Workload, collections.abc.Awaitable[instance_manager.v1.workload_pb2.Workload]]:
+        """Submits the caller's own finished workload again. Of an array: what did not succeed."""
 
     @abc.abstractmethod
     def ScaleWorkload(

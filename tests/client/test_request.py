@@ -1,7 +1,7 @@
 import pytest
 
 from instance_manager import InvalidInput
-from instance_manager.client.request import parse_gpus, submissions_in
+from instance_manager.client.request import parse_array, parse_gpus, submissions_in
 
 CLEAN = "name: no\ncommand: [sleep, 010]\ngpus: H100:2\ntime: 1:30:00\n"
 
@@ -56,3 +56,10 @@ def test_a_faulty_file_is_refused_with_its_name_and_the_cause(tmp_path, content,
 
     with pytest.raises(InvalidInput, match=rf"a\.yaml.*{cause}"):
         submissions_in(tmp_path / "a.yaml")
+
+
+def test_arrays_as_slurm_writes_them():
+    assert parse_array("0-6:3, 10%2") == ((0, 3, 6, 10), 2)
+    for wrong in ("", "5-1", "1-", "0-9%0", "a", "0-999999999"):
+        with pytest.raises(InvalidInput, match="array"):
+            parse_array(wrong)

@@ -2,8 +2,7 @@ import pytest
 
 from instance_manager import AlreadyExists, InvalidInput, NotFound, Workload, WrongState
 from instance_manager.controller.assignments import assignments_for
-from instance_manager.controller.workloads import Caller
-from instance_manager.state.tables import ENVIRONMENTS
+from instance_manager.controller.finding import Caller
 from instance_manager.v1.agent_pb2 import Report
 from tests.support.world import ADMIN, World, submission
 
@@ -19,7 +18,6 @@ def test_a_job_runs_and_then_leaves_the_live_tables(storage):
 
     assert (world.get(job).state, world.get(job).exit_code) == (Workload.SUCCEEDED, 0)
     assert not world.snapshot.workloads
-    assert storage.get_all(ENVIRONMENTS.name)[0] == {}
 
 
 def test_a_cancelled_jobs_gpu_is_held_until_its_processes_are_gone(world):

@@ -2,7 +2,7 @@ import pytest
 
 from instance_manager import Instance, NotFound, Workload, WrongState
 from instance_manager.controller.assignments import assignments_for, endpoints_of
-from instance_manager.controller.workloads import Caller
+from instance_manager.controller.finding import Caller
 from instance_manager.v1.node_pb2 import GpuFault
 from instance_manager.v1.workload_pb2 import Environment, Resources, WorkloadSpec
 from tests.support.world import ADMIN

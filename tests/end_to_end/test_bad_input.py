@@ -33,7 +33,7 @@ def test_a_wrong_command_line_gives_one_line_and_stores_nothing(shared_site, arg
     ],
 )
 def test_one_bad_document_keeps_the_whole_file_out(shared_site, second, words):
-    (shared_site.folder / "work.yaml").write_text(f"command: [a]\ngpus: 99\n---\n{second}\n")
+    (shared_site.folder / "work.yaml").write_text(f"command: [a]\nhold: true\n---\n{second}\n")
 
     assert_one_line_error(shared_site.gim("apply", "-f", "work.yaml"), *words)
     assert shared_site.client().queue() == []

@@ -1,3 +1,4 @@
+import contextlib
 import shutil
 import threading
 
@@ -24,22 +25,21 @@ def test_killing_the_server_loses_no_workload_touches_no_process_and_reuses_no_i
     acknowledged = []
 
     def submit_until_refused():
-        try:
-            for _ in range(100_000):
-                acknowledged.append(client.submit(["true"], gpus="B200:1", inherit_env=False).id)
-        except GimError:
-            return
+        with contextlib.suppress(GimError):
+            while server.returncode is None:
+                acknowledged.append(client.submit(["true"], hold=True, inherit_env=False).id)
 
     submitter = threading.Thread(target=submit_until_refused)
     submitter.start()
     wait_until(lambda: len(acknowledged) >= 30)
     server.crash()
-    submitter.join()
     site.server(*store)
+    submitter.join()
 
     client = site.client()
     stored = [workload.id for workload in client.queue()]
-    assert set(acknowledged) <= set(stored)
+    # A submit whose reply was lost is repeated, and makes no second workload.
+    assert stored == [running.id, *acknowledged]
     assert int(client.submit(["true"]).id) > max(map(int, stored))
     assert process.is_running()
     (site.folder / "go").touch()

@@ -56,6 +56,7 @@ def test_a_step_decided_on_an_old_version_of_the_instance_is_dropped(world):
 
 
 def test_an_instance_that_we_did_not_register_is_left_alone(world):
+    world.settle()
     foreign = Instance(instance_id="x", status=Instance.RUNNING)
     world.storage.commit([InstanceTable(world.loop.cluster.id).put("x", foreign)])
 

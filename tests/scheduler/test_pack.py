@@ -14,6 +14,12 @@ from tests.support.world import ADMIN, KEY, World, inventory, submission
 INDIFFERENT = Scorer("indifferent", 1, lambda candidates: np.zeros(len(candidates)))
 
 
+def unscored(plan):
+    """An added scorer shows among the recorded scores, even if it decides nothing."""
+    decisions = [d._replace(place=[p._replace(scores=()) for p in d.place]) for d in plan.decisions]
+    return plan._replace(decisions=decisions)
+
+
 def teach(world, *requests):
     """Have these requests make up the mix, and leave the fleet as it was."""
     for workload in world.loop.workloads.submit([submission(**r) for r in requests] * 32, ADMIN):
@@ -196,7 +202,7 @@ def test_shortcuts_and_caches_choose_as_a_fresh_chain_does(world, monkeypatch, s
 
         plan = cached.plan(snapshot, now)
 
-        assert plan == Scheduler(scorers=[INDIFFERENT]).plan(snapshot, now)
+        assert unscored(plan) == unscored(Scheduler(scorers=[INDIFFERENT]).plan(snapshot, now))
         assert not plan.problems
         placed += len(plan.decisions)
         world.settle()

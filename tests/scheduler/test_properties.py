@@ -6,8 +6,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from instance_manager.common.units import GIB
 from instance_manager.controller.decisions import plan_steps
+from instance_manager.controller.finding import Caller
 from instance_manager.controller.reports import report_steps
-from instance_manager.scheduler.scheduler import Scheduler
 from instance_manager.state.snapshot import SnapshotCache
 from instance_manager.state.steps import commit_steps
 from instance_manager.v1.workload_pb2 import WorkloadSpec
@@ -38,6 +38,10 @@ requests = st.builds(
             "max_replicas_per_node": st.just(1),
             "priority": st.integers(0, 2),
             "retries": st.just(1),
+            "preemptible": st.just(True),
+            "time": st.sampled_from(["5s", "1m"]),
+            "project": st.just("limited"),
+            "caller": st.just(Caller("ada", is_admin=False)),
             "artifact": st.just("model"),
             "strategy": st.sampled_from(["spread", "binpack"]),
         },
@@ -50,7 +54,8 @@ class TwoSchedulers(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.world = World()
-        self.schedulers = [Scheduler(), Scheduler()]
+        self.world.configure(project_quotas={"limited": {"running_jobs": 2}})
+        self.schedulers = [self.world.scheduler(), self.world.scheduler()]
         self.caches = [SnapshotCache(self.world.loop.cluster.id, self.world.storage) for _ in "12"]
         self.undelivered = []
 
@@ -72,7 +77,7 @@ class TwoSchedulers(RuleBasedStateMachine):
 
     @rule(request=requests)
     def apply_service(self, request):
-        self.world.queue(kind="service", name="web", **request)
+        self.world.queue(kind="service", name="web", **(request | {"caller": ADMIN}))
 
     @precondition(lambda self: self.world.snapshot.workloads)
     @rule(data=st.data(), replicas=st.integers(0, 4))
@@ -89,7 +94,7 @@ class TwoSchedulers(RuleBasedStateMachine):
         plan = self.schedulers[which].plan(snapshot, now)
 
         fresh = SnapshotCache(snapshot.cluster_id, self.world.storage).get()
-        assert plan == Scheduler().plan(fresh, now)
+        assert plan == self.world.scheduler().plan(fresh, now)
         assert not plan.problems
         self.undelivered.append((snapshot, plan_steps(snapshot, plan, now)))
         if at_once:
@@ -112,6 +117,11 @@ class TwoSchedulers(RuleBasedStateMachine):
     @invariant()
     def nothing_is_overcommitted(self):
         check_nothing_overcommitted(self.world.snapshot)
+
+    @invariant()
+    def no_quota_is_passed(self):
+        jobs = (r.value for r in self.world.snapshot.workloads.values() if not r.value.spec.kind)
+        assert sum(bool(job.replicas) for job in jobs if job.spec.project) <= 2
 
     @invariant()
     def a_gang_is_whole_or_absent(self):

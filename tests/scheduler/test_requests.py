@@ -2,7 +2,7 @@ import pytest
 
 from instance_manager import Workload
 from instance_manager.common.units import GIB, MIB
-from instance_manager.controller.workloads import Caller
+from instance_manager.controller.finding import Caller
 from instance_manager.v1.node_pb2 import Gpu
 
 every_strategy = pytest.mark.parametrize(
@@ -61,8 +61,8 @@ def test_whole_and_shared_claims_never_meet_on_a_gpu(world, how):
     share, whole = world.submit(gpus=0.001, **how), world.submit(gpus=1, **how)
 
     assert world.gpus_of(share) != world.gpus_of(whole)
-    assert world.gpus_of(world.submit(gpus=1, **how)) == []
     assert world.gpus_of(world.submit(gpus=0.5, **how)) == world.gpus_of(share)
+    assert world.gpus_of(world.submit(gpus=1, **how)) == []
 
 
 @every_strategy

@@ -58,7 +58,7 @@ def test_an_agents_or_a_viewers_token_cannot_submit(shared_site):
 
 def test_a_user_owns_what_they_submit_and_cannot_touch_anothers(shared_site):
     ada, bob = (client_as(shared_site, name, Token.USER) for name in ("ada", "bob"))
-    job = ada.submit(["true"], gpus=99)
+    job = ada.submit(["true"], hold=True)
 
     assert (job.owner, job.owner_is_admin) == ("ada", False)
     with pytest.raises(PermissionDenied):

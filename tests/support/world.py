@@ -3,12 +3,14 @@
 from collections import Counter
 
 from instance_manager.client.request import submission_of
+from instance_manager.common.documents import validated
 from instance_manager.common.units import GIB
 from instance_manager.controller.assignments import assignments_for
 from instance_manager.controller.decisions import plan_steps
+from instance_manager.controller.finding import Caller
 from instance_manager.controller.loop import ControlLoop
-from instance_manager.controller.workloads import Caller
-from instance_manager.scheduler.scheduler import Scheduler
+from instance_manager.scheduler.scheduler import Scheduler, set_policy
+from instance_manager.server.config import Config
 from instance_manager.state.steps import commit_steps
 from instance_manager.v1.agent_pb2 import Assignment, AttemptStatus, Report
 from instance_manager.v1.node_pb2 import Gpu, Inventory
@@ -58,6 +60,14 @@ class World:
         self.silent = set()
         self.obeys_stop = True
 
+    def configure(self, **queue):
+        self.loop.configure(validated(Config, {"queue": queue}).fleet())
+
+    def scheduler(self):
+        """A fresh one, with the loop's policy."""
+        set_policy(scheduler := Scheduler(), self.loop.workloads.policy)
+        return scheduler
+
     def restart(self):
         """A new server on the same store."""
         self.loop = ControlLoop(self.storage, clock=self.clock, **self._loop_options)
@@ -95,7 +105,7 @@ class World:
         return self.loop.workloads.find(self.snapshot, workload_id, ADMIN)
 
     def reason(self, workload_id):
-        return Scheduler().explain(self.snapshot, [self.get(workload_id)], self.clock.now)[0]
+        return self.scheduler().explain(self.snapshot, [self.get(workload_id)], self.clock.now)[0]
 
     def nodes_of(self, workload_id):
         return [part.node for replica in self.get(workload_id).replicas for part in replica.parts]
@@ -131,6 +141,7 @@ class World:
                 self.loop.heard(node)
             busy = self.loop.run_once()
             check_nothing_overcommitted(self.snapshot)
+            assert not [p for p in self.loop._problems["scheduler"] if "passed over" in p]
             if not busy:
                 return
         raise AssertionError("the loop never came to rest")
@@ -138,7 +149,7 @@ class World:
     def decide(self):
         """A second scheduler's plan, as a function that commits it."""
         snapshot, now = self.snapshot, self.clock.now
-        steps = plan_steps(snapshot, Scheduler().plan(snapshot, now), now)
+        steps = plan_steps(snapshot, self.scheduler().plan(snapshot, now), now)
         return lambda: commit_steps(self.storage, snapshot, steps)
 
     def reports(self):

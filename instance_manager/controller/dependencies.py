@@ -1,0 +1,106 @@
+"""Letting work start, or cancelling it, as what it depends on finishes."""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from instance_manager.state.snapshot import Snapshot, changes_between, is_unreadable
+from instance_manager.state.steps import Step
+from instance_manager.state.tables import ARRAYS, FINISHED, WORKLOADS, copy_of
+from instance_manager.state.workload_lifecycle import FINAL_STATES, conclude, save
+from instance_manager.v1.workload_pb2 import Workload
+from storage import Storage
+
+# The id of a workload or an array, and whether any end will do.
+_Condition = tuple[str, bool]
+
+
+class Dependencies:
+    """A dependant's record is rewritten once, when its wait is over. Dependants that wait for the
+    same share the work of watching it."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._snapshot: Snapshot | None = None
+        self._forget()
+
+    def _forget(self) -> None:
+        self._dependants: defaultdict[_Condition, set[str]] = defaultdict(set)
+        # By condition: the workloads that have yet to finish, and the first that broke it.
+        self._unfinished: dict[_Condition, set[str]] = {}
+        self._broken: dict[_Condition, str] = {}
+        self._watchers: defaultdict[str, set[_Condition]] = defaultdict(set)
+        self._due: set[str] = set()
+        self._prune_at = 0
+
+    def steps(self, snapshot: Snapshot, now: float) -> list[Step]:
+        changes, self._snapshot = changes_between(self._snapshot, snapshot), None
+        if not changes:
+            self._forget()
+        edited: Collection[str] = changes.workloads if changes else snapshot.workloads
+        for key in edited:
+            if (record := snapshot.workloads.get(key)) and record.value.awaits_dependencies:
+                self._due.add(key)
+                for condition in _conditions(record.value):
+                    self._watch(snapshot, condition)
+                    if self._unfinished[condition]:
+                        self._dependants[condition].add(key)
+        self._note_ends(snapshot, [key for key in edited if key in self._watchers])
+        steps = {key: step for key in sorted(self._due) if (step := self._step(snapshot, key, now))}
+        # One that is dropped in a conflict is decided again.
+        self._due, self._snapshot = set(steps), snapshot
+        if len(self._unfinished) > self._prune_at:
+            self._prune(snapshot)
+        return list(steps.values())
+
+    def _watch(self, snapshot: Snapshot, condition: _Condition) -> None:
+        if condition not in self._unfinished:
+            array = ARRAYS.get(self._storage, condition[0])
+            ids = list(array.value.ids) if array else [condition[0]]
+            self._unfinished[condition] = set(ids)
+            for key in ids:
+                self._watchers[key].add(condition)
+            self._note_ends(snapshot, ids)
+
+    def _note_ends(self, snapshot: Snapshot, ids: Collection[str]) -> None:
+        states = {key: r.value.state for key in ids if (r := snapshot.workloads.get(key))}
+        gone = [k for k in ids if k not in states and not is_unreadable(snapshot, WORKLOADS, k)]
+        finished = self._storage.read({FINISHED.name: gone})[0][FINISHED.name] if gone else {}
+        for key in gone:
+            # One that has been forgotten did not fail: that would have ended the wait at once.
+            entry = finished.get(key)
+            states[key] = FINISHED.decode(*entry).value.state if entry else Workload.SUCCEEDED
+        for key, state in states.items():
+            for condition in self._watchers.pop(key, ()) if state in FINAL_STATES else ():
+                self._unfinished[condition].discard(key)
+                if state != Workload.SUCCEEDED and not condition[1]:
+                    word = "failed" if state == Workload.FAILED else "was cancelled"
+                    self._broken.setdefault(condition, f"its dependency {key} {word}")
+                if condition in self._broken or not self._unfinished[condition]:
+                    self._due |= self._dependants.pop(condition, set())
+
+    def _step(self, snapshot: Snapshot, key: str, now: float) -> Step | None:
+        if not (record := snapshot.workloads.get(key)) or not record.value.awaits_dependencies:
+            return None
+        conditions, draft = _conditions(record.value), copy_of(record.value)
+        if broken := next((self._broken[c] for c in conditions if c in self._broken), ""):
+            conclude(draft, Workload.CANCELLED, broken)
+        elif any(self._unfinished[condition] for condition in conditions):
+            return None
+        draft.awaits_dependencies = False
+        return save(record, draft, now)
+
+    def _prune(self, snapshot: Snapshot) -> None:
+        """Forget the conditions that are settled and that nobody waits for any longer."""
+        waiting = {key for keys in self._dependants.values() for key in keys} | self._due
+        records = filter(None, map(snapshot.workloads.get, waiting))
+        needed = {condition for record in records for condition in _conditions(record.value)}
+        for condition in self._unfinished.keys() - needed:
+            if not self._unfinished[condition]:
+                del self._unfinished[condition]
+                self._broken.pop(condition, None)
+                self._dependants.pop(condition, None)
+        self._prune_at = 2 * len(self._unfinished) + 1_000
+
+
+def _conditions(workload: Workload) -> list[_Condition]:
+    return [(needed.workload, needed.any_end) for needed in workload.spec.dependencies]

@@ -1,0 +1,208 @@
+"""Turning submissions into stored workloads."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Final
+
+from instance_manager.common.errors import AlreadyExists, InvalidInput, PermissionDenied
+from instance_manager.controller.finding import Caller, check_owner, find, summary
+from instance_manager.scheduler.policy import QueuePolicy
+from instance_manager.state.request_mix import learn
+from instance_manager.state.snapshot import Snapshot
+from instance_manager.state.specs import (
+    MAX_NAME_LENGTH,
+    check_environment,
+    checked_spec,
+    needs_restart,
+)
+from instance_manager.state.steps import Step, merged
+from instance_manager.state.tables import (
+    ARRAYS,
+    COUNTERS,
+    ENVIRONMENTS,
+    OWN_NAMES,
+    SERVICE_NAMES,
+    SUBMIT_KEYS,
+    WORKLOADS,
+    Record,
+    copy_of,
+    environment_key,
+    own_name_key,
+    version_of,
+)
+from instance_manager.state.workload_lifecycle import is_service, save, settle
+from instance_manager.v1.queue_pb2 import WorkloadIds
+from instance_manager.v1.workload_pb2 import Environment, Workload, WorkloadSpec
+from storage import ABSENT, Storage
+
+MAX_SUBMISSIONS: Final = 10_000  # an array's members count one each
+_LAST_ID: Final = "last_workload_id"
+
+Submissions = Sequence[tuple[WorkloadSpec, Environment]]
+
+
+def check_priority(priority: int, caller: Caller, policy: QueuePolicy) -> None:
+    if priority > policy.max_user_priority and not caller.is_admin:
+        raise PermissionDenied(
+            f"only an admin may set a priority above {policy.max_user_priority}; lower it"
+        )
+
+
+def checked(
+    submissions: Submissions, caller: Caller, strategies: Collection[str], policy: QueuePolicy
+) -> Submissions:
+    if not 0 < sum(len(spec.array) or 1 for spec, _ in submissions) <= MAX_SUBMISSIONS:
+        raise InvalidInput(f"submit from 1 to {MAX_SUBMISSIONS:,} workloads at a time")
+    result = []
+    for position, (spec, environment) in enumerate(submissions, 1):
+        try:
+            result.append((checked_spec(spec), environment))
+            check_environment(environment)
+            if spec.strategy and spec.strategy not in strategies:
+                known = ", ".join(sorted(strategies))
+                raise InvalidInput(f"there is no strategy {spec.strategy!r}; use {known}")
+        except InvalidInput as error:
+            which = f"workload {position} of {len(submissions)}: " * (len(submissions) > 1)
+            raise InvalidInput(f"{which}{error}") from None
+        check_priority(spec.priority, caller, policy)
+    services = Counter(spec.name for spec, _ in result if spec.kind == WorkloadSpec.SERVICE)
+    if repeated := [name for name, count in services.items() if count > 1]:
+        raise InvalidInput(f"two services are named {repeated[0]!r}; rename one")
+    return result
+
+
+class Submit:
+    """One try at one submit, on one snapshot."""
+
+    def __init__(self, storage: Storage, snapshot: Snapshot, caller: Caller, now: float) -> None:
+        self._storage, self._snapshot, self._caller, self._now = storage, snapshot, caller, now
+        self._counter = COUNTERS.get(storage, _LAST_ID)
+        self._first_id = int(self._counter.value) + 1 if self._counter else 1
+        self._created: list[WorkloadSpec] = []
+        self._names: dict[str, str] = {}  # given in this submit, for later ones to depend on
+        self._key = ""
+
+    def decide(
+        self, submissions: Submissions, update_services: bool, key: str
+    ) -> tuple[Step, list[Workload]]:
+        if len(key) > MAX_NAME_LENGTH:
+            raise InvalidInput(f"an idempotency key may have at most {MAX_NAME_LENGTH} characters")
+        digest, stored_key = (
+            _digest(submissions) if key else b"",
+            own_name_key(self._caller.name, key),
+        )
+        if key and (earlier := SUBMIT_KEYS.get(self._storage, stored_key)):
+            if earlier.value.digest != digest:
+                raise AlreadyExists(
+                    "that idempotency key was used for other work; choose a new one"
+                )
+            found = (
+                find(self._storage, self._snapshot, i, self._caller) for i in earlier.value.ids
+            )
+            return Step(), [one.workload for one in found]
+
+        self._key = key
+        results = [
+            self._one(spec, environment, update_services) for spec, environment in submissions
+        ]
+        workloads, steps = [w for _, w in results], [step for step, _ in results if step.writes]
+        if self._created and key:
+            made = WorkloadIds(ids=[workload.id for workload in workloads], digest=digest)
+            steps.append(Step((SUBMIT_KEYS.put(stored_key, made),)))
+        counted = Step(
+            (COUNTERS.put(_LAST_ID, str(self._first_id + len(self._created) - 1)),),
+            (COUNTERS.at(_LAST_ID, version_of(self._counter)),),
+        )
+        learned = learn(self._storage, self._first_id - 1, self._created)
+        return merged([counted, learned, *steps] if steps else []), workloads
+
+    def _one(
+        self, spec: WorkloadSpec, environment: Environment, update_services: bool
+    ) -> tuple[Step, Workload]:
+        if spec.dependencies:
+            spec = copy_of(spec)
+            for needed in spec.dependencies:
+                needed.workload = (
+                    self._names.get(needed.workload)
+                    or find(self._storage, self._snapshot, needed.workload, self._caller).id
+                )
+        if not (existing := self._live_service(spec)):
+            return self._create(spec, environment)
+        if not update_services:
+            raise AlreadyExists(
+                f"a service named {spec.name!r} exists; change it with `gim apply`, "
+                "or choose another name"
+            )
+        return self._update(existing, spec, environment)
+
+    def _live_service(self, spec: WorkloadSpec) -> Record[Workload] | None:
+        named = spec.kind == WorkloadSpec.SERVICE and SERVICE_NAMES.get(self._storage, spec.name)
+        record = WORKLOADS.get(self._storage, named.value) if named else None
+        # It may have been cancelled between the two reads.
+        return record if record and not record.value.HasField("outcome") else None
+
+    def _create(self, spec: WorkloadSpec, environment: Environment) -> tuple[Step, Workload]:
+        key, caller = str(self._first_id + len(self._created)), self._caller
+        workload = Workload(id=key, spec=spec, owner=caller.name, owner_is_admin=caller.is_admin)
+        workload.submitted_at, workload.held = self._now, spec.hold
+        workload.awaits_dependencies = bool(spec.dependencies)
+        settle(workload, self._now)
+        members = _members(workload) if spec.array else [workload]
+        # The key is forgotten with the first workload that it made.
+        members[0].submit_key, self._key = self._key, ""
+        self._created += [workload.spec] * len(members)
+        writes, relied_on = [WORKLOADS.put(member.id, member) for member in members], []
+        if spec.array:
+            writes.append(ARRAYS.put(key, WorkloadIds(ids=[member.id for member in members])))
+        if environment.ByteSize():
+            writes.append(ENVIRONMENTS.put(environment_key(key, 0), environment))
+        if spec.name:
+            self._names[spec.name] = key
+            writes.append(OWN_NAMES.put(own_name_key(caller.name, spec.name), key))
+        if is_service(workload):
+            writes.append(SERVICE_NAMES.put(spec.name, key))
+            relied_on.append(SERVICE_NAMES.at(spec.name, ABSENT))
+        return Step(tuple(writes), tuple(relied_on)), summary(members) if spec.array else workload
+
+    def _update(
+        self, record: Record[Workload], spec: WorkloadSpec, environment: Environment
+    ) -> tuple[Step, Workload]:
+        check_owner(self._caller, record.value)
+        draft, step = copy_of(record.value), Step()
+        stored = ENVIRONMENTS.get(self._storage, environment_key(draft.id, draft.revision))
+        before = stored.value if stored else Environment()
+        if needs_restart(draft.spec, spec) or _chosen(before) != _chosen(environment):
+            draft.earlier_specs[draft.revision].CopyFrom(draft.spec)
+            draft.revision += 1
+            step = Step((ENVIRONMENTS.put(environment_key(draft.id, draft.revision), environment),))
+        draft.spec.CopyFrom(spec)
+        if draft == record.value:
+            return Step(), draft
+        return merged([step, save(record, draft, self._now)]), draft
+
+
+def _members(array: Workload) -> list[Workload]:
+    indexes, members = sorted(set(array.spec.array)), []
+    array.array_id, array.array_limit = array.id, array.spec.array_limit
+    del array.spec.array[:]
+    for index in indexes:
+        members.append(member := copy_of(array))
+        member.id, member.array_index = f"{array.id}_{index}", index
+    return members
+
+
+def _chosen(environment: Environment) -> tuple[str, dict[str, str]]:
+    """What is inherited differs from shell to shell, which makes no other workload of it."""
+    folder = environment.working_dir if environment.working_dir_required else ""
+    return folder, dict(sorted(environment.variables.items()))
+
+
+def _digest(submissions: Submissions) -> bytes:
+    digest = hashlib.sha256()
+    for spec, environment in submissions:
+        # A start time given as "in an hour" moves from one try to the next.
+        (same := copy_of(spec)).ClearField("start_at")
+        digest.update(same.SerializeToString(deterministic=True))
+        digest.update(repr(_chosen(environment)).encode())
+    return digest.digest()

@@ -1,0 +1,51 @@
+"""How a team shares the fleet."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Final, NamedTuple
+
+from instance_manager.v1.workload_pb2 import Workload
+
+EVERYONE: Final = "*"
+
+
+class Quota(NamedTuple):
+    gpu_milli: float = math.inf
+    running_jobs: float = math.inf
+
+
+class Account(NamedTuple):
+    """Whom running work is counted against."""
+
+    kind: str  # user, project or array
+    name: str
+    # An array carries its own limit on members that run at once.
+    limit: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}"
+
+
+def accounts_of(workload: Workload) -> tuple[Account, ...]:
+    accounts: tuple[Account, ...] = (Account("user", workload.owner),)
+    if project := workload.spec.project:
+        accounts += (Account("project", project),)
+    if workload.array_limit:
+        accounts += (Account("array", workload.array_id, workload.array_limit),)
+    return accounts
+
+
+@dataclass(frozen=True)
+class QueuePolicy:
+    # By "user" or "project", then by name. EVERYONE stands for each one that is not named.
+    quotas: Mapping[str, Mapping[str, Quota]] = field(default_factory=dict)
+    max_user_priority: int = 100
+    usage_half_life: float = 7 * 86_400
+    keep_finished: float = 30 * 86_400
+
+    def quota_of(self, account: Account) -> Quota | None:
+        if account.limit:
+            return Quota(running_jobs=account.limit)
+        named = self.quotas.get(account.kind)
+        return named.get(account.name) or named.get(EVERYONE) if named else None

@@ -1,0 +1,105 @@
+"""Answers about the queue. They come from a second scheduler, and never hold up placing."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Final
+
+from instance_manager.common.errors import InvalidInput
+from instance_manager.controller.assignments import endpoints_of
+from instance_manager.controller.finding import Caller
+from instance_manager.controller.loop import ControlLoop
+from instance_manager.reconciler.forecast import typical_node
+from instance_manager.scheduler.capacity import Capacity
+from instance_manager.scheduler.pressure import PressureGauge
+from instance_manager.scheduler.scheduler import Scheduler, explainer_of, round_of, set_policy
+from instance_manager.scheduler.why import Explainer
+from instance_manager.server.pool_reports import PoolReports
+from instance_manager.state.snapshot import Snapshot
+from instance_manager.state.workload_lifecycle import FINAL_STATES
+from instance_manager.v1.queue_service_pb2 import Explanation, Pressure
+from instance_manager.v1.workload_pb2 import Workload, WorkloadSpec
+from storage import StorageError
+
+# Following along in the background keeps the first question after a large submit quick.
+_FOLLOW_SECONDS: Final = 1.0
+
+
+class Insight:
+    """Its methods block, and are safe from any thread."""
+
+    def __init__(self, loop: ControlLoop, pools: PoolReports, scheduler: Scheduler) -> None:
+        self._loop, self._pools, self._scheduler = loop, pools, scheduler
+        self._gauge, self._lock = PressureGauge(), threading.Lock()
+        self._capacity, self._capacity_lock = Capacity(), threading.Lock()
+
+    @contextlib.contextmanager
+    def looking(self) -> Iterator[Snapshot]:
+        """The snapshot for `add_reasons` and `explanation`. Taken under the lock, so that the
+        scheduler's caches never have to go back in time."""
+        with self._lock:
+            set_policy(self._scheduler, self._loop.workloads.policy)
+            yield self._loop.cluster.snapshots.get()
+
+    def follow(self, stop: threading.Event) -> None:
+        while not stop.wait(_FOLLOW_SECONDS):
+            with contextlib.suppress(StorageError), self.looking() as snapshot:
+                round_of(self._scheduler, snapshot, self._now())
+                self._gauge.follow(snapshot)
+
+    def pressure(self) -> Pressure:
+        with self.looking() as snapshot:
+            books = round_of(self._scheduler, snapshot, now := self._now()).books
+            return self._gauge.report(snapshot, books, now)
+
+    def add_reasons(self, snapshot: Snapshot, workloads: Sequence[Workload]) -> None:
+        live = [w for w in workloads if w.state not in FINAL_STATES and not w.members]
+        if live:
+            explainer = explainer_of(self._scheduler, snapshot, self._now())
+            for workload, causes in zip(live, self._causes(explainer, snapshot, live), strict=True):
+                workload.reason = "; ".join(causes)
+                workload.endpoints.extend(endpoints_of(snapshot, workload))
+
+    def explanation(self, snapshot: Snapshot, workload: Workload) -> Explanation:
+        if workload.state in FINAL_STATES:
+            return Explanation(workload=workload, causes=filter(None, [workload.reason]))
+        explainer = explainer_of(self._scheduler, snapshot, self._now())
+        reply = explainer.explanation(workload)
+        reply.causes[:] = self._causes(explainer, snapshot, [workload])[0]
+        return reply
+
+    def check_feasible(self, specs: Sequence[WorkloadSpec], caller: Caller) -> list[str]:
+        """Refuses what no node or pool could ever hold. Returns warnings."""
+        self._pools.check_exist({spec.pool for spec in specs})
+        pools = self._loop.config.pools.values()
+        with self._capacity_lock:
+            snapshot = self._loop.cluster.snapshots.get()
+            machines = [typical_node(snapshot, pool) for pool in pools]
+            impatient = (spec for spec in specs if not spec.wait_for_nodes)
+            refusal = self._capacity.refusal(snapshot, machines, impatient, caller.is_admin)
+        if refusal:
+            raise InvalidInput(
+                f"no node or pool offers that much ({refusal}); ask for less, or wait for a node "
+                "that does with --wait-for-nodes"
+            )
+        return (
+            [] if snapshot.nodes or pools else ["no node has joined yet, so it will wait for one"]
+        )
+
+    def _causes(
+        self, explainer: Explainer, snapshot: Snapshot, workloads: Sequence[Workload]
+    ) -> list[list[str]]:
+        short = list(filter(explainer.lacks_room, workloads)) if self._loop.config.pools else []
+        told = self._pools.outlooks(snapshot, short, self._now())
+        outlooks = {workload.id: outlook for workload, outlook in zip(short, told, strict=True)}
+
+        def causes(workload: Workload) -> list[str]:
+            outlook = outlooks.get(workload.id, "")
+            # With pools that grow, having no node is normal, and no cause for advice.
+            own = explainer.causes(workload) if snapshot.nodes or not outlook else []
+            return list(filter(None, [workload.reason, *own, outlook]))
+
+        return list(map(causes, workloads))
+
+    def _now(self) -> float:
+        return self._loop.cluster.clock.time()

@@ -1,0 +1,56 @@
+"""GPU time. An attempt that ends leaves a charge, and charges are then added to their accounts:
+two steps could not both rewrite one account's record."""
+
+import itertools
+import math
+
+from instance_manager.state.snapshot import Snapshot, bookings_on, charges_of, usage_records
+from instance_manager.state.steps import Step, merged
+from instance_manager.state.tables import CHARGES, USAGE, copy_of, version_of
+from instance_manager.state.workload_lifecycle import charge_for
+from instance_manager.v1.queue_pb2 import Usage
+
+
+def faded(usage: Usage, now: float, half_life: float) -> float:
+    return usage.recent_gpu_seconds * math.pow(0.5, max(0, now - usage.recent_at) / half_life)
+
+
+def settle_charges(snapshot: Snapshot, now: float, half_life: float) -> list[Step]:
+    accounts: dict[str, tuple[Usage, list[Step]]] = {}
+    for attempt_id, (charge, version) in itertools.islice(charges_of(snapshot).items(), 10_000):
+        if (key := f"{charge.user}/{charge.project}") not in accounts:
+            record = usage_records(snapshot).get(key)
+            usage = (
+                copy_of(record.value) if record else Usage(user=charge.user, project=charge.project)
+            )
+            usage.recent_gpu_seconds, usage.recent_at = faded(usage, now, half_life), now
+            accounts[key] = usage, [Step((), (USAGE.at(key, version_of(record)),))]
+        usage, steps = accounts[key]
+        usage.gpu_seconds += charge.gpu_seconds
+        usage.recent_gpu_seconds += charge.gpu_seconds
+        steps.append(Step((CHARGES.delete(attempt_id),), (CHARGES.at(attempt_id, version),)))
+    return [merged([*steps, Step((USAGE.put(key, u),))]) for key, (u, steps) in accounts.items()]
+
+
+def usage_so_far(snapshot: Snapshot, now: float, half_life: float) -> list[Usage]:
+    """By user and project, with running work and charges that are not yet settled."""
+    totals: dict[tuple[str, str], Usage] = {}
+
+    def add(usage: Usage, recent: float) -> None:
+        blank = Usage(user=usage.user, project=usage.project, recent_at=now)
+        total = totals.setdefault((usage.user, usage.project), blank)
+        total.gpu_seconds += usage.gpu_seconds
+        total.recent_gpu_seconds += recent
+
+    for usage, _ in usage_records(snapshot).values():
+        add(usage, faded(usage, now, half_life))
+    holders = {b.workload_id for node in snapshot.nodes for b in bookings_on(snapshot, node)}
+    running = (
+        charge_for(workload, replica, now)
+        for workload, _ in map(snapshot.workloads.__getitem__, holders)
+        for replica in workload.replicas
+        if replica.stop_cause != replica.NODE_LOST
+    )
+    for charge in (*running, *(record.value for record in charges_of(snapshot).values())):
+        add(charge, charge.gpu_seconds)
+    return [totals[key] for key in sorted(totals) if totals[key].gpu_seconds]

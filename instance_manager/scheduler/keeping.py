@@ -75,8 +75,11 @@ class Keeper:
         return hold
 
     def kept_from(self, turn: Turn, waiting: Waiting) -> list[Kept]:
-        ends_by = self._now + waiting.seconds
-        return self._reserved_from(waiting) + [
+        return self._reserved_from(waiting) + self.holds_against(turn, waiting.seconds)
+
+    def holds_against(self, turn: Turn, seconds: float) -> list[Kept]:
+        ends_by = self._now + seconds
+        return [
             hold
             for its_turn, hold in self._holds
             # Where no time limit says when the room will be there, any work could delay it.

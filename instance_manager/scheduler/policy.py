@@ -1,5 +1,6 @@
 """How a team shares the fleet."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -28,12 +29,16 @@ class Account(NamedTuple):
 
 
 def accounts_of(workload: Workload) -> tuple[Account, ...]:
-    accounts: tuple[Account, ...] = (Account("user", workload.owner),)
-    if project := workload.spec.project:
-        accounts += (Account("project", project),)
+    accounts = _accounts(workload.owner, workload.spec.project)
     if workload.array_limit:
         accounts += (Account("array", workload.array_id, workload.array_limit),)
     return accounts
+
+
+@functools.lru_cache(maxsize=4096)
+def _accounts(owner: str, project: str) -> tuple[Account, ...]:
+    """Shared, as a long queue would otherwise hold a copy for each workload."""
+    return (Account("user", owner), *[Account("project", project)] * bool(project))
 
 
 @dataclass(frozen=True)

@@ -98,12 +98,19 @@ class Round:
         elif allowed < needs.at_least:
             return Verdict.LINE_BLOCKED
         self.keeper.did_not_fit(waiting.turn(self.usage_of), waiting)
+        if fitted.kept:
+            return Verdict.NO_ROOM if self._bars_all(waiting, fitted.kept) else Verdict.LINE_BLOCKED
         if not fitted.no_room:
-            return Verdict.LINE_BLOCKED if fitted.kept else Verdict.NEXT
+            return Verdict.NEXT
         # What depends on more than the room that there is must be looked at in every pass.
         if not isinstance(waiting.request, str):
             self.caches.refused_at[waiting.request] = self._ledger.gains
         return Verdict.NO_ROOM
+
+    def _bars_all(self, waiting: Waiting, kept: Sequence[Kept]) -> bool:
+        """Whether the same is kept from everyone behind it with its request, even the briefest."""
+        briefest = min(self.caches.queue.groups[waiting.request].seconds)
+        return self.keeper.holds_against(waiting.turn(self.usage_of), briefest) == kept
 
     def allowance(self, waiting: Waiting) -> float:
         """How many more of its replicas its quotas allow."""
@@ -151,8 +158,7 @@ class Round:
     def kept_from(self, waiting: Waiting) -> list[Kept]:
         turn = waiting.turn(self.usage_of)
         while self._skipped:
-            lines = self.caches.queue.groups[self._skipped.pop()].values()
-            heads = sorted((line[0].turn(self.usage_of), line[0]) for line in lines)
+            heads = self.caches.queue.heads_of(self._skipped.pop(), self.usage_of)
             if first := next((head for head in heads if self._deserves_room(head[1])), None):
                 self.keeper.did_not_fit(*first)
         self.keeper.make_holds(turn, self._deserves_room)

@@ -71,7 +71,9 @@ class Books:
         self._gpu_milli: Counter[Account] = Counter()
         self._past: Counter[str] | None = None
 
-    def limited(self, accounts: Iterable[Account]) -> list[Account]:
+    def limited(self, accounts: tuple[Account, ...]) -> list[Account]:
+        if not self._policy.quotas and not accounts[-1].limit:
+            return []
         return [account for account in accounts if self._policy.quota_of(account)]
 
     def add(self, accounts: Iterable[Account], jobs: int, gpu_milli: int) -> None:

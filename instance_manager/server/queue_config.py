@@ -33,5 +33,6 @@ class QueueSection(Document):
         quotas = {
             kind: {name: section.to_quota() for name, section in named.items()}
             for kind, named in sections.items()
+            if named
         }
         return QueuePolicy(quotas, self.max_user_priority, self.usage_half_life, self.keep_finished)

@@ -34,6 +34,11 @@ def has_demand(scheduler: Scheduler, snapshot: Snapshot, now: float) -> bool:
     return bool(round_of(scheduler, snapshot, now).caches.queue.by_id)
 
 
+def lacks_room(scheduler: Scheduler, workload_id: str) -> bool:
+    """As of `has_demand`."""
+    return workload_id in scheduler._caches.queue.by_id
+
+
 def offer_demand(scheduler: Scheduler, take: Callable[[Demand], bool]) -> None:
     """Each waiting workload in order, as of `has_demand`, until `take` refuses one that asks for
     the same. What a quota would hold back is left out."""

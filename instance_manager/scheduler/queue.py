@@ -3,9 +3,7 @@
 import bisect
 import enum
 import heapq
-import itertools
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from instance_manager.scheduler.needs import Needs
@@ -59,48 +57,77 @@ class Verdict(enum.Enum):
 
 
 _Line = list[Waiting]
-# A line's next workload: its turn, its position, and the line.
-_Head = tuple[Turn, int, _Line]
 
 
 def _rank(waiting: Waiting) -> _Rank:
     return waiting.rank
 
 
-class _Group:
-    """The workloads that make one request: by urgency, then by owner, then in lines of equal
-    accounts and time limit. If a line's head cannot start, nobody in that line can."""
+class _Class:
+    """Of one request and urgency: by owner, lines of equal accounts and time limit. If a line's
+    head cannot start, nobody in that line can."""
 
     def __init__(self) -> None:
-        self.classes: dict[tuple[bool, int], dict[str, dict[Hashable, _Line]]] = {}
-        self.seconds: Counter[float] = Counter()
+        self.lines: dict[str, dict[Hashable, _Line]] = {}
+        self.oldest: dict[str, _Rank] = {}  # by owner
 
     def add(self, waiting: Waiting) -> None:
-        owners = self.classes.setdefault(waiting.rank[:2], {})
-        lines = owners.setdefault(waiting.accounts[0].name, {})
+        owner, rank = waiting.accounts[0].name, waiting.rank
+        lines = self.lines.setdefault(owner, {})
         bisect.insort(lines.setdefault((waiting.accounts, waiting.seconds), []), waiting, key=_rank)
-        self.seconds[waiting.seconds] += 1
+        self.oldest[owner] = min(self.oldest.get(owner, rank), rank)
 
     def remove(self, waiting: Waiting) -> None:
-        owners, key = self.classes[waiting.rank[:2]], (waiting.accounts, waiting.seconds)
-        lines = owners[waiting.accounts[0].name]
+        owner, key = waiting.accounts[0].name, (waiting.accounts, waiting.seconds)
+        lines = self.lines[owner]
         del lines[key][bisect.bisect_left(lines[key], waiting.rank, key=_rank)]
-        self.seconds[waiting.seconds] -= 1
-        if not self.seconds[waiting.seconds]:
-            del self.seconds[waiting.seconds]
         if not lines[key]:
             del lines[key]
-            if not lines:
-                del owners[waiting.accounts[0].name]
-                if not owners:
-                    del self.classes[waiting.rank[:2]]
+        if not lines:
+            del self.lines[owner], self.oldest[owner]
+        elif self.oldest[owner] == waiting.rank:
+            self.oldest[owner] = min(line[0].rank for line in lines.values())
 
-    def tiers(self, usage_of: UsageOf) -> Iterator[list[_Head]]:
-        """Heaps of the lines that differ only in age, in order. Later ones are seldom needed."""
-        for _, owners in sorted(self.classes.items()):
-            for _, equals in itertools.groupby(sorted(owners, key=usage_of), usage_of):
-                lines = (line for owner in equals for line in owners[owner].values())
-                yield sorted((line[0].turn(usage_of), 0, line) for line in lines)
+
+class _Group:
+    """The workloads that make one request."""
+
+    def __init__(self) -> None:
+        self.classes: dict[tuple[bool, int], _Class] = {}
+        self.seconds: dict[float, int] = {}  # how many have each time limit
+
+    def add(self, waiting: Waiting) -> None:
+        if not (same := self.classes.get(urgency := waiting.rank[:2])):
+            same = self.classes[urgency] = _Class()
+        same.add(waiting)
+        self.seconds[waiting.seconds] = self.seconds.get(waiting.seconds, 0) + 1
+
+    def remove(self, waiting: Waiting) -> None:
+        (same := self.classes[urgency := waiting.rank[:2]]).remove(waiting)
+        if not same.lines:
+            del self.classes[urgency]
+        if left := self.seconds.pop(waiting.seconds) - 1:
+            self.seconds[waiting.seconds] = left
+
+    def walk(self, usage_of: UsageOf) -> Generator[tuple[Turn, Waiting], bool | None, None]:
+        """In order. Send True to go on down the line just given; otherwise it is left.
+
+        An owner's lines are opened only when that owner's turn comes, which it seldom does.
+        """
+        for urgency, same in sorted(self.classes.items()):
+            oldest = same.oldest
+            owners = list(zip(map(usage_of, oldest), oldest.values(), oldest, strict=True))
+            heapq.heapify(owners)
+            heads: list[tuple[float, _Rank, int, _Line]] = []
+            while owners or heads:
+                if owners and (not heads or owners[0][:2] < heads[0][:2]):
+                    usage, _, owner = heapq.heappop(owners)
+                    for line in same.lines[owner].values():
+                        heapq.heappush(heads, (usage, line[0].rank, 0, line))
+                usage, rank, position, line = heapq.heappop(heads)
+                goes_on = yield (*urgency, usage, rank[2], rank[3]), line[position]
+                if goes_on and (position := position + 1) < len(line):
+                    heapq.heappush(heads, (usage, line[position].rank, position, line))
 
 
 class Queue:
@@ -126,37 +153,28 @@ class Queue:
         self, requests: Iterable[Hashable], usage_of: UsageOf, offer: Callable[[Waiting], Verdict]
     ) -> None:
         """Offer each workload with one of these requests its turn. They all stay in the queue."""
-        groups = []
-        for request in requests:
-            heads = next(tiers := self.groups[request].tiers(usage_of))
-            groups.append((heads[0][0], heads, tiers))
-        heapq.heapify(groups)
-        while groups:
-            _, heads, tiers = groups[0]
-            _, position, line = heads[0]
-            verdict = offer(line[position])
-            if verdict is Verdict.END_PASS:
+        walks = [self.groups[request].walk(usage_of) for request in requests]
+        heads = [(*next(walk), walk) for walk in walks]
+        heapq.heapify(heads)
+        while heads:
+            _, waiting, walk = heapq.heappop(heads)
+            if (verdict := offer(waiting)) is Verdict.END_PASS:
                 return
-            if verdict is Verdict.NEXT and position + 1 < len(line):
-                heapq.heapreplace(heads, (line[position + 1].turn(usage_of), position + 1, line))
-            else:
-                heapq.heappop(heads)
-            if verdict is not Verdict.NO_ROOM and (heads := heads or next(tiers, [])):
-                heapq.heapreplace(groups, (heads[0][0], heads, tiers))
-            else:
-                heapq.heappop(groups)
+            if verdict is not Verdict.NO_ROOM:
+                try:
+                    heapq.heappush(heads, (*walk.send(verdict is Verdict.NEXT), walk))
+                except StopIteration:
+                    continue
 
     def heads_of(self, request: Hashable, usage_of: UsageOf) -> Iterator[tuple[Turn, Waiting]]:
-        return (
-            (t, line[0]) for tier in self.groups[request].tiers(usage_of) for t, _, line in tier
-        )
+        return self.groups[request].walk(usage_of)
 
     def ahead_of(self, turn: Turn, usage_of: UsageOf, shown: int) -> tuple[int, list[Waiting]]:
         """How many workloads come before this turn, and the first few of them."""
         count, rank, first = 0, (*turn[:2], *turn[3:]), list[Waiting]()
         classes = (item for group in self.groups.values() for item in group.classes.items())
-        for urgency, owners in classes:
-            for owner, lines in owners.items():
+        for urgency, same in classes:
+            for owner, lines in same.lines.items():
                 if (tier := (*urgency, usage_of(owner))) < turn[:3]:
                     count += sum(map(len, lines.values()))
                 elif tier == turn[:3]:

@@ -1,8 +1,8 @@
 """100,000 waiting jobs on 1,000 full nodes of eight GPUs.
 
 The jobs are of 90 shapes, from 50 users, with three time limits. A job's end is timed in CPU, in
-the control loop on SQLite, from its report to the commit of the next placement. The rest is measured
-on a real server on the same store, over gRPC.
+the control loop on SQLite, from its report to the commit of the next placement. The rest is
+measured on a real server on the same store, over gRPC.
 """
 
 import contextlib

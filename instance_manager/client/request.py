@@ -91,7 +91,9 @@ def parse_array(value: object) -> Array:
     spans, _, limit = text.partition("%")
     ranges = [range(int(a), int(b or a) + 1, int(c or 1)) for a, b, c in re.findall(_SPAN, spans)]
     if not re.fullmatch(rf"{_SPAN}(,{_SPAN})*(%{_POSITIVE})?", text) or not all(ranges):
-        raise InvalidInput(f"{value!r} is not an array; write it like 0-99, 1,3,5 or 0-99%8")
+        raise InvalidInput(
+            f"{value!r} is not an array of up to {_MAX_MEMBERS:,}; write 0-99, 1,3,5 or 0-99%8"
+        )
     if sum(map(len, ranges)) > _MAX_MEMBERS:
         raise InvalidInput(f"an array may have at most {_MAX_MEMBERS:,} members; split it")
     return Array(tuple(sorted(set().union(*ranges))), int(limit or 0))

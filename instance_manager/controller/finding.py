@@ -89,7 +89,7 @@ def summary(members: list[Workload]) -> Workload:
     )
     if live := states.keys() - FINAL_STATES:
         is_waiting = live <= {Workload.QUEUED, Workload.HELD}
-        whole.state = min(live) if is_waiting else Workload.RUNNING
+        whole.state = min(live) if is_waiting or live == {Workload.STOPPING} else Workload.RUNNING
         return whole
     worst = (Workload.FAILED, Workload.CANCELLED, Workload.SUCCEEDED)
     whole.state = whole.outcome = next(state for state in worst if state in states)

@@ -1,6 +1,5 @@
 """Reserving GPUs for a user or a project."""
 
-import math
 from collections import defaultdict
 from typing import Final
 
@@ -10,6 +9,7 @@ from instance_manager.common.units import plural
 from instance_manager.controller.cluster import Cluster
 from instance_manager.scheduler.shape import model_matches
 from instance_manager.state.snapshot import Snapshot, bookings_on, reservations_of
+from instance_manager.state.specs import MAX_SECONDS
 from instance_manager.state.steps import Step, bump_guard, merged
 from instance_manager.state.tables import COUNTERS, RESERVATIONS, version_of
 from instance_manager.v1.node_pb2 import Node
@@ -27,8 +27,10 @@ def reserve(cluster: Cluster, request: CreateReservationRequest) -> CreateReserv
     wanted.end = start + request.duration_seconds
     if bool(request.user) == bool(request.project):
         raise InvalidInput("a reservation is for a user or for a project; give one of the two")
-    if not request.gpus or not wanted.start < wanted.end < math.inf:
-        raise InvalidInput("a reservation needs GPUs, and a window that ends in the future")
+    if not request.gpus or not wanted.start < wanted.end <= now + MAX_SECONDS:
+        raise InvalidInput(
+            "a reservation needs GPUs, and a window that ends within the next 100 years"
+        )
 
     def decide(snapshot: Snapshot) -> tuple[Step, CreateReservationReply]:
         if len(reservations_of(snapshot)) >= MAX_RESERVATIONS:

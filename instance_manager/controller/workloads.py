@@ -30,6 +30,10 @@ def check_lease(workload: Workload) -> None:
         raise WrongState(f"workload {workload.id} is not a lease; stop it with `gim cancel`")
 
 
+def _is_waiting(workload: Workload) -> bool:
+    return not workload.HasField("outcome") and not any(map(is_active, workload.replicas))
+
+
 class Workloads:
     """Whatever is done to an array is done to each of its members."""
 
@@ -107,10 +111,11 @@ class Workloads:
             check_priority(request.priority, caller, self.policy)
 
         def edit(draft: Workload) -> None:
-            if draft.HasField("outcome") or any(map(is_active, draft.replicas)):
-                if draft.array_id and draft.id != request.workload:
-                    return
-                raise WrongState(f"workload {draft.id} is not waiting, so it cannot be changed")
+            if not _is_waiting(draft):
+                return
+            # Room that it made by preempting was made for it as it was.
+            del draft.promised_nodes[:]
+            draft.victims.clear()
             if request.HasField("held"):
                 draft.held = request.held
             for field in ("priority", "time_limit_seconds"):
@@ -118,7 +123,7 @@ class Workloads:
                     setattr(draft.spec, field, getattr(request, field))
             checked_spec(draft.spec)
 
-        return self._edit(request.workload, caller, edit)
+        return self._edit(request.workload, caller, edit, must_wait=True)
 
     def scale(self, reference: str, replicas: int, caller: Caller) -> Workload:
         def edit(draft: Workload) -> None:
@@ -134,10 +139,18 @@ class Workloads:
 
         return self._edit(reference, caller, edit)
 
-    def _edit(self, reference: str, caller: Caller, edit: Callable[[Workload], None]) -> Workload:
+    def _edit(
+        self,
+        reference: str,
+        caller: Caller,
+        edit: Callable[[Workload], None],
+        must_wait: bool = False,
+    ) -> Workload:
         def decide(snapshot: Snapshot) -> tuple[Step, Workload]:
             found, steps, drafts = find(self._storage, snapshot, reference, caller), [], []
             check_owner(caller, found.records[0].value)
+            if must_wait and not any(_is_waiting(record.value) for record in found.records):
+                raise WrongState(f"workload {found.id} is not waiting, so it cannot be changed")
             for record in found.records:
                 edit(draft := copy_of(record.value))
                 if draft != record.value:

@@ -2,8 +2,9 @@
 
 import bisect
 import contextlib
+import functools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
@@ -12,7 +13,8 @@ import numpy as np
 from instance_manager.scheduler.filters import Fit
 from instance_manager.scheduler.ledger import Floats, Ledger
 from instance_manager.scheduler.offload import least_shape
-from instance_manager.scheduler.placing import Placer
+from instance_manager.scheduler.placing import Placer, after_part
+from instance_manager.scheduler.plan import Placement
 from instance_manager.scheduler.queue import Waiting
 from instance_manager.scheduler.room import Room, room_left, smaller_room
 from instance_manager.scheduler.scoring import Scoring
@@ -31,6 +33,13 @@ class Kept:
     # Work that is sure to have ended by then may use it all.
     needed_at: float
     words: str
+    # For a hold: the parts that it is for.
+    placed: tuple[Placement, ...] = ()
+
+    @property
+    def is_promise(self) -> bool:
+        """Others were stopped to make this room, so nothing may use it meanwhile."""
+        return self.needed_at == -math.inf
 
 
 @contextlib.contextmanager
@@ -52,6 +61,17 @@ def capped(rooms: Mapping[int, Room], kept: Collection[Kept]) -> dict[int, Room]
         for column in result.keys() & one.caps.keys():
             result[column] = smaller_room(result[column], one.caps[column])
     return result
+
+
+def rooms_after(
+    ledger: Ledger, rooms: Mapping[int, Room] | Sequence[Room], placed: Iterable[Placement]
+) -> dict[int, Room]:
+    """What these placements leave on the nodes that they use."""
+    left: dict[int, Room] = {}
+    for part in (part for placement in placed for part in placement.parts):
+        column = ledger.columns[part.node]
+        left[column] = after_part(ledger.machines[column], left.get(column, rooms[column]), part)
+    return left
 
 
 class Future:
@@ -109,26 +129,30 @@ class Future:
         within = np.zeros(len(ledger.names), bool)
         within[list(claims)] = True
 
-        def left_over_at(time: float) -> dict[int, Room]:
-            rooms = {
+        def rooms_at(time: float) -> dict[int, Room]:
+            return {
                 column: room_left(
                     ledger.machines[column], (c for c in held if c.is_lasting or c.ends_by > time)
                 )
                 for column, held in claims.items()
             }
-            with with_rooms(ledger, capped(rooms, reserved)):
+
+        @functools.cache
+        def placed_at(time: float) -> tuple[Placement, ...]:
+            with with_rooms(ledger, capped(rooms_at(time), reserved)):
                 placer = Placer(ledger, waiting.workload, waiting.shape, self._scoring, within)
-                placed = placer.place(range(waiting.needs.at_least), waiting.needs.at_least)
-                used = {ledger.columns[part.node] for one in placed for part in one.parts}
-                return {column: ledger.rooms[column] for column in used}
+                return placer.place(range(waiting.needs.at_least), waiting.needs.at_least)
 
         ends = {max(now, c.ends_by) for held in claims.values() for c in held if not c.is_lasting}
         times = sorted(ends)
-        first = bisect.bisect_left(times, True, key=lambda time: bool(left_over_at(time)))
+        first = bisect.bisect_left(times, True, key=lambda time: bool(placed_at(time)))
         if first == len(times):
             return None
+        placed = placed_at(times[first])
         words = f"room is held for workload {waiting.workload.id}"
-        return Kept(left_over_at(times[first]), times[first], words)
+        return Kept(
+            rooms_after(ledger, rooms_at(times[first]), placed), times[first], words, placed
+        )
 
     @staticmethod
     def _known(ends: Floats) -> Floats:

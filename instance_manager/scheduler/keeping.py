@@ -46,6 +46,10 @@ class Keeper:
     def keeps_nothing(self) -> bool:
         return not (self._reservations or self._unfit or self._holds)
 
+    @property
+    def has_reservations(self) -> bool:
+        return bool(self._reservations)
+
     def did_not_fit(self, turn: Turn, waiting: Waiting) -> None:
         heapq.heappush(self._unfit, (turn, waiting))
 
@@ -69,9 +73,14 @@ class Keeper:
             taken = {column for hold in held for column in hold.caps}
             columns = self._future.best_columns(self._snapshot, waiting, reserved, taken)
         claims = {column: self.claims_on(column) for column in columns}
+        # Several may have been promised room on one node, and each has its own part of it.
+        others = (h for at, h in self._holds if h.is_promise and (turn is None or at < turn))
+        for node, cpu, memory, gpus in (p for h in others for one in h.placed for p in one.parts):
+            if (column := self._ledger.columns[node]) in claims:
+                claims[column].append(Booking("", "", cpu, memory, gpus, True, math.inf, True))
         hold = self._future.room_for(waiting, claims, reserved, self._now) if claims else None
         if hold and promised:
-            hold.needed_at = -math.inf  # Others were stopped to make this room.
+            hold.needed_at = -math.inf
         return hold
 
     def kept_from(self, turn: Turn, waiting: Waiting) -> list[Kept]:

@@ -34,13 +34,20 @@ def spare_replicas(workload: Workload) -> int:
     return len(active) if spec.preemptible else max(0, len(active) - spec.min_replicas)
 
 
-def victims_in(workloads: Iterable[Workload]) -> list[Victim]:
+def victims_in(
+    workloads: Iterable[Workload], counts: Callable[[Replica], bool] = is_active
+) -> list[Victim]:
     return [
         Victim(w, replica, gpu_milli_of(spec_at(w, replica.revision)) * len(replica.parts))
         for w in workloads
         for replica in w.replicas
-        if is_active(replica)
+        if counts(replica)
     ]
+
+
+def is_leaving(replica: Replica) -> bool:
+    """Its room is on its way, which cannot be said of a lost node's."""
+    return replica.stop_cause not in (Replica.NOT_STOPPED, Replica.NODE_LOST)
 
 
 def fewest_victims(

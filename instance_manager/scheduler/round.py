@@ -9,15 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from instance_manager.scheduler.filters import Fit
-from instance_manager.scheduler.future import Future, Kept, capped, with_rooms
+from instance_manager.scheduler.future import Future, Kept, capped, rooms_after, with_rooms
 from instance_manager.scheduler.keeping import Keeper
 from instance_manager.scheduler.ledger import Ledger
 from instance_manager.scheduler.offload import least_shape
 from instance_manager.scheduler.placing import Placer, book_again
 from instance_manager.scheduler.plan import Decision, Placement
 from instance_manager.scheduler.policy import Account, QueuePolicy, accounts_of
-from instance_manager.scheduler.preemption import Victim, fewest_victims, victims_in
-from instance_manager.scheduler.queue import Queue, Verdict, Waiting
+from instance_manager.scheduler.preemption import Victim, fewest_victims, is_leaving, victims_in
+from instance_manager.scheduler.queue import Queue, Turn, Verdict, Waiting
 from instance_manager.scheduler.room import room_left
 from instance_manager.scheduler.scoring import Scoring
 from instance_manager.scheduler.tally import Books, Tally
@@ -36,6 +36,8 @@ class Caches(NamedTuple):
     tally: Tally
     # The workloads that have replicas which may be preempted.
     yielding: dict[str, Workload]
+    # The workloads that have replicas which are being stopped.
+    leaving: dict[str, Workload]
     # By request: the ledger's count of gains when it last found no room.
     refused_at: dict[Hashable, int]
     # By request: the priority, and the snapshot's version, at which preempting was of no use.
@@ -58,6 +60,10 @@ class Round:
         self.decisions: list[Decision] = []
         self._skipped: list[Hashable] = []
         self._kept_out: set[Hashable] = set()
+        self._policy = policy
+        # By account: the first workload that needs more of its quota than is left, and its turn.
+        # What is left is saved up for it, or smaller work of the account would starve it.
+        self.saved_for: dict[Account, tuple[Turn, str]] = {}
 
     def run(self) -> None:
         """A request that found no room is not tried again until room has appeared."""
@@ -65,7 +71,7 @@ class Round:
         for known in (refused_at, self.caches.futile_at):
             for request in known.keys() - queue.groups.keys():
                 del known[request]
-        if refused_at and not self.caches.yielding:
+        if refused_at and not self.caches.yielding and not self._policy.quotas:
             self._skipped = [request for request, at in refused_at.items() if at == gains]
         queue.serve(queue.groups.keys() - self._skipped, self.usage_of, self._offer)
 
@@ -96,6 +102,7 @@ class Round:
         if workload.promised_nodes:
             self.charge(waiting, needs.at_least)
         elif allowed < needs.at_least:
+            self._save_quota(waiting)
             return Verdict.LINE_BLOCKED
         self.keeper.did_not_fit(waiting.turn(self.usage_of), waiting)
         if fitted.kept:
@@ -105,7 +112,24 @@ class Round:
         # What depends on more than the room that there is must be looked at in every pass.
         if not isinstance(waiting.request, str):
             self.caches.refused_at[waiting.request] = self._ledger.gains
-        return Verdict.NO_ROOM
+        # A reservation may let another owner preempt where this one cannot.
+        may_differ = self.caches.yielding and self.keeper.has_reservations
+        return Verdict.LINE_BLOCKED if may_differ else Verdict.NO_ROOM
+
+    def _save_quota(self, waiting: Waiting) -> None:
+        workload, needed = (
+            waiting.workload,
+            waiting.needs.at_least * _replica_milli(waiting.workload),
+        )
+        for account in () if workload.replicas else self.over_quota(waiting):
+            quota = self._policy.quota_of(account)
+            if quota and 0 < needed <= quota.gpu_milli < math.inf:
+                self.saved_for.setdefault(account, (waiting.turn(self.usage_of), workload.id))
+
+    def saved_from(self, waiting: Waiting, account: Account) -> str:
+        """The workload ahead of it for which the account's GPUs are being saved, if any."""
+        saved = self.saved_for.get(account) if waiting.shape.gpus else None
+        return saved[1] if saved and saved[0] < waiting.turn(self.usage_of) else ""
 
     def _bars_all(self, waiting: Waiting, kept: Sequence[Kept]) -> bool:
         """Whether the same is kept from everyone behind it with its request, even the briefest."""
@@ -125,6 +149,8 @@ class Round:
         return [a for a in waiting.accounts if self._allowance(waiting, a) < at_least]
 
     def _allowance(self, waiting: Waiting, account: Account) -> float:
+        if self.saved_for and self.saved_from(waiting, account):
+            return 0
         is_running = waiting.workload.id in self.caches.tally.shares
         return self.books.allowance(account, _replica_milli(waiting.workload), is_running)
 
@@ -194,18 +220,15 @@ class Round:
         self.decisions.append(Decision(workload.id, fitted.placed, quotas=tuple(map(str, limited))))
 
     @contextlib.contextmanager
-    def _as_if_gone(self, gone: Sequence[Victim]) -> Iterator[None]:
-        """Without these attempts, nor those that are stopping on their nodes."""
+    def _as_if_gone(self, victims: Sequence[Victim], kept: Sequence[Kept]) -> Iterator[None]:
+        """The room that there will be once these attempts have gone, and all that are stopping."""
+        gone = [*victims, *victims_in(self.caches.leaving.values(), is_leaving)]
         attempts = {victim.replica.attempt_id for victim in gone}
         names = {part.node for victim in gone for part in victim.replica.parts}
         rooms = {
             column: room_left(
                 self._ledger.machines[column],
-                (
-                    c
-                    for c in self.keeper.claims_on(column)
-                    if c.attempt_id not in attempts and c.ends_by
-                ),
+                (c for c in self.keeper.claims_on(column) if c.attempt_id not in attempts),
             )
             for name in names
             if (column := self._ledger.columns.get(name)) is not None
@@ -217,7 +240,15 @@ class Round:
             self.books.add(accounts, -is_last, -gpu_milli)
         try:
             with with_rooms(self._ledger, rooms):
-                yield
+                # A promise takes its own parts and no more, so others can preempt beside it.
+                promised = [placement for one in kept if one.is_promise for placement in one.placed]
+                with (
+                    with_rooms(
+                        self._ledger, rooms_after(self._ledger, self._ledger.rooms, promised)
+                    ),
+                    self.without([one for one in kept if not one.is_promise]),
+                ):
+                    yield
         finally:
             for share in shares:
                 self.books.add(*share)
@@ -225,7 +256,7 @@ class Round:
     def _would_start(
         self, waiting: Waiting, gone: Sequence[Victim], kept: Sequence[Kept], count: int
     ) -> tuple[Placement, ...]:
-        with self._as_if_gone(gone), self.without(kept):
+        with self._as_if_gone(gone, kept):
             return (
                 self.trial(waiting, range(count), count) if self.allowance(waiting) >= count else ()
             )
@@ -244,36 +275,40 @@ class Round:
 
     def _preempt(self, waiting: Waiting) -> bool:
         """Returns whether the pass must end. A preemption is decided alone, on settled facts."""
+        if (chosen := self.victims_for(waiting)) and not self.decisions:
+            count = waiting.needs.at_least
+            placed = self._would_start(waiting, chosen, self.kept_from(waiting), count)
+            nodes = tuple(sorted({part.node for one in placed for part in one.parts}))
+            stopped = tuple(sorted((v.workload.id, v.replica.attempt_id) for v in chosen))
+            decision = Decision(waiting.workload.id, preempt=stopped, promised_nodes=nodes)
+            self.decisions.append(decision)
+        return bool(chosen)
+
+    def victims_for(self, waiting: Waiting) -> list[Victim]:
         workload, count = waiting.workload, waiting.needs.at_least
         occasion = workload.spec.priority, self.snapshot.version
-        if self.caches.futile_at.get(waiting.request) == occasion:
-            return False
-        lower = (
-            w for w in self.caches.yielding.values() if w.spec.priority < workload.spec.priority
-        )
-        if self.victims_remain(workload) or not (victims := victims_in(lower)):
-            return False
+        if self.caches.futile_at.get(waiting.request) == occasion or self.victims_remain(workload):
+            return []
+        lower = (w for w in self.caches.yielding.values() if w.spec.priority < occasion[0])
+        if not (victims := victims_in(lower)):
+            return []
         shape, kept = least_shape(waiting.shape, workload.spec), self.kept_from(waiting)
+        if self.caches.leaving and self._would_start(waiting, [], kept, count):
+            return []  # Its room is on its way already.
         free = Fit(self._ledger, shape).free_gpus.sum(axis=0)
-        with self._as_if_gone(victims), self.without(kept):
+        with self._as_if_gone(victims, kept):
             columns = np.flatnonzero(Fit(self._ledger, shape).nodes).tolist()
         if not columns:
-            if not kept and not self.decisions:
+            if not kept and not self.decisions and workload.id in self.snapshot.workloads:
                 self.caches.futile_at[waiting.request] = occasion
-            return False
-        chosen = fewest_victims(
+            return []
+        return fewest_victims(
             victims,
             {self._ledger.names[c]: 1000 * (shape.gpus - int(free[c])) for c in columns},
             self.over_quota(waiting),
             count * workload.spec.nodes == 1,
             lambda some: bool(self._would_start(waiting, some, kept, count)),
         )
-        if chosen and not self.decisions:
-            placed = self._would_start(waiting, chosen, kept, count)
-            nodes = tuple(sorted({part.node for one in placed for part in one.parts}))
-            stopped = tuple(sorted((v.workload.id, v.replica.attempt_id) for v in chosen))
-            self.decisions.append(Decision(workload.id, preempt=stopped, promised_nodes=nodes))
-        return bool(chosen)
 
     def victims_remain(self, workload: Workload) -> bool:
         return any(

@@ -9,7 +9,7 @@ from instance_manager.scheduler.ledger import Ledger
 from instance_manager.scheduler.needs import Needs, needs_of
 from instance_manager.scheduler.plan import Decision, Plan
 from instance_manager.scheduler.policy import QueuePolicy
-from instance_manager.scheduler.preemption import spare_replicas
+from instance_manager.scheduler.preemption import is_leaving, spare_replicas
 from instance_manager.scheduler.queue import Queue, waiting_of
 from instance_manager.scheduler.round import Caches, Round, problem
 from instance_manager.scheduler.scoring import Maxima, Scoring
@@ -32,7 +32,15 @@ class Scheduler:
     def __init__(self, *, scorers: Iterable[Scorer] = (), maxima: Maxima | None = None) -> None:
         ledger, scoring = Ledger(), Scoring(maxima or Maxima(), tuple(scorers))
         self._caches = Caches(
-            ledger, scoring, Future(ledger, scoring), Queue(), Tally(), {}, {}, {}
+            ledger,
+            scoring,
+            Future(ledger, scoring),
+            Queue(),
+            Tally(),
+            yielding={},
+            leaving={},
+            refused_at={},
+            futile_at={},
         )
         self._policy = QueuePolicy()
         self._snapshot: Snapshot | None = None
@@ -74,7 +82,7 @@ class Scheduler:
         caches.ledger.sync(snapshot, changes)
         if changes is None:
             edited = {*snapshot.workloads, *caches.queue.by_id, *caches.tally.shares}
-            edited.update(caches.yielding, self._stopping, self._broken)
+            edited.update(caches.yielding, caches.leaving, self._stopping, self._broken)
             self._timers = Timers()
         else:
             edited = changes.workloads
@@ -82,7 +90,7 @@ class Scheduler:
             edited.update(self._timers.pop_due(now))
         for workload_id in edited:
             caches.queue.discard(workload_id)
-            for cache in (caches.yielding, self._stopping, self._broken):
+            for cache in (caches.yielding, caches.leaving, self._stopping, self._broken):
                 cache.pop(workload_id, None)
             record, share, wake_at = snapshot.workloads.get(workload_id), None, math.inf
             try:
@@ -100,8 +108,11 @@ class Scheduler:
             self._stopping[workload.id] = workload, needs
         elif needs.missing or needs.replace:
             self._caches.queue.add(waiting_of(workload, needs))
-        if workload.replicas and spare_replicas(workload):
-            self._caches.yielding[workload.id] = workload
+        if replicas := workload.replicas:
+            if spare_replicas(workload):
+                self._caches.yielding[workload.id] = workload
+            if any(map(is_leaving, replicas)):
+                self._caches.leaving[workload.id] = workload
         return needs.wake_at
 
 

@@ -12,6 +12,7 @@ from instance_manager.scheduler.needs import Needs, needs_of
 from instance_manager.scheduler.offload import least_shape
 from instance_manager.scheduler.placing import Placer
 from instance_manager.scheduler.plan import Placement, replica_of
+from instance_manager.scheduler.policy import Account
 from instance_manager.scheduler.queue import Waiting, waiting_of
 from instance_manager.scheduler.round import Round
 from instance_manager.state.specs import gpu_milli_of
@@ -45,7 +46,7 @@ class Explainer:
                 f"the work that it preempted on {', '.join(workload.promised_nodes)} is stopping"
             ]
         if accounts := self._round.over_quota(waiting):
-            return [f"over {self._round.books.describe(account)}" for account in accounts]
+            return [self._quota_words(waiting, account) for account in accounts]
         kept = self._round.kept_from(waiting)
         if (key := (waiting.request, *kept)) not in self._known:
             self._known[key] = self._lack_of_room(waiting)
@@ -62,6 +63,10 @@ class Explainer:
         if not reply.causes:
             reply.preview.extend(map(replica_of, self._start_now(waiting)))
             return reply
+        if victims := self._round.victims_for(waiting):
+            ids = ", ".join(sorted({victim.workload.id for victim in victims}))
+            reply.causes[:] = [f"it preempts workload {ids}, and starts once that has stopped"]
+            return reply
         usage_of, turn = self._round.usage_of, waiting.turn(self._round.usage_of)
         count, ahead = self._caches.queue.ahead_of(turn, usage_of, _SHOWN)
         reply.position = count + 1
@@ -71,6 +76,14 @@ class Explainer:
             self._add_outlook(reply, waiting)
         self._add_smaller(reply, waiting)
         return reply
+
+    def _quota_words(self, waiting: Waiting, account: Account) -> str:
+        if other := self._round.saved_from(waiting, account):
+            return f"what is left of the quota of {account} is saved for workload {other}"
+        spec = waiting.workload.spec
+        needed = gpu_milli_of(spec) * spec.nodes * waiting.needs.at_least / 1000
+        more = f", and it needs {needed:g}" * bool(needed and not account.limit)
+        return f"over {self._round.books.describe(account)}{more}"
 
     def _waiting(self, workload: Workload, needs: Needs) -> Waiting | None:
         is_waiting = (needs.missing or needs.replace) and not self._placed.get(workload.id)

@@ -65,7 +65,8 @@ class Insight:
             return Explanation(workload=workload, causes=filter(None, [workload.reason]))
         explainer = explainer_of(self._scheduler, snapshot, self._now())
         reply = explainer.explanation(workload)
-        reply.causes[:] = self._causes(explainer, snapshot, [workload])[0]
+        if reply.position or not reply.causes or workload.reason:
+            reply.causes[:] = self._causes(explainer, snapshot, [workload])[0]
         return reply
 
     def check_feasible(self, specs: Sequence[WorkloadSpec], caller: Caller) -> list[str]:

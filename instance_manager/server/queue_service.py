@@ -17,6 +17,12 @@ from instance_manager.v1.queue_pb2 import Reservation
 from instance_manager.v1.workload_pb2 import Workload
 
 _DEFAULT_HISTORY: Final = 50
+_TELLING_STATES: Final = {
+    Workload.QUEUED: 0,
+    Workload.HELD: 0,
+    Workload.FAILED: 1,
+    Workload.SUCCEEDED: 3,
+}
 
 
 class QueueService:
@@ -33,11 +39,10 @@ class QueueService:
                 if is_dry_run:
                     workload = self._workloads.preview(snapshot, submission, caller)
                 else:
-                    # Of an array: its first member that waits.
+                    # Of an array: the member that says the most.
                     found = find(self._cluster.storage, snapshot, request.workload, caller)
                     members = [record.value for record in found.records]
-                    waiting = (m for m in members if m.state in (Workload.QUEUED, Workload.HELD))
-                    workload = next(waiting, members[0])
+                    workload = min(members, key=lambda m: _TELLING_STATES.get(m.state, 2))
                 reply = self._insight.explanation(snapshot, workload)
             if is_dry_run:
                 reply.workload.id = ""

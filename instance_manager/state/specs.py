@@ -12,6 +12,7 @@ from instance_manager.v1.workload_pb2 import Environment, Workload, WorkloadSpec
 MAX_PARTS: Final = 2_000  # replicas times nodes; they all live in one record
 MAX_GPUS_PER_NODE: Final = 128
 MAX_DEPENDENCIES: Final = 1_000
+MAX_SECONDS: Final = 100 * 365 * 86_400
 MAX_LAYERS: Final = 4_000
 MAX_NAME_LENGTH: Final = 128
 MAX_SPEC_BYTES: Final = 256 * 2**10
@@ -125,8 +126,8 @@ _RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
         f"replicas times nodes may be at most {MAX_PARTS:,}",
     ),
     (
-        lambda s: not all(0 <= t < math.inf for t in (s.time_limit_seconds, s.grace_seconds)),
-        "a time limit or grace period is negative or not a number",
+        lambda s: not all(0 <= t <= MAX_SECONDS for t in (s.time_limit_seconds, s.grace_seconds)),
+        "a time limit or grace period must be from 0 to 100 years",
     ),
 )
 

@@ -158,3 +158,19 @@ def test_finished_work_is_listed_latest_first_and_then_forgotten_without_a_trace
     left = {name for name, entries in world.storage._read(None)[0].items() if entries}
     about_work = {"arrays", "environments", "log_tails", "own_names", "submit_keys"}
     assert [name for name in left if name in about_work or name.startswith("finished")] == []
+
+
+def test_a_preemptor_that_is_held_gives_up_its_promise(world):
+    world.submit(gpus=4, preemptible=True)
+    world.obeys_stop = False
+    urgent = world.submit(gpus=4, priority=5)
+    assert world.get(urgent).promised_nodes == ["a"]
+
+    update(world, urgent, held=True)
+
+    assert world.get(urgent).promised_nodes == []
+
+
+def test_an_array_with_no_member_waiting_cannot_be_held(world):
+    with pytest.raises(WrongState):
+        update(world, world.submit(array="0-1"), held=True)

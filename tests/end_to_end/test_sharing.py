@@ -81,6 +81,7 @@ def test_a_preempted_job_gets_to_checkpoint_and_runs_again(shared_site):
     )
     next(client.logs(low, follow=True))
 
+    assert f"preempts workload {low.id}" in client.dry_run(["true"], gpus=1, priority=1).causes[0]
     shared_site.out("run", "--gpus", "1", "--priority", "1", "test", "-e", "saved")
 
     assert client.wait(low).exit_code == 0

@@ -172,7 +172,7 @@ def test_an_urgent_job_replaces_its_own_teams_within_the_quota(world):
     world.exit(low, 143)
 
     assert running(world, low, high) == [False, True]
-    assert world.reason(low) == "over the quota of project team: 2 of 3 GPUs"
+    assert world.reason(low) == "over the quota of project team: 2 of 3 GPUs, and it needs 2"
 
 
 def test_quotas_limit_each_user_and_hold_up_nobody_else(world):
@@ -271,3 +271,61 @@ def test_a_placement_decided_before_a_reservation_does_not_land(world):
     reserve_for_ada(world, 1, starts_in=60)
 
     assert commit() == 0
+
+
+def test_a_hold_does_not_lock_an_owner_out_of_their_reservation(world):
+    world.add_node("a", 4)
+    reserve_for_ada(world, 2, starts_in=0)
+    world.submit(gpus=2, caller=BOB)
+    world.submit(gpus=2, priority=1, caller=BOB)
+
+    assert running(world, world.submit(gpus=2, caller=ADA)) == [True]
+
+
+def test_nothing_is_preempted_for_room_that_is_on_its_way(world):
+    for name in "ab":
+        world.add_node(name, 4)
+    large = [world.submit(gpus=4, preemptible=True) for _ in range(2)]
+    world.obeys_stop = False
+
+    for _ in range(2):
+        world.submit(gpus=1, priority=5)
+
+    assert sorted(running(world, *large)) == [False, True]
+
+
+def test_several_urgent_jobs_preempt_on_one_node_at_once(world):
+    world.add_node("a", 4)
+    small = [world.submit(gpus=1, preemptible=True) for _ in range(4)]
+    world.obeys_stop = False
+
+    for _ in range(3):
+        world.submit(gpus=1, priority=5)
+
+    assert sum(running(world, *small)) == 1
+
+
+def test_a_job_that_may_not_preempt_does_not_hide_its_like_that_may(world):
+    world.add_node("a", 4)
+    world.submit(gpus=4, preemptible=True)
+    reserve_for_ada(world, 4, starts_in=0)
+
+    jobs = [world.submit(gpus=4, priority=5, caller=caller) for caller in (BOB, ADA)]
+
+    assert running(world, *jobs) == [False, True]
+
+
+def test_a_large_job_is_not_starved_of_quota_by_its_owners_small_ones(world):
+    world.configure(user_quotas={"ada": {"gpus": 2}})
+    world.add_node("a", 8)
+    early = [world.submit(gpus=1, caller=ADA) for _ in range(2)]
+    world.submit(gpus=3, priority=9, caller=ADA)  # It can never run, and holds nothing up.
+    large, late = world.submit(gpus=2, priority=5, caller=ADA), world.submit(gpus=1, caller=ADA)
+
+    world.exit(early[0])
+    assert (
+        world.reason(late) == f"what is left of the quota of user ada is saved for workload {large}"
+    )
+    world.exit(early[1])
+
+    assert running(world, large, late) == [True, False]

@@ -52,7 +52,7 @@ def working(server, local, tmp_path):
     machine = provider.launch(launch_of(name, credentials=credentials, **shape))
     pids = tmp_path / "pids"
     client = server.client()
-    client.submit(["sh", "-c", STUBBORN, str(pids)], gpus=f"{name}:1")
+    client.submit(["sh", "-c", STUBBORN, str(pids)], gpus=f"{name}:1", wait_for_nodes=True)
     wait_until(pids.exists)
     (agent,) = agents_under(tmp_path)
     processes = [agent, *agent.children(recursive=True)]

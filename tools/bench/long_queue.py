@@ -5,6 +5,7 @@ the control loop on SQLite, from its report to the commit of the next placement.
 measured on a real server on the same store, over gRPC.
 """
 
+import compileall
 import contextlib
 import itertools
 import random
@@ -16,6 +17,7 @@ from pathlib import Path
 
 import psutil
 
+import instance_manager
 from instance_manager import open_storage
 from instance_manager.common.folders import default_store
 from instance_manager.controller.finding import Caller
@@ -84,6 +86,7 @@ def measure(quick: bool) -> list[Row]:
         pressure = median_ms(client.pressure, rounds)
         why = median_ms(lambda: client.why(next(ids)), rounds)
         memory = psutil.Process(server.pid).memory_info().rss / 1e6
+    compileall.compile_dir(Path(instance_manager.__file__).parent, quiet=1)  # as an install does
     helping = median_ms(lambda: subprocess.check_output([*GIM, "--help"]), rounds)
     end = statistics.median(filter(None, ends))
     return [

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from instance_manager.common.credentials import Credentials
 from instance_manager.v1 import agent_pb2 as pb
 from instance_manager.v1 import agent_pb2_grpc
 from instance_manager.v1.workload_pb2 import Claim, GpuClaim, Part
+from tests.support.waiting import wait_until
 
 # isort: split
 import grpc
@@ -44,15 +44,6 @@ except GimError as error:
 except KeyboardInterrupt:
     pass
 """
-
-
-def until(condition, seconds=20):
-    """Wait for the condition's result to be true, and return it."""
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.005)
-    return result
 
 
 def is_alive(pid):
@@ -152,29 +143,29 @@ class ScriptedServer(agent_pb2_grpc.AgentServiceServicer):
             outbox.put(None)
 
     def connected(self):
-        until(lambda: self._outbox)
+        wait_until(lambda: self._outbox)
 
     def restart(self, agent, meanwhile=lambda: None):
         """Kill the agent, start it again, and wait for its first report."""
         agent.kill()
-        until(lambda: not self._outbox)
+        wait_until(lambda: not self._outbox)
         meanwhile()
         agent.start()
         self.connected()
 
     def send(self, *assignments, version):
         message = pb.Assignments(version=version, assignments=assignments)
-        until(lambda: self._outbox).put(pb.ServerMessage(assignments=message))
+        wait_until(lambda: self._outbox).put(pb.ServerMessage(assignments=message))
 
     def assign(self, *assignments):
         """Send the next set, and wait until the agent has applied it."""
         self.version += 1
         self.send(*assignments, version=self.version)
-        until(lambda: self.reports[-1].applied_version == self.version)
+        wait_until(lambda: self.reports[-1].applied_version == self.version)
 
     def beats(self, count):
         wanted = len(self.heartbeats) + count
-        until(lambda: len(self.heartbeats) >= wanted)
+        wait_until(lambda: len(self.heartbeats) >= wanted)
 
     @property
     def inventory(self):
@@ -188,7 +179,7 @@ class ScriptedServer(agent_pb2_grpc.AgentServiceServicer):
         return next((s for s in self.reports[-1].attempts if s.attempt_id == attempt_id), None)
 
     def when(self, attempt_id, condition):
-        return until(lambda: (s := self.status(attempt_id)) and condition(s) and s)
+        return wait_until(lambda: (s := self.status(attempt_id)) and condition(s) and s)
 
     def running(self, attempt_id):
         return self.when(attempt_id, lambda status: status.state == Part.RUNNING)
@@ -205,17 +196,17 @@ class ScriptedServer(agent_pb2_grpc.AgentServiceServicer):
         request_id = f"request-{len(self._logs)}"
         self._logs[request_id] = (messages := [], most_messages)
         request = pb.LogRequest(request_id=request_id, attempt_id=attempt_id, **fields)
-        until(lambda: self._outbox).put(pb.ServerMessage(log_request=request))
+        wait_until(lambda: self._outbox).put(pb.ServerMessage(log_request=request))
         return request_id, messages
 
     def log(self, attempt_id, **fields):
         request_id, messages = self.ask_log(attempt_id, **fields)
-        until(lambda: request_id in self.finished_logs)
+        wait_until(lambda: request_id in self.finished_logs)
         return messages
 
     def first_line(self, attempt_id):
         _, messages = self.ask_log(attempt_id, most_messages=1, follow=True)
-        until(lambda: len(messages) > 1)
+        wait_until(lambda: len(messages) > 1)
         return messages[1].data.decode().partition("\n")[0]
 
 

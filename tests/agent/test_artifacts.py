@@ -1,7 +1,7 @@
 import pytest
 
 from instance_manager.agent.artifacts import find_artifacts
-from tests.agent.harness import until
+from tests.support.waiting import wait_until
 
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 
@@ -54,4 +54,4 @@ def test_agent_reports_the_cache_and_its_folders(server, start_agent, tmp_path):
     cache(tmp_path / "agent-hub", SHARDS)
     put(tmp_path / "models", "local/w.pt")
     start_agent(artifact_dirs=[str(tmp_path / "models")])
-    assert until(lambda: server.inventory.artifacts) == ["local", "org/my-model"]
+    assert wait_until(lambda: server.inventory.artifacts) == ["local", "org/my-model"]

@@ -9,7 +9,8 @@ from instance_manager.agent.daemon import run_agent
 from instance_manager.agent.settings import AgentSettings
 from instance_manager.common.errors import GimError
 from instance_manager.v1.agent_pb2 import Report
-from tests.agent.harness import is_alive, job, keep, until
+from tests.agent.harness import is_alive, job, keep
+from tests.support.waiting import wait_until
 
 # isort: split
 from grpc import StatusCode
@@ -62,7 +63,7 @@ def test_damaged_record_is_named_and_not_skipped(server, tmp_path):
 def test_node_held_by_another_run_is_retried(server, start_agent):
     server.refusal = (StatusCode.ABORTED, "another run holds the node")
     agent = start_agent(wait=False)
-    until(lambda: len(server.hellos) >= 3)
+    wait_until(lambda: len(server.hellos) >= 3)
     server.refusal = None
     server.connected()
     assert len(agent.error_lines) == 1
@@ -74,7 +75,7 @@ def test_missing_server_costs_one_line_and_new_addresses_are_read(
 ):
     server.write_credentials(addresses=(dead_address,))
     agent = start_agent(wait=False)
-    until(lambda: agent.error_lines)
+    wait_until(lambda: agent.error_lines)
     server.write_credentials(addresses=(dead_address, server.address))
     server.connected()
     [line] = agent.error_lines
@@ -87,7 +88,7 @@ def test_refusal_after_joining_stops_nothing(server, start_agent):
     pid = int(server.first_line("steady"))
     server.refusal = (StatusCode.PERMISSION_DENIED, "revoked")
     server.hang_up()
-    until(lambda: len(server.hellos) >= 3)
+    wait_until(lambda: len(server.hellos) >= 3)
     server.refusal = None
     server.connected()
     assert is_alive(pid) and server.status("steady").ready
@@ -100,7 +101,7 @@ def test_agent_with_work_takes_no_orders_from_another_cluster(server, start_agen
     server.cluster_id = "cluster-two"
     reports = len(server.reports)
     server.hang_up()
-    until(lambda: len(server.hellos) >= 3)
+    wait_until(lambda: len(server.hellos) >= 3)
     assert [hello.cluster_id for hello in server.hellos[:3]] == ["", "cluster-one", "cluster-one"]
     assert len(server.reports) == reports
 
@@ -122,6 +123,6 @@ def test_idle_agent_joins_another_cluster_and_keeps_exits_for_the_first(server, 
 def test_agents_on_one_host_have_their_own_keys_and_fake_gpus(server, start_agent):
     start_agent("first", wait=False)
     start_agent("second", wait=False)
-    until(lambda: len(server.hellos) == 2)
+    wait_until(lambda: len(server.hellos) == 2)
     assert len({hello.node_key for hello in server.hellos}) == 2
     assert len({gpu.uuid for hello in server.hellos for gpu in hello.inventory.gpus}) == 4

@@ -7,8 +7,9 @@ import pytest
 from instance_manager.common.units import GIB
 from instance_manager.v1.workload_pb2 import Part
 from tests.agent import stand_in
-from tests.agent.harness import job, stop, until
+from tests.agent.harness import job, stop
 from tests.agent.stand_in import StandIn
+from tests.support.waiting import wait_until
 
 HOLD = "echo $$; exec sleep 60"
 
@@ -31,7 +32,7 @@ def reading(server, driver, agent):
         for _ in range(2):  # The first reading to show the change may have begun before it.
             degrees = driver.cards[0]["temperature"] + 1
             driver.set(0, temperature=degrees)
-            until(lambda degrees=degrees: degrees in temperatures())
+            wait_until(lambda degrees=degrees: degrees in temperatures())
 
     def temperatures():
         return [gpu.temperature_celsius for beat in server.heartbeats[-1:] for gpu in beat.gpus[:1]]
@@ -40,7 +41,7 @@ def reading(server, driver, agent):
 
 
 def fault_of(server, index):
-    return until(lambda: (fault := server.inventory.gpus[index].fault).id and fault)
+    return wait_until(lambda: (fault := server.inventory.gpus[index].fault).id and fault)
 
 
 def test_job_sees_its_uuid_or_its_place_in_pci_order(server, driver, reading):
@@ -81,7 +82,7 @@ def test_fault_keeps_its_id_across_a_restart_and_the_next_gets_another(server, d
     server.restart(agent)
     assert server.inventory.gpus[1].fault == first
     driver.set(1, xids=[48])
-    until(lambda: "Xid 48" in server.inventory.gpus[1].fault.reason)
+    wait_until(lambda: "Xid 48" in server.inventory.gpus[1].fault.reason)
     assert server.inventory.gpus[1].fault.id != first.id
 
 
@@ -110,14 +111,14 @@ def test_failing_driver_stops_neither_heartbeats_nor_work(
     deadline = 1.5 if trouble == stand_in.HANG else 30
     options = {"probe_seconds": 0.02, "probe_deadline_seconds": deadline}
     start_agent(fake_gpus="", variables=driver.variables, **options)
-    until(lambda: server.uuids)
+    wait_until(lambda: server.uuids)
     server.assign(job("steady", HOLD, gpus=driver.uuids))
     driver.set_driver(all=trouble)
-    until(lambda: any(error in each.probe_error for each in server.inventories))
+    wait_until(lambda: any(error in each.probe_error for each in server.inventories))
     server.beats(2)
     assert server.uuids == driver.uuids and server.running("steady").ready
     driver.set_driver(all=None)
-    until(lambda: not server.inventory.probe_error)
+    wait_until(lambda: not server.inventory.probe_error)
     assert not any(gpu.fault.id for gpu in server.inventory.gpus)
 
 
@@ -135,7 +136,7 @@ def test_own_processes_are_not_foreign_unless_on_a_gpu_not_claimed(server, drive
     assert len(server.inventories) == 1 and not server.status("ours").over_claim
     driver.set(1, processes={orphan: GIB})
     assert server.when("ours", lambda status: status.over_claim).state == Part.RUNNING
-    until(lambda: server.inventory.gpus[1].foreign_pids == [orphan])
+    wait_until(lambda: server.inventory.gpus[1].foreign_pids == [orphan])
 
 
 def test_attempt_over_its_claim_fails_if_the_pool_says_so(server, driver, reading):
@@ -169,7 +170,7 @@ def test_failing_driver_never_frees_a_lease(server, driver, agent):
     server.running("lease")
     driver.set_driver(all=stand_in.UNKNOWN_ERROR)
     server.assign(stop("lease"))
-    until(lambda: server.inventory.probe_error)
+    wait_until(lambda: server.inventory.probe_error)
     server.beats(3)
     assert server.status("lease").state == Part.RUNNING
     driver.set_driver(all=None)

@@ -8,7 +8,8 @@ from instance_manager.agent.handover import Outcome
 from instance_manager.agent.output import OutputWriter
 from instance_manager.agent.records import Records
 from instance_manager.v1.agent_pb2 import Assignment
-from tests.agent.harness import job, until
+from tests.agent.harness import job
+from tests.support.waiting import wait_until
 
 
 def joined(messages):
@@ -18,9 +19,9 @@ def joined(messages):
 def test_follower_waits_for_the_start_and_gets_all_to_the_end(node):
     node.assign(Assignment(attempt_id="followed", action=Assignment.WAIT))
     request_id, messages = node.ask_log("followed", follow=True)
-    until(lambda: messages)
+    wait_until(lambda: messages)
     node.assign(job("followed", "seq 50000"))
-    until(lambda: request_id in node.finished_logs)
+    wait_until(lambda: request_id in node.finished_logs)
     assert joined(messages).split() == [b"%d" % number for number in range(1, 50_001)]
     assert max(len(message.data) for message in messages) <= 64 * 2**10
 

@@ -11,7 +11,8 @@ import pytest
 
 import instance_manager
 from instance_manager.v1.workload_pb2 import Part, Readiness
-from tests.agent.harness import is_alive, job, keep, stop, until
+from tests.agent.harness import is_alive, job, keep, stop
+from tests.support.waiting import wait_until
 
 HOLD = "echo $$; exec sleep 60"
 
@@ -29,7 +30,7 @@ def test_running_job_is_adopted_after_a_restart(server, start_agent, ending):
     launcher = agent.child("gim-launcher").pid
     agent.process.send_signal(ending)
     agent.process.wait()
-    until(lambda: not is_alive(launcher))
+    wait_until(lambda: not is_alive(launcher))
     server.restart(agent)
     assert server.reports[-1].applied_version == 0
     assert server.status("long") == before and is_alive(pid)
@@ -57,7 +58,7 @@ def test_exit_while_the_agent_is_down_is_reported(server, start_agent, tmp_path)
 
     def finish():
         (tmp_path / "go").touch()
-        until(lambda: not is_alive(agent.supervisor("quiet")))
+        wait_until(lambda: not is_alive(agent.supervisor("quiet")))
 
     server.restart(agent, finish)
     status = server.run(keep("quiet"))
@@ -68,7 +69,7 @@ def test_time_limit_holds_while_the_agent_is_down(server, start_agent):
     agent = start_agent()
     server.assign(job("slow", HOLD, time_limit_seconds=0.4))
     pid = int(server.first_line("slow"))
-    server.restart(agent, lambda: until(lambda: not is_alive(pid)))
+    server.restart(agent, lambda: wait_until(lambda: not is_alive(pid)))
     assert server.run(keep("slow")).exit.timed_out
 
 
@@ -85,14 +86,14 @@ def test_finished_attempt_never_starts_again(server, start_agent, tmp_path):
 
 def test_attempt_written_down_but_never_launched_still_runs(server, start_agent):
     agent = start_agent()
-    launcher = until(lambda: agent.child("gim-launcher")).pid
+    launcher = wait_until(lambda: agent.child("gim-launcher")).pid
     os.kill(launcher, signal.SIGSTOP)
     server.assign(job("late", "echo ran"))
-    until((agent.data_dir / "unfinished" / "late.json").exists)
+    wait_until((agent.data_dir / "unfinished" / "late.json").exists)
 
     def lose_the_order():
         os.kill(launcher, signal.SIGKILL)
-        until(lambda: not is_alive(launcher))
+        wait_until(lambda: not is_alive(launcher))
 
     server.restart(agent, lose_the_order)
     assert server.run(job("late", "echo ran")).log_tail == b"ran\n"
@@ -105,7 +106,7 @@ def test_older_set_stops_nothing_after_a_restart(server, start_agent):
     server.running("kept")
     server.restart(agent)
     server.send(version=3)
-    until(lambda: any("ignored" in line for line in agent.error_lines))
+    wait_until(lambda: any("ignored" in line for line in agent.error_lines))
     assert server.status("kept").ready
 
 
@@ -142,7 +143,7 @@ def test_process_that_only_has_an_attempts_pid_is_left_alone(server, start_agent
         """Make the records describe an earlier process that had the same PID."""
         supervisor = agent.supervisor("gone")
         os.kill(supervisor, signal.SIGKILL)
-        until(lambda: not is_alive(supervisor))
+        wait_until(lambda: not is_alive(supervisor))
         if trouble == "reboot":
             edit_record(agent, "gone", boot_id="an earlier boot")
         else:

@@ -12,7 +12,8 @@ import pytest
 from instance_manager.common.units import GIB
 from instance_manager.v1.agent_pb2 import Assignment
 from instance_manager.v1.workload_pb2 import Environment, Part, Readiness
-from tests.agent.harness import is_alive, job, keep, stop, until
+from tests.agent.harness import is_alive, job, keep, stop
+from tests.support.waiting import wait_until
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="switching accounts needs root")
 DEAF = "trap '' TERM; echo $$; sleep 60"
@@ -228,7 +229,7 @@ def test_lease_on_fake_gpus_runs_at_once_and_ends_when_stopped(node):
 def test_killed_launcher_is_replaced(node):
     launcher = node.agent.child("gim-launcher").pid
     os.kill(launcher, signal.SIGKILL)
-    until(lambda: not is_alive(launcher))
+    wait_until(lambda: not is_alive(launcher))
     assert node.run(job("relaunched", "true")).exit.code == 0
 
 

@@ -8,7 +8,7 @@ from redis import Redis
 
 from instance_manager import GimError
 from tests.support.processes import until_exists
-from tests.support.redis import wait_until
+from tests.support.waiting import wait_until
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "redis"])

@@ -2,7 +2,7 @@ import os
 import subprocess
 import sys
 
-import psutil
+from tests.support.processes import processes_in
 
 
 def test_the_demo_shows_gpus_and_a_reason_and_leaves_nothing_behind(pytestconfig, tmp_path):
@@ -14,5 +14,4 @@ def test_the_demo_shows_gpus_and_a_reason_and_leaves_nothing_behind(pytestconfig
     assert "2 needed" in output
     assert "the provider no longer lists it" in output
     assert list(tmp_path.iterdir()) == []
-    places = (process.info["cwd"] or "" for process in psutil.process_iter(["cwd"]))
-    assert not [place for place in places if place.startswith(str(tmp_path))]
+    assert not processes_in(tmp_path)

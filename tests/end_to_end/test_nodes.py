@@ -13,7 +13,7 @@ from instance_manager import Workload
 from instance_manager.common.units import GIB
 from tests.agent.stand_in import StandIn
 from tests.support.processes import assert_one_line_error, until_exists
-from tests.support.redis import wait_until
+from tests.support.waiting import wait_until
 
 WEB = {
     "kind": "service",

@@ -1,11 +1,10 @@
 import json
 
-import psutil
 import pytest
 
 from instance_manager import Instance, Workload
-from tests.support.processes import assert_one_line_error, until_exists
-from tests.support.redis import wait_until
+from tests.support.processes import assert_one_line_error, processes_in, until_exists
+from tests.support.waiting import wait_until
 
 POOL = '{name: burst, provider: local, gpus: "H100:2", max_machines: 4, idle_timeout: 1s}'
 
@@ -15,9 +14,7 @@ def configure(site, text):
 
 
 def agents(site):
-    machines = str(site.data / "machines")
-    commands = (process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"]))
-    return [words for words in commands if "agent" in words and machines in " ".join(words)]
+    return processes_in(site.data / "machines", "agent")
 
 
 def statuses(client):
@@ -85,7 +82,8 @@ def test_the_shared_agent_token_cannot_speak_for_a_launched_machine(site):
     client = site.client()
     client.request_capacity("burst", 1)
     name = wait_until(client.nodes)[0].node.name
-    (own,) = (words[words.index("--credentials") + 1] for words in agents(site))
+    (words,) = (agent.cmdline() for agent in agents(site))
+    own = words[words.index("--credentials") + 1]
 
     for credentials, claimed in ((site.data / "agent.yaml", name), (own, "another")):
         joining = ["--credentials", credentials, "--name", claimed, "--fake-gpus", "none"]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.processes import GIM, assert_one_line_error, until_exists
-from tests.support.redis import wait_until
+from tests.support.waiting import wait_until
 
 
 def test_run_streams_output_with_the_assigned_gpus_and_exits_with_the_jobs_code(shared_site):

@@ -2,7 +2,7 @@ import json
 import subprocess
 
 from tests.support.processes import GIM, assert_one_line_error
-from tests.support.redis import wait_until
+from tests.support.waiting import wait_until
 
 
 def test_an_array_runs_and_shows_in_history_and_usage(shared_site):

@@ -3,14 +3,13 @@ import signal
 import subprocess
 import sys
 
-import psutil
 import pytest
 
 from instance_manager.providers.base import Machine, ProviderError
 from instance_manager.providers.registry import make_provider
 from tests.providers.samples import TOKEN, alive, launch_of
-from tests.support.processes import Site
-from tests.support.redis import wait_until
+from tests.support.processes import Site, processes_in
+from tests.support.waiting import wait_until
 
 # Two processes that ignore SIGTERM, one of them daemonised with an empty environment.
 STUBBORN = """trap '' TERM; (env -i setsid sleep 100 & echo $! > "$0.draft")
@@ -26,13 +25,7 @@ os.kill(os.getpid(), 9)
 
 
 def agents_under(folder):
-    found = psutil.process_iter(["cwd", "cmdline"])
-    return [
-        process
-        for process in found
-        if f"{process.info['cwd']}/".startswith(f"{folder}/")
-        and "agent" in (process.info["cmdline"] or ())
-    ]
+    return processes_in(folder, "agent")
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from instance_manager.controller.tokens import create_token
 from instance_manager.server.rpc import ROLES
 from instance_manager.v1.cluster_pb2 import Token
 from storage import open_storage
-from tests.support.redis import wait_until
+from tests.support.waiting import wait_until
 
 METHODS = [
     method

@@ -19,7 +19,8 @@ from storage import (
     open_storage,
 )
 from tests.storage.proxy import Proxy
-from tests.support.redis import DURABLE, wait_until
+from tests.support.redis import DURABLE
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import psutil
 
 from instance_manager import Client
 from instance_manager.common.credentials import load_credentials
-from tests.support.redis import wait_until
+from tests.support.waiting import wait_until
 
 GIM = [sys.executable, "-m", "instance_manager"]
 
@@ -83,13 +83,23 @@ class Site:
         for daemon in self._daemons:
             daemon.crash()
         # Work outlives its agent. Ours is what stands in this folder, which no other test uses.
-        for process in psutil.process_iter(["cwd", "cmdline"]):
-            places = [process.info["cwd"] or "", *(process.info["cmdline"] or ())]
-            if process.pid != os.getpid() and any(
-                f"{place}/".startswith(f"{self.folder}/") for place in places
-            ):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
+        for process in processes_in(self.folder):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def processes_in(folder, word=None):
+    """Other processes that stand in the folder or name a path in it, and have the given word."""
+    found = []
+    for pid in set(psutil.pids()) - {os.getpid()}:
+        # Older releases of psutil let the OSError through when a process ends as it is read.
+        with contextlib.suppress(OSError, psutil.Error):
+            process = psutil.Process(pid)
+            words = process.cmdline()
+            is_inside = any(f"{p}/".startswith(f"{folder}/") for p in (process.cwd(), *words))
+            if is_inside and word in (None, *words):
+                found.append(process)
+    return found
 
 
 def until_exists(path):

@@ -4,13 +4,14 @@ import os
 import shutil
 import socket
 import subprocess
-import time
 from contextlib import suppress
 
 import pytest
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
+
+from tests.support.waiting import wait_until
 
 DURABLE = ("appendonly yes", "appendfsync always")
 
@@ -32,16 +33,6 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
-
-
-def wait_until(check, timeout=30):
-    """Return the first true result of `check`."""
-    deadline = time.monotonic() + timeout
-    while not (result := check()):
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"{check} was still false after {timeout} s")
-        time.sleep(0.01)
-    return result
 
 
 class RedisServer:

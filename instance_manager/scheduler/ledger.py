@@ -156,7 +156,7 @@ class Ledger:
         added: Collection[Booking] = set(bookings).difference(before)
         if len(before) + len(added) != len(bookings):
             added, room = bookings, machine.empty
-        room = room_left(machine._replace(empty=room), added)
+        room = room_left(machine, added, room)
         self._synced[name] = bookings, room
         return room
 

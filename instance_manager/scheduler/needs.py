@@ -1,5 +1,6 @@
 """What a workload needs next: replicas to start, to stop, or to replace."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +18,7 @@ from instance_manager.state.workload_lifecycle import (
     latest_attempts,
 )
 from instance_manager.v1.node_pb2 import Node
-from instance_manager.v1.workload_pb2 import Part, Replica, Workload
+from instance_manager.v1.workload_pb2 import Part, Replica, Workload, WorkloadSpec
 
 MAX_BACK_OFF_SECONDS: Final = 60.0
 # A successor must stay ready this long, or a version that crashes at once would replace them all.
@@ -39,29 +40,20 @@ class Needs(NamedTuple):
     note: str = ""
 
 
-_NOTHING: Final = Needs()
+@functools.lru_cache(maxsize=256)
+def _first_start(replicas: int, at_least: int) -> Needs:
+    """Shared, as a long queue would otherwise hold a copy for each workload."""
+    return Needs(missing=range(replicas), at_least=at_least)
 
 
-def _is_running_undisturbed(snapshot: Snapshot, workload: Workload) -> bool:
-    """The commonest case by far, and so worth telling quickly."""
-    if len(replicas := workload.replicas) != 1 or workload.spec.replicas != 1:
-        return False
-    if (replica := replicas[0]).stop_cause or is_service(workload):
-        return False
-    nodes = (snapshot.nodes.get(part.node) for part in replica.parts)
-    return all(
-        node and node.value.state == Node.READY and not node.value.cordoned for node in nodes
-    )
-
-
-def _gate(workload: Workload, now: float) -> Needs | None:
+def _gate(workload: Workload, spec: WorkloadSpec, now: float) -> Needs | None:
     """What keeps it out of the queue for room, if anything."""
     if workload.held:
         return Needs(note="held; `gim release` lets it start")
-    if (start := workload.spec.start_at) > now:
+    if (start := spec.start_at) > now:
         return Needs(wake_at=start, note="its start time has not come")
     if workload.awaits_dependencies:
-        ids = [needed.workload for needed in workload.spec.dependencies]
+        ids = [needed.workload for needed in spec.dependencies]
         return Needs(
             note=f"waiting for {', '.join(ids[:10])}{' and more' * (len(ids) > 10)} to finish"
         )
@@ -70,16 +62,14 @@ def _gate(workload: Workload, now: float) -> Needs | None:
 
 def needs_of(snapshot: Snapshot, workload: Workload, now: float) -> Needs:
     spec = workload.spec
-    if _is_running_undisturbed(snapshot, workload):
-        return _NOTHING
+    if not workload.replicas and not workload.ended and not workload.HasField("outcome"):
+        return _gate(workload, spec, now) or _first_start(spec.replicas, minimum_replicas(spec))
     if lost := [r for r in workload.replicas if _is_given_up(snapshot, workload, r)]:
         return Needs(stop=tuple((replica.attempt_id, Replica.NODE_LOST) for replica in lost))
     if workload.HasField("outcome"):
         return Needs()
-    if not any(map(is_active, workload.replicas)) and (gate := _gate(workload, now)):
+    if not any(map(is_active, workload.replicas)) and (gate := _gate(workload, spec, now)):
         return gate
-    if not workload.replicas and not workload.ended:
-        return Needs(missing=range(spec.replicas), at_least=minimum_replicas(spec))
     active = list(filter(is_active, workload.replicas))
     deadlines = {replica.attempt_id: _drain_deadline(snapshot, replica) for replica in active}
     if evicted := [attempt_id for attempt_id, deadline in deadlines.items() if deadline <= now]:

@@ -36,27 +36,32 @@ class Machine(NamedTuple):
 
 def machine_of(node: Node, frozen: bool) -> Machine:
     inventory = node.inventory
-    gpus = inventory.gpus
-    usable = [not gpu_trouble(node, gpu) for gpu in gpus]
-    empty = Room(
-        inventory.cpu_milli,
-        inventory.memory_bytes,
-        tuple(_unclaimed_bytes(gpu) if ok else 0 for gpu, ok in zip(gpus, usable, strict=True)),
-        tuple(ok and not _has_foreign_use(gpu) for gpu, ok in zip(gpus, usable, strict=True)),
-        (0,) * len(gpus),
-        0,
+    gpus = inventory.gpus[:]
+    rows = [
+        (
+            gpu.uuid,
+            gpu.model,
+            gpu.memory_bytes,
+            gpu.unified_memory,
+            bool(gpu.mig_parent),
+            *_offer(node, gpu),
+        )
+        for gpu in gpus
+    ]
+    uuids, models, sizes, unified, sliced, free, idle = (
+        zip(*rows, strict=True) if rows else [()] * 7
     )
     return Machine(
         node,
         node.state == Node.READY and not node.cordoned and not frozen,
-        tuple(gpu.uuid for gpu in gpus),
-        {gpu.uuid: slot for slot, gpu in enumerate(gpus)},
-        tuple(gpu.model for gpu in gpus),
-        tuple(gpu.memory_bytes for gpu in gpus),
-        tuple(gpu.unified_memory for gpu in gpus),
-        tuple(bool(gpu.mig_parent) for gpu in gpus),
-        _links(gpus),
-        empty,
+        uuids,
+        {uuid: slot for slot, uuid in enumerate(uuids)},
+        models,
+        sizes,
+        unified,
+        sliced,
+        _links(gpus) if any(gpu.links for gpu in gpus) else (),
+        Room(inventory.cpu_milli, inventory.memory_bytes, free, idle, (0,) * len(gpus), 0),
     )
 
 
@@ -66,14 +71,12 @@ def _links(gpus: Sequence[Gpu]) -> tuple[tuple[int, ...], ...]:
     return links if len(kinds) > 1 else ()
 
 
-def _has_foreign_use(gpu: Gpu) -> bool:
-    return bool(gpu.foreign_pids or gpu.foreign_bytes)
-
-
-def _unclaimed_bytes(gpu: Gpu) -> int:
-    if gpu.foreign_pids and not gpu.HasField("foreign_bytes"):
-        return 0
-    return max(0, gpu.memory_bytes - gpu.foreign_bytes)
+def _offer(node: Node, gpu: Gpu) -> tuple[int, bool]:
+    """With no claim on it: the bytes that shares may take, and whether it can be taken whole."""
+    pids, foreign = gpu.foreign_pids, gpu.foreign_bytes
+    if gpu_trouble(node, gpu) or (pids and not gpu.HasField("foreign_bytes")):
+        return 0, False
+    return max(0, gpu.memory_bytes - foreign), not (pids or foreign)
 
 
 def after_claim(
@@ -87,14 +90,14 @@ def after_claim(
     """The room left by a claim. `gpus` holds slots and bytes; 0 bytes is the whole GPU."""
     free, idle, claims = list(room.gpu_free), list(room.gpu_idle), list(room.gpu_claims)
     for slot, size in gpus:
-        free[slot] = max(0, free[slot] - size) if size else 0
+        free[slot] = free[slot] - size if 0 < size < free[slot] else 0
         idle[slot] = False
         claims[slot] += 1
         if machine.unified[slot]:
             memory += size
     return Room(
-        max(0, room.cpu - cpu),
-        max(0, room.memory - memory),
+        room.cpu - cpu if cpu < room.cpu else 0,
+        room.memory - memory if memory < room.memory else 0,
         tuple(free),
         tuple(idle),
         tuple(claims),
@@ -102,8 +105,9 @@ def after_claim(
     )
 
 
-def room_left(machine: Machine, bookings: Iterable[Booking]) -> Room:
-    room, slots = machine.empty, machine.slots
+def room_left(machine: Machine, bookings: Iterable[Booking], room: Room | None = None) -> Room:
+    """Of the given room, or else of the empty machine's."""
+    room, slots = room or machine.empty, machine.slots
     for booking in bookings:
         # A claim on a GPU that has left the inventory holds nothing that could be offered.
         gpus = [(slots[uuid], size) for uuid, size in booking.gpus if uuid in slots]

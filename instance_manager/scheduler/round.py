@@ -88,7 +88,8 @@ class Round:
         allowed = self.allowance(waiting) if limited else math.inf
         missing = needs.missing if allowed >= len(needs.missing) else needs.missing[: int(allowed)]
         fitted = self.fit(waiting, missing, needs.at_least)
-        old = next((r for r in workload.replicas if r.attempt_id == needs.replace), None)
+        replicas = workload.replicas if needs.replace else ()
+        old = next((r for r in replicas if r.attempt_id == needs.replace), None)
         if old and not fitted.placed and allowed:
             fitted = self.fit(waiting, [old.index], 1)
         if fitted.placed:

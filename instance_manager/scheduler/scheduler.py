@@ -15,7 +15,7 @@ from instance_manager.scheduler.round import Caches, Round, problem
 from instance_manager.scheduler.scoring import Maxima, Scoring
 from instance_manager.scheduler.shrinking import shrink
 from instance_manager.scheduler.strategies import Strategy
-from instance_manager.scheduler.tally import Tally, share_of
+from instance_manager.scheduler.tally import Tally, quiet_share_of, share_of
 from instance_manager.scheduler.timers import Timers
 from instance_manager.scheduler.why import Explainer
 from instance_manager.state.snapshot import Snapshot, bookings_on, changes_between
@@ -88,32 +88,34 @@ class Scheduler:
             edited = changes.workloads
             edited.update(b.workload_id for n in changes.nodes for b in bookings_on(snapshot, n))
             edited.update(self._timers.pop_due(now))
+        # Nearly always empty, and then not worth asking for each workload.
+        for cache in filter(None, (caches.yielding, caches.leaving, self._stopping, self._broken)):
+            for workload_id in cache.keys() & edited:
+                del cache[workload_id]
+        self._timers.clear(edited)
         for workload_id in edited:
             caches.queue.discard(workload_id)
-            for cache in (caches.yielding, caches.leaving, self._stopping, self._broken):
-                cache.pop(workload_id, None)
-            record, share, wake_at = snapshot.workloads.get(workload_id), None, math.inf
+            record, share = snapshot.workloads.get(workload_id), None
             try:
-                if record:
+                if record and not (share := quiet_share_of(caches.ledger, record.value)):
                     share = share_of(snapshot, record.value) if record.value.replicas else None
-                    wake_at = self._file(record.value, needs_of(snapshot, record.value, now))
+                    self._file(record.value, needs_of(snapshot, record.value, now), bool(share))
             except Exception as error:
                 self._broken[workload_id] = problem(workload_id, error)
             caches.tally.set(workload_id, share)
-            self._timers.set(workload_id, wake_at)
         self._snapshot, self._now = snapshot, now
 
-    def _file(self, workload: Workload, needs: Needs) -> float:
+    def _file(self, workload: Workload, needs: Needs, is_placed: bool) -> None:
         if needs.stop or needs.surplus:
             self._stopping[workload.id] = workload, needs
         elif needs.missing or needs.replace:
             self._caches.queue.add(waiting_of(workload, needs))
-        if replicas := workload.replicas:
-            if spare_replicas(workload):
-                self._caches.yielding[workload.id] = workload
-            if any(map(is_leaving, replicas)):
-                self._caches.leaving[workload.id] = workload
-        return needs.wake_at
+        if needs.wake_at < math.inf:
+            self._timers.set(workload.id, needs.wake_at)
+        if is_placed and spare_replicas(workload):
+            self._caches.yielding[workload.id] = workload
+        if is_placed and any(map(is_leaving, workload.replicas)):
+            self._caches.leaving[workload.id] = workload
 
 
 # What follows is for gim's own packages, and so is not offered as methods of the public class.

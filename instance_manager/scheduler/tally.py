@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from instance_manager.scheduler.ledger import Ledger
 from instance_manager.scheduler.policy import Account, QueuePolicy, accounts_of
 from instance_manager.state.snapshot import Snapshot, usage_records
 from instance_manager.state.specs import gpu_milli_of, spec_at
@@ -36,6 +37,22 @@ def share_of(snapshot: Snapshot, workload: Workload) -> Share | None:
     return Share(accounts_of(workload), milli, starts) if parts else None
 
 
+def quiet_share_of(ledger: Ledger, workload: Workload) -> Share | None:
+    """If it is a job of one part that runs on an open node, and nothing may stop it.
+
+    That is the commonest record by far, and its share is all that a scheduler needs of it.
+    """
+    spec, replicas = workload.spec, workload.replicas
+    if len(replicas) != 1 or spec.kind or spec.preemptible or spec.replicas * spec.nodes != 1:
+        return None
+    replica = replicas[0]
+    column = ledger.columns.get(replica.parts[0].node)
+    if replica.stop_cause or column is None or not ledger.machines[column].is_open:
+        return None
+    milli = gpu_milli_of(spec)
+    return Share(accounts_of(workload), milli, milli * int(replica.placed_at))
+
+
 class Tally:
     def __init__(self) -> None:
         self.shares: dict[str, Share] = {}
@@ -51,7 +68,8 @@ class Tally:
 
     def _add(self, share: Share, sign: int) -> None:
         for account in share.accounts:
-            totals = self._totals.setdefault(account, [0, 0, 0])
+            if not (totals := self._totals.get(account)):
+                totals = self._totals[account] = [0, 0, 0]
             totals[0] += sign
             totals[1] += sign * share.gpu_milli
             totals[2] += sign * share.gpu_milli_starts

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections.abc import Set
 
 
 class Timers:
@@ -11,12 +12,14 @@ class Timers:
         self._heap: list[tuple[float, str]] = []
 
     def set(self, key: str, time: float) -> None:
-        """An infinite time removes the timer."""
-        if time == math.inf:
-            self._times.pop(key, None)
-        elif self._times.get(key) != time:
-            self._times[key] = time
-            heapq.heappush(self._heap, (time, key))
+        self._times[key] = time
+        heapq.heappush(self._heap, (time, key))
+        if len(self._heap) > 2 * len(self._times) + 100:
+            self._heap = sorted((time, key) for key, time in self._times.items())
+
+    def clear(self, keys: Set[str]) -> None:
+        for key in self._times.keys() & keys:
+            del self._times[key]
 
     def soonest(self) -> float:
         while self._heap and self._times.get(self._heap[0][1]) != self._heap[0][0]:

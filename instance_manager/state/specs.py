@@ -189,7 +189,8 @@ def longest_run(spec: WorkloadSpec) -> float:
 
 def gpu_milli_of(spec: WorkloadSpec) -> int:
     """What one part counts as, for quotas and usage. A claim in bytes counts as the whole GPU."""
-    return spec.resources.gpus * (spec.resources.gpu_share_milli or 1000)
+    need = spec.resources
+    return need.gpus * (need.gpu_share_milli or 1000)
 
 
 def spec_at(workload: Workload, revision: int) -> WorkloadSpec:

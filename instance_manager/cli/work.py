@@ -148,8 +148,10 @@ def _dry_run(client: "Client", file: Path | None, options: dict[str, Any]) -> in
     from instance_manager.client.request import submissions_in
 
     if file:
-        for submission in submissions_in(file, options):
-            print_explanation(client._explain(dry_run=submission))
+        submissions = submissions_in(file, options)
+        for position, submission in enumerate(submissions):
+            earlier = submissions[:position] if submission.spec.dependencies else ()
+            print_explanation(client._explain(dry_run=submission, earlier=earlier))
     else:
         print_explanation(client.dry_run(**options))
     return 0

@@ -45,7 +45,7 @@ def _saved(snapshot: Snapshot, decision: Decision, now: float) -> Step:
     for replica in draft.replicas:
         if cause := causes.get(replica.attempt_id):
             stop(replica, cause)
-    if decision.preempt or (decision.place and draft.promised_nodes):
+    if decision.promised_nodes or (decision.place and draft.promised_nodes):
         draft.promised_nodes[:] = decision.promised_nodes
         draft.victims.clear()
         draft.victims.update({attempt_id: victim for victim, attempt_id in decision.preempt})

@@ -65,10 +65,12 @@ class Workloads:
             )
 
     def preview(self, snapshot: Snapshot, submissions: Submissions, caller: Caller) -> Workload:
-        """The workload that a submit would make, or an array's first member. Nothing is stored."""
-        ((spec, environment),) = self.checked(submissions, caller)
-        del spec.array[:]
-        return self._try(snapshot, caller).decide([(spec, environment)], True, "")[1][0]
+        """The last workload that a submit would make, or that array's first member. Nothing is
+        stored."""
+        valid = self.checked(submissions, caller)
+        for spec, _ in valid:
+            del spec.array[:]
+        return self._try(snapshot, caller).decide(valid, True, "")[1][-1]
 
     def _try(self, snapshot: Snapshot, caller: Caller) -> Submit:
         return Submit(self._storage, snapshot, caller, self._cluster.clock.time())

@@ -21,18 +21,20 @@ Choice = tuple[int, Sequence[int]]  # a node's column, and the slots of the GPUs
 class Footprint:
     """How much of each node and GPU one workload uses, counted as the ledger counts all of them."""
 
-    def __init__(self, ledger: Ledger, workload: Workload) -> None:
+    def __init__(self, ledger: Ledger, workload: Workload, for_placing: bool = False) -> None:
+        """For placing, an earlier revision's replicas count only as parts: they are about to go,
+        and their successors should spread as if they had."""
         slots, nodes = ledger.arrays.gpu_claims.shape
         counts = np.zeros((2 + slots, nodes), np.int64)
         self.uses: Ints = counts[0]
         self.parts: Ints = counts[1]
         self.gpu_claims: Ints = counts[2:]
         for replica in workload.replicas:
+            counted = not for_placing or replica.revision == workload.revision
             for rank, part in enumerate(replica.parts):
                 if part.state != Part.ENDED and part.node in ledger.columns:
-                    self.add(
-                        ledger.columns[part.node], [s for s, _ in _claimed(ledger, part)], not rank
-                    )
+                    taken = [slot for slot, _ in _claimed(ledger, part)] if counted else []
+                    self.add(ledger.columns[part.node], taken, counted and not rank)
 
     def add(self, column: int, slots: Sequence[int], is_lead: bool) -> None:
         self.uses[column] += len(slots) or is_lead

@@ -10,10 +10,12 @@ from rpds import HashTrieMap
 from instance_manager.scheduler.candidates import Candidates
 from instance_manager.scheduler.chain import Scorer
 from instance_manager.scheduler.filters import Fit
+from instance_manager.scheduler.future import Kept, capped, without
 from instance_manager.scheduler.ledger import Floats, Ledger
 from instance_manager.scheduler.offload import least_shape
-from instance_manager.scheduler.placing import Placer
+from instance_manager.scheduler.placing import Placer, book_again
 from instance_manager.scheduler.queue import Verdict, Waiting
+from instance_manager.scheduler.room import Room
 from instance_manager.scheduler.scheduler import Scheduler, round_of
 from instance_manager.scheduler.scoring import Maxima, Scoring
 from instance_manager.scheduler.shape import Shape, shape_of
@@ -28,6 +30,8 @@ class Demand(NamedTuple):
     shape: Shape
     replicas: int
     at_least: int
+    # By node: the most that reservations and holds leave it there.
+    caps: Callable[[], Mapping[str, Room]]
 
 
 def has_demand(scheduler: Scheduler, snapshot: Snapshot, now: float) -> bool:
@@ -45,16 +49,23 @@ def offer_demand(scheduler: Scheduler, take: Callable[[Demand], bool]) -> None:
     assert scheduler._snapshot
     this = round_of(scheduler, scheduler._snapshot, scheduler._now)
 
+    def caps(waiting: Waiting) -> dict[str, Room]:
+        ledger, kept = this.caches.ledger, this.fitter.kept_from(waiting)
+        empty = {column: ledger.machines[column].empty for one in kept for column in one.caps}
+        return {ledger.names[column]: cap for column, cap in capped(empty, kept).items()}
+
     def offer(waiting: Waiting) -> Verdict:
         workload, needs = waiting.workload, waiting.needs
         # With nothing missing, it is the successor of a replica that needs room.
         at_least = needs.at_least if needs.missing else 1
-        count = int(min(len(needs.missing) or 1, this.allowance(waiting)))
-        if count < at_least or this.victims_remain(workload):
+        count = int(min(len(needs.missing) or 1, this.allowances.of(waiting)))
+        if count < at_least or this.displacer.victims_remain(workload):
             return Verdict.LINE_BLOCKED
-        if not take(Demand(workload, waiting.shape, count, at_least)):
-            return Verdict.NO_ROOM
-        this.charge(waiting, count)
+        if not take(Demand(workload, waiting.shape, count, at_least, lambda: caps(waiting))):
+            # No machine will come for it, so room stays held for it.
+            this.keeper.did_not_fit(waiting.turn(this.usage_of), waiting)
+            return Verdict.LINE_BLOCKED if this.keeper.has_reservations else Verdict.NO_ROOM
+        this.allowances.charge(waiting, count)
         return Verdict.NEXT
 
     this.caches.queue.serve(this.caches.queue.groups, this.usage_of, offer)
@@ -93,13 +104,16 @@ class WhatIf:
 
     def place(self, demand: Demand, accept: Callable[[set[str]], bool]) -> int:
         """Book as many replicas as fit on a set of nodes that `accept` takes; returns how many."""
-        count = demand.replicas
+        ledger, count = self._ledger, demand.replicas
+        kept = Kept({ledger.columns[name]: cap for name, cap in demand.caps().items()}, 0, "")
         while count >= demand.at_least:
-            placer = Placer(self._ledger, demand.workload, demand.shape, self._scoring)
-            placed = placer.place(range(count), demand.at_least)
+            with without(ledger, [kept]):
+                placer = Placer(ledger, demand.workload, demand.shape, self._scoring)
+                placed = placer.place(range(count), demand.at_least)
+                placer.undo()
             if not placed or accept({part.node for one in placed for part in one.parts}):
+                book_again(ledger, placed)
                 return len(placed)
-            placer.undo()
             if len(placed) == demand.at_least:
                 break
             count = max(demand.at_least, len(placed) // 2)

@@ -7,19 +7,23 @@ import numpy as np
 from instance_manager.common.nodes import gpu_trouble
 from instance_manager.common.units import plural
 from instance_manager.scheduler.filters import Fit, refusals
+from instance_manager.scheduler.ledger import Ledger
+from instance_manager.scheduler.offload import layer_choices, least_shape
+from instance_manager.scheduler.shape import Shape
 from instance_manager.state.snapshot import Snapshot, bookings_on
 from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.workload_pb2 import Part, Workload, WorkloadSpec
 
 
 def shortfall(
-    snapshot: Snapshot, fit: Fit, spec: WorkloadSpec, room: int, at_least: int
+    snapshot: Snapshot, ledger: Ledger, whole: Shape, spec: WorkloadSpec, room: int, at_least: int
 ) -> list[str]:
     """Why fewer than `at_least` replicas find room."""
+    fit = Fit(ledger, least_shape(whole, spec))
     if not fit.ledger.names:
         return ["no node has joined; start one with `gim agent`"]
     if room >= at_least:
-        return ["the room that is free comes in the wrong pieces"]
+        return _short_of_ram(ledger, whole, spec) or ["the free room comes in the wrong pieces"]
     shape, fitting, reasons = fit.shape, int(fit.nodes.sum()), []
     if room:
         reasons.append(f"room for {room} of the {at_least} replicas that must start together")
@@ -37,6 +41,16 @@ def shortfall(
     ):
         reasons.append(f"{plural(int(free.sum()), 'GPU')} are free in all, but fragmented")
     return reasons
+
+
+def _short_of_ram(ledger: Ledger, whole: Shape, spec: WorkloadSpec) -> list[str]:
+    """With as many layers as a GPU has room for, what the rest lack."""
+    for layers, shape in layer_choices(ledger, whole, spec, spec.layers) if spec.layers else ():
+        if Fit(ledger, shape._replace(memory=0)).nodes.any():
+            fit = Fit(ledger, shape)
+            causes = [] if fit.nodes.any() else refusals(fit)
+            return [f"with {layers} of {spec.layers} layers on GPUs, {cause}" for cause in causes]
+    return []
 
 
 def _out_of_use(fit: Fit) -> list[str]:

@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import functools
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
@@ -20,6 +20,7 @@ from instance_manager.scheduler.room import Room, room_left, smaller_room
 from instance_manager.scheduler.scoring import Scoring
 from instance_manager.state.bookings import Booking
 from instance_manager.state.snapshot import Snapshot, bookings_on, changes_between
+from instance_manager.v1.workload_pb2 import Replica
 
 # Later than any time limit, and sooner than never.
 _SOME_DAY: Final = 1e300
@@ -63,6 +64,26 @@ def capped(rooms: Mapping[int, Room], kept: Collection[Kept]) -> dict[int, Room]
     return result
 
 
+def without(ledger: Ledger, kept: Collection[Kept]) -> contextlib.AbstractContextManager[None]:
+    rooms = {column: ledger.rooms[column] for one in kept for column in one.caps}
+    return with_rooms(ledger, capped(rooms, kept))
+
+
+def rooms_without(
+    ledger: Ledger, claims_on: Callable[[int], Iterable[Booking]], gone: Collection[Replica]
+) -> dict[int, Room]:
+    """Of the nodes that these attempts use. Nothing placed in such room may be kept: claims are
+    released only when their agents say so."""
+    attempts = {replica.attempt_id for replica in gone}
+    names = {part.node for replica in gone for part in replica.parts} & ledger.columns.keys()
+    return {
+        column: room_left(
+            ledger.machines[column], (c for c in claims_on(column) if c.attempt_id not in attempts)
+        )
+        for column in map(ledger.columns.__getitem__, names)
+    }
+
+
 def rooms_after(
     ledger: Ledger, rooms: Mapping[int, Room] | Sequence[Room], placed: Iterable[Placement]
 ) -> dict[int, Room]:
@@ -92,12 +113,19 @@ class Future:
         waiting: Waiting,
         reserved: Collection[Kept],
         taken: Collection[int],
+        preempted: Mapping[int, Sequence[Booking]],
     ) -> list[int]:
-        """Enough nodes for the workload: those that time limits free soonest, then the freest."""
+        """Enough nodes for the workload: those that time limits free soonest, then the freest.
+
+        `preempted` has the claims on the nodes where it may stop services, with those ended.
+        """
         self._follow(snapshot)
         spec = waiting.workload.spec
         shape = least_shape(waiting.shape, spec)
         affected = {column: self._drained.rooms[column] for one in reserved for column in one.caps}
+        for column, claims in preempted.items():
+            lasting = (claim for claim in claims if claim.is_lasting)
+            affected[column] = room_left(self._drained.machines[column], lasting)
         with with_rooms(self._drained, capped(affected, reserved)):
             then = Fit(self._drained, shape)
             possible, gpus = then.nodes.copy(), then.gpus
@@ -126,8 +154,6 @@ class Future:
     ) -> Kept | None:
         """The room that it will take on these nodes as their claims end, at the earliest time."""
         ledger = self._ledger
-        within = np.zeros(len(ledger.names), bool)
-        within[list(claims)] = True
 
         def rooms_at(time: float) -> dict[int, Room]:
             return {
@@ -140,7 +166,7 @@ class Future:
         @functools.cache
         def placed_at(time: float) -> tuple[Placement, ...]:
             with with_rooms(ledger, capped(rooms_at(time), reserved)):
-                placer = Placer(ledger, waiting.workload, waiting.shape, self._scoring, within)
+                placer = Placer(ledger, waiting.workload, waiting.shape, self._scoring, claims)
                 return placer.place(range(waiting.needs.at_least), waiting.needs.at_least)
 
         ends = {max(now, c.ends_by) for held in claims.values() for c in held if not c.is_lasting}

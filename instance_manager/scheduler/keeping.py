@@ -3,13 +3,14 @@
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Final
 
-from instance_manager.scheduler.future import Future, Kept
-from instance_manager.scheduler.ledger import Ledger
+from instance_manager.scheduler.caches import Caches
+from instance_manager.scheduler.future import Kept, capped
 from instance_manager.scheduler.placing import after_part
 from instance_manager.scheduler.plan import Placement
+from instance_manager.scheduler.preemption import spare_replicas
 from instance_manager.scheduler.queue import Turn, Waiting
 from instance_manager.scheduler.room import after_claim
 from instance_manager.state.bookings import Booking
@@ -29,11 +30,28 @@ def is_for(reservation: Reservation, waiting: Waiting) -> bool:
     return reservation.project == workload.spec.project
 
 
+def _after_preempting(
+    claims: Mapping[int, Sequence[Booking]], spare: Mapping[str, int]
+) -> dict[int, list[Booking]]:
+    """The claims by column, with up to so many of each service's attempts ending at once."""
+    stopped: defaultdict[str, set[str]] = defaultdict(set)
+
+    def after(claim: Booking) -> Booking:
+        attempts = stopped[claim.workload_id]
+        if claim.is_lasting and len(attempts) < spare.get(claim.workload_id, 0):
+            attempts.add(claim.attempt_id)
+        is_stopped = claim.attempt_id in attempts
+        return claim._replace(ends_by=0, is_lasting=False) if is_stopped else claim
+
+    return {column: list(map(after, held)) for column, held in claims.items()}
+
+
 class Keeper:
     """Serves one pass. A hold is worked out only once something behind it could start."""
 
-    def __init__(self, snapshot: Snapshot, ledger: Ledger, future: Future, now: float) -> None:
-        self._snapshot, self._ledger, self._future, self._now = snapshot, ledger, future, now
+    def __init__(self, caches: Caches, snapshot: Snapshot, now: float) -> None:
+        self._ledger, self._future, self._yielding = caches.ledger, caches.future, caches.yielding
+        self._snapshot, self._now = snapshot, now
         live = (r.value for _, r in sorted(reservations_of(snapshot).items()) if r.value.end > now)
         self._reservations = [(reservation, self._kept_by(reservation)) for reservation in live]
         self._unfit: list[tuple[Turn, Waiting]] = []
@@ -68,11 +86,23 @@ class Keeper:
         """Where and when it could start, on nodes that are not held for one ahead of it."""
         reserved, promised = self._reserved_from(waiting), waiting.workload.promised_nodes
         columns = [self._ledger.columns[name] for name in promised if name in self._ledger.columns]
+        services = [
+            other
+            for other in self._yielding.values()
+            if is_service(other) and other.spec.priority < waiting.workload.spec.priority
+        ]
+        spare = {service.id: spare_replicas(service) for service in services}
         if not columns:
             held = (hold for its_turn, hold in self._holds if turn is None or its_turn < turn)
             taken = {column for hold in held for column in hold.caps}
-            columns = self._future.best_columns(self._snapshot, waiting, reserved, taken)
-        claims = {column: self.claims_on(column) for column in columns}
+            nodes = {part.node for one in services for r in one.replicas for part in r.parts}
+            preempted = {
+                column: _after_preempting({column: self.claims_on(column)}, spare)[column]
+                for column in map(self._ledger.columns.get, nodes)
+                if column is not None
+            }
+            columns = self._future.best_columns(self._snapshot, waiting, reserved, taken, preempted)
+        claims = _after_preempting({column: self.claims_on(column) for column in columns}, spare)
         # Several may have been promised room on one node, and each has its own part of it.
         others = (h for at, h in self._holds if h.is_promise and (turn is None or at < turn))
         for node, cpu, memory, gpus in (p for h in others for one in h.placed for p in one.parts):
@@ -85,6 +115,22 @@ class Keeper:
 
     def kept_from(self, turn: Turn, waiting: Waiting) -> list[Kept]:
         return self._reserved_from(waiting) + self.holds_against(turn, waiting.seconds)
+
+    def reserved_for(self, waiting: Waiting) -> Kept | None:
+        """All but the GPUs that are reserved for it while it runs, if any are."""
+        own = [
+            kept
+            for reservation, kept in self._reservations
+            if self._now + waiting.seconds > kept.needed_at and is_for(reservation, waiting)
+        ]
+        if not own or not waiting.shape.gpus:
+            return None
+        empty = {column: self._ledger.machines[column].empty for one in own for column in one.caps}
+        caps = {}
+        for column, rest in capped(empty, own).items():
+            others = [(s, 0) for s, free in enumerate(rest.gpu_free) if free or rest.gpu_idle[s]]
+            caps[column] = after_claim(self._ledger.machines[column], empty[column], 0, 0, others)
+        return Kept(caps, self._now, "")
 
     def holds_against(self, turn: Turn, seconds: float) -> list[Kept]:
         ends_by = self._now + seconds

@@ -23,6 +23,8 @@ from instance_manager.v1.workload_pb2 import Part, Replica, Workload, WorkloadSp
 MAX_BACK_OFF_SECONDS: Final = 60.0
 # A successor must stay ready this long, or a version that crashes at once would replace them all.
 SETTLE_SECONDS: Final = 3.0
+# One that is not ready after this long is reported as stalling the roll-out.
+_STALL_SECONDS: Final = 600.0
 
 
 class Needs(NamedTuple):
@@ -97,7 +99,8 @@ def needs_of(snapshot: Snapshot, workload: Workload, now: float) -> Needs:
         if replica.revision != workload.revision
         or (is_service(workload) and _must_move(snapshot, replica))
     ]
-    return _replace(workload, outgoing, needs, now) if outgoing else needs
+    # A successor may have to start while the service is short of its minimum.
+    return _replace(workload, outgoing, needs._replace(at_least=1), now) if outgoing else needs
 
 
 def _soonest(times: Iterable[float], now: float) -> float:
@@ -178,7 +181,8 @@ def _replace(workload: Workload, outgoing: list[Replica], needs: Needs, now: flo
         pending += [(math.inf, _delay_note(replica)) for replica in stopping]
         pending += [(math.inf, needs.note)] * bool(needs.note)
         failing = any(r.failures and r.revision == workload.revision for r in latest.values())
-        doing = "roll-out stalled" if failing else "rolling out"
+        slow = any(not r.ready_at and now - r.placed_at >= _STALL_SECONDS for r in fresh.values())
+        doing = "roll-out stalled" if failing or slow else "rolling out"
     wake_at = _soonest([needs.wake_at, *(at for at, _ in waits.values())], now)
     if pending:
         return needs._replace(wake_at=wake_at, note=f"{doing}: {min(pending)[1]}")

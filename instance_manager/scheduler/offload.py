@@ -25,14 +25,14 @@ def least_shape(whole: Shape, spec: WorkloadSpec) -> Shape:
 
 
 def layer_choices(
-    ledger: Ledger, whole: Shape, spec: WorkloadSpec
+    ledger: Ledger, whole: Shape, spec: WorkloadSpec, most: int
 ) -> Iterator[tuple[int | None, Shape]]:
     """The counts of layers on GPUs that are worth trying, most first, each with its shape."""
-    yield spec.layers or None, whole
-    if spec.min_gpu_layers < spec.layers:
+    yield (most, with_layers(whole, most, spec.layers)) if spec.layers else (None, whole)
+    if spec.min_gpu_layers < most:
         # Fewer layers need more RAM, so on each GPU only the most that it can take matters.
         free = ledger.arrays.gpu_free[Fit(ledger, whole).wanted_gpus]
         counts = {0, *np.unique(free * spec.layers // whole.gpu_bytes).tolist()}
         for count in sorted(counts, reverse=True):
-            if spec.min_gpu_layers <= count < spec.layers:
+            if spec.min_gpu_layers <= count < most:
                 yield count, with_layers(whole, count, spec.layers)

@@ -1,6 +1,7 @@
 """Finding room for a workload's replicas: filter the nodes, score those left, book the best."""
 
-from collections.abc import Sequence
+import bisect
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -25,9 +26,13 @@ class Placer:
         workload: Workload,
         shape: Shape,
         scoring: Scoring,
-        within: Bools | None = None,
+        only: Collection[int] = (),
     ):
-        self._within = within
+        """`only` holds the columns to choose from; the default is all."""
+        self._within: Bools | None = None
+        if only:
+            self._within = np.zeros(len(ledger.names), bool)
+            self._within[list(only)] = True
         self._lead_scores: tuple[tuple[str, float], ...] = ()
         self._ledger, self._workload, self._shape = ledger, workload, shape
         self._spec, self._scoring = workload.spec, scoring
@@ -47,21 +52,41 @@ class Placer:
                 return ()
             part = self._book(self._shape, *choice, True)
             return (Placement(indexes[0], (part,), None, self._lead_scores),)
-        several = at_least * self._spec.nodes > 1
+        several = at_least * spec.nodes > 1
         if several:
             indexes = indexes[: self.most_replicas(len(indexes))]
         if len(indexes) < at_least:
             return ()
+        placements = self._place_each(indexes, at_least, spec.layers)
+        if not placements and at_least > 1:
+            placements = self._place_with_fewer_layers(indexes[:at_least])
+        self.gave_up = several and not placements
+        return placements
+
+    def _place_each(
+        self, indexes: Sequence[int], at_least: int, most_layers: int
+    ) -> tuple[Placement, ...]:
         placements = []
         for position, index in enumerate(indexes):
-            if not (placement := self._place_replica(index, len(indexes) - position)):
+            if not (placement := self._place_replica(index, len(indexes) - position, most_layers)):
                 break
             placements.append(placement)
         if len(placements) < at_least:
             self.undo()
-            self.gave_up = several
             return ()
         return tuple(placements)
+
+    def _place_with_fewer_layers(self, indexes: Sequence[int]) -> tuple[Placement, ...]:
+        """The first replicas may have taken layers that the last ones needed in order to start."""
+
+        def fits(most_layers: int) -> bool:
+            placements = self._place_each(indexes, len(indexes), most_layers)
+            self.undo()
+            return bool(placements)
+
+        limits = range(self._spec.layers - 1, self._spec.min_gpu_layers - 1, -1)
+        first = bisect.bisect_left(limits, True, key=fits)
+        return self._place_each(indexes, len(indexes), limits[first]) if limits[first:] else ()
 
     def most_replicas(self, wanted: int) -> int:
         """A count of further replicas that the fleet cannot exceed, found without placing any."""
@@ -82,7 +107,7 @@ class Placer:
     def _own(self) -> Footprint:
         """Made on first use, as it is of the fleet's size and most placements never need it."""
         if self._footprint is None:
-            self._footprint = Footprint(self._ledger, self._workload)
+            self._footprint = Footprint(self._ledger, self._workload, for_placing=True)
             for column, _, slots, is_lead in self._booked:
                 self._footprint.add(column, slots, is_lead)
         return self._footprint
@@ -95,8 +120,8 @@ class Placer:
             parts = np.clip(limit - self._own.parts, 0, parts)
         return parts
 
-    def _place_replica(self, index: int, remaining: int) -> Placement | None:
-        for layers, shape in layer_choices(self._ledger, self._shape, self._spec):
+    def _place_replica(self, index: int, remaining: int, most_layers: int) -> Placement | None:
+        for layers, shape in layer_choices(self._ledger, self._shape, self._spec, most_layers):
             if parts := self._place_parts(shape, remaining):
                 return Placement(index, parts, layers, self._lead_scores)
         return None
@@ -173,8 +198,10 @@ class Placer:
         ledger = self._ledger
         machine, room = ledger.machines[column], ledger.rooms[column]
         if machine.links and len(slots) > 1:
-            free = np.flatnonzero(Fit(ledger, shape).gpus[:, column]).tolist()
-            slots = best_connected(machine.links, tuple(dict.fromkeys((*slots, *free))), len(slots))
+            free = np.flatnonzero(Fit(ledger, shape).free_gpus[:, column]).tolist()
+            models = () if shape.where.mix_models else machine.models
+            in_order = tuple(dict.fromkeys((*slots, *free)))
+            slots = best_connected(machine.links, in_order, len(slots), models)
         gpus = [(slot, shape.bytes_on(machine.sizes[slot])) for slot in slots]
         if self._footprint:
             self._footprint.add(column, slots, is_lead)

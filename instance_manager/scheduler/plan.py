@@ -40,8 +40,9 @@ class Decision(NamedTuple):
     stop: tuple[Stop, ...] = ()
     # The accounts with a quota that it draws on. Each has a guard, as a node has.
     quotas: tuple[str, ...] = ()
-    # Other workloads' attempts to stop, by workload and attempt id, and where that makes room.
+    # Other workloads' attempts to stop, by workload and attempt id.
     preempt: tuple[tuple[str, str], ...] = ()
+    # Where these stops make the room that it is to get.
     promised_nodes: tuple[str, ...] = ()
 
 

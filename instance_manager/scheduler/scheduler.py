@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+from instance_manager.scheduler.caches import Caches
 from instance_manager.scheduler.chain import Scorer
 from instance_manager.scheduler.future import Future
 from instance_manager.scheduler.ledger import Ledger
@@ -11,7 +12,7 @@ from instance_manager.scheduler.plan import Decision, Plan
 from instance_manager.scheduler.policy import QueuePolicy
 from instance_manager.scheduler.preemption import is_leaving, spare_replicas
 from instance_manager.scheduler.queue import Queue, waiting_of
-from instance_manager.scheduler.round import Caches, Round, problem
+from instance_manager.scheduler.round import Round, problem
 from instance_manager.scheduler.scoring import Maxima, Scoring
 from instance_manager.scheduler.shrinking import shrink
 from instance_manager.scheduler.strategies import Strategy
@@ -88,8 +89,7 @@ class Scheduler:
             edited = changes.workloads
             edited.update(b.workload_id for n in changes.nodes for b in bookings_on(snapshot, n))
             edited.update(self._timers.pop_due(now))
-        # Nearly always empty, and then not worth asking for each workload.
-        for cache in filter(None, (caches.yielding, caches.leaving, self._stopping, self._broken)):
+        for cache in (caches.yielding, caches.leaving, self._stopping, self._broken):
             for workload_id in cache.keys() & edited:
                 del cache[workload_id]
         self._timers.clear(edited)

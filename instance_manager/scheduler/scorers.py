@@ -83,7 +83,8 @@ def locality(candidates: Candidates) -> Floats:
     draft = holding(spec.draft_artifact)
     draft_weight = _DRAFT_WEIGHT if draft.any() else 0
     held = (holding(spec.artifact) + draft_weight * draft) / (1 + draft_weight)
-    scores: Floats = (held[columns] * distinct).sum(axis=1) / np.maximum(distinct.sum(axis=1), 1)
+    unknown = 1 + candidates._followers - (columns != NONE).sum(axis=1)
+    scores: Floats = (held[columns] * distinct).sum(axis=1) / (distinct.sum(axis=1) + unknown)
     return scores
 
 

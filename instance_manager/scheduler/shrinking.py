@@ -1,39 +1,14 @@
 """Choosing which replicas go when a service is scaled down."""
 
-import contextlib
-from collections.abc import Collection
-
 from instance_manager.scheduler.candidates import existing
 from instance_manager.scheduler.chain import first_highest
-from instance_manager.scheduler.future import with_rooms
+from instance_manager.scheduler.future import rooms_without, with_rooms
 from instance_manager.scheduler.ledger import Ledger
 from instance_manager.scheduler.plan import Stop
-from instance_manager.scheduler.room import room_left
 from instance_manager.scheduler.scoring import Scoring
 from instance_manager.state.snapshot import Snapshot, bookings_on
 from instance_manager.state.workload_lifecycle import is_active
 from instance_manager.v1.workload_pb2 import Replica, Workload
-
-
-def _as_if_gone(
-    ledger: Ledger, snapshot: Snapshot, gone: Collection[Replica]
-) -> contextlib.AbstractContextManager[None]:
-    """Show the ledger without these attempts. Nothing placed meanwhile may be kept: their claims
-    are released only when their agents say so."""
-    attempts = {replica.attempt_id for replica in gone}
-    names = {part.node for replica in gone for part in replica.parts} & ledger.columns.keys()
-    rooms = {
-        (column := ledger.columns[name]): room_left(
-            ledger.machines[column],
-            (
-                booking
-                for booking in bookings_on(snapshot, name)
-                if booking.attempt_id not in attempts
-            ),
-        )
-        for name in names
-    }
-    return with_rooms(ledger, rooms)
 
 
 def shrink(
@@ -45,7 +20,8 @@ def shrink(
     for _ in range(count if kept else 0):
         staying = {replica.attempt_id for replica in kept}
         gone = [replica for replica in workload.replicas if replica.attempt_id not in staying]
-        with _as_if_gone(ledger, snapshot, gone):
+        rooms = rooms_without(ledger, lambda c: bookings_on(snapshot, ledger.names[c]), gone)
+        with with_rooms(ledger, rooms):
             rest = Workload(spec=workload.spec, earlier_specs=workload.earlier_specs, replicas=kept)
             candidates = existing(ledger, rest, kept)
             worst = kept[first_highest(-scoring.worth_keeping(candidates))]

@@ -12,8 +12,12 @@ class Timers:
         self._heap: list[tuple[float, str]] = []
 
     def set(self, key: str, time: float) -> None:
-        self._times[key] = time
-        heapq.heappush(self._heap, (time, key))
+        """An infinite time removes the timer."""
+        if time == math.inf:
+            self._times.pop(key, None)
+        elif self._times.get(key) != time:
+            self._times[key] = time
+            heapq.heappush(self._heap, (time, key))
         if len(self._heap) > 2 * len(self._times) + 100:
             self._heap = sorted((time, key) for key, time in self._times.items())
 

@@ -13,11 +13,19 @@ _MAX_SETS: Final = 1_000
 
 
 @functools.lru_cache(maxsize=4096)
-def best_connected(links: _Links, free: tuple[int, ...], count: int) -> tuple[int, ...]:
+def best_connected(
+    links: _Links, free: tuple[int, ...], count: int, models: tuple[str, ...] = ()
+) -> tuple[int, ...]:
     """The set whose worst link is best, as that one limits a collective; then the best in sum.
 
-    `free` is in order of preference, which breaks ties.
+    `free` is in order of preference, which breaks ties. With each slot's model given, the set is
+    of one model.
     """
+    if len(set(models)) > 1:
+        links = tuple(
+            tuple(link if model == other else -1 for link, other in zip(row, models, strict=True))
+            for row, model in zip(links, models, strict=True)
+        )
 
     def quality(slots: Iterable[int]) -> tuple[int, int]:
         pairs = [links[a][b] for a, b in itertools.combinations(slots, 2)]

@@ -7,9 +7,7 @@ from functools import partial
 from typing import Final
 
 from instance_manager.scheduler.explain import shortfall, trouble_with_parts
-from instance_manager.scheduler.filters import Fit
 from instance_manager.scheduler.needs import Needs, needs_of
-from instance_manager.scheduler.offload import least_shape
 from instance_manager.scheduler.placing import Placer
 from instance_manager.scheduler.plan import Placement, replica_of
 from instance_manager.scheduler.policy import Account
@@ -35,23 +33,25 @@ class Explainer:
     def lacks_room(self, workload: Workload) -> bool:
         """Whether more machines would help."""
         waiting = self._waiting(workload, needs_of(self._snapshot, workload, self._now))
-        return bool(waiting and not self._round.over_quota(waiting) and self.causes(workload))
+        return bool(
+            waiting and not self._round.allowances.exceeded(waiting) and self.causes(workload)
+        )
 
     def causes(self, workload: Workload) -> list[str]:
         needs = needs_of(self._snapshot, workload, self._now)
         if needs.note or not (waiting := self._waiting(workload, needs)):
             return list(filter(None, [needs.note or trouble_with_parts(self._snapshot, workload)]))
-        if workload.promised_nodes and self._round.victims_remain(workload):
+        if workload.promised_nodes and self._round.displacer.victims_remain(workload):
             return [
                 f"the work that it preempted on {', '.join(workload.promised_nodes)} is stopping"
             ]
-        if accounts := self._round.over_quota(waiting):
+        if accounts := self._round.allowances.exceeded(waiting):
             return [self._quota_words(waiting, account) for account in accounts]
-        kept = self._round.kept_from(waiting)
+        kept = self._round.fitter.kept_from(waiting)
         if (key := (waiting.request, *kept)) not in self._known:
             self._known[key] = self._lack_of_room(waiting)
         causes = list(self._known[key])
-        if causes and not needs.missing:
+        if causes and needs.replace:
             causes[0] = f"no room for the next new replica: {causes[0]}"
         return causes
 
@@ -63,7 +63,7 @@ class Explainer:
         if not reply.causes:
             reply.preview.extend(map(replica_of, self._start_now(waiting)))
             return reply
-        if victims := self._round.victims_for(waiting):
+        if victims := self._round.displacer.victims_for(waiting, is_settled=False):
             ids = ", ".join(sorted({victim.workload.id for victim in victims}))
             reply.causes[:] = [f"it preempts workload {ids}, and starts once that has stopped"]
             return reply
@@ -72,13 +72,13 @@ class Explainer:
         reply.position = count + 1
         for other in ahead:
             _describe(reply.ahead.add(), other.workload, other.needs.at_least)
-        if not self._round.over_quota(waiting):
+        if not self._round.allowances.exceeded(waiting):
             self._add_outlook(reply, waiting)
         self._add_smaller(reply, waiting)
         return reply
 
     def _quota_words(self, waiting: Waiting, account: Account) -> str:
-        if other := self._round.saved_from(waiting, account):
+        if other := self._round.allowances.saved_from(waiting, account):
             return f"what is left of the quota of {account} is saved for workload {other}"
         spec = waiting.workload.spec
         needed = gpu_milli_of(spec) * spec.nodes * waiting.needs.at_least / 1000
@@ -90,26 +90,25 @@ class Explainer:
         return waiting_of(workload, needs) if is_waiting else None
 
     def _start_now(self, waiting: Waiting) -> tuple[Placement, ...]:
-        needs, allowed = waiting.needs, self._round.allowance(waiting)
-        indexes = needs.missing or [0]
-        with self._round.without(self._round.kept_from(waiting)):
-            return self._round.trial(
-                waiting, indexes[: int(min(allowed, len(indexes)))], needs.at_least
-            )
+        fitter, at_least = self._round.fitter, waiting.needs.at_least
+        indexes = waiting.needs.missing or [0]
+        indexes = indexes[: int(min(self._round.allowances.of(waiting), len(indexes)))]
+        placed = fitter.trial(waiting, indexes, at_least)
+        return fitter.around(fitter.kept_from(waiting), waiting, placed, indexes, at_least)
 
     def _lack_of_room(self, waiting: Waiting) -> list[str]:
         ledger, spec, at_least = self._caches.ledger, waiting.workload.spec, waiting.needs.at_least
         if self._start_now(waiting):
             return []
-        if placed := self._round.trial(waiting, range(at_least), at_least):
+        if placed := self._round.fitter.trial(waiting, range(at_least), at_least):
             used = {ledger.columns[part.node] for one in placed for part in one.parts}
-            kept = [one for one in self._round.kept_from(waiting) if used & one.caps.keys()]
+            kept = [one for one in self._round.fitter.kept_from(waiting) if used & one.caps.keys()]
             return [
                 one.words + _advice(one.needed_at - self._now, spec.grace_seconds) for one in kept
             ]
         placer = Placer(ledger, waiting.workload, waiting.shape, self._caches.scoring)
-        fit = Fit(ledger, least_shape(waiting.shape, spec))
-        return shortfall(self._snapshot, fit, spec, placer.most_replicas(at_least), at_least)
+        room = placer.most_replicas(at_least)
+        return shortfall(self._snapshot, ledger, waiting.shape, spec, room, at_least)
 
     def _add_outlook(self, reply: Explanation, waiting: Waiting) -> None:
         keeper, turn = self._round.keeper, waiting.turn(self._round.usage_of)

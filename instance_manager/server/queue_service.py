@@ -31,9 +31,9 @@ class QueueService:
 
     async def Explain(self, request: api.ExplainRequest, caller: Caller) -> api.Explanation:
         def explain() -> api.Explanation:
-            submission = [(request.dry_run.spec, request.dry_run.environment)]
+            submission = [(s.spec, s.environment) for s in (*request.earlier, request.dry_run)]
             if is_dry_run := request.HasField("dry_run"):
-                ((spec, _),) = self._workloads.checked(submission, caller)
+                spec, _ = self._workloads.checked(submission, caller)[-1]
                 self._insight.check_feasible([spec], caller)
             with self._insight.looking() as snapshot:
                 if is_dry_run:

@@ -21,19 +21,25 @@ class ExplainRequest(google.protobuf.message.Message):
 
     WORKLOAD_FIELD_NUMBER: builtins.int
     DRY_RUN_FIELD_NUMBER: builtins.int
+    EARLIER_FIELD_NUMBER: builtins.int
     workload: builtins.str
     @property
     def dry_run(self) -> instance_manager.v1.workload_service_pb2.Submission:
         """Checked as by Submit, and not stored."""
+
+    @property
+    def earlier(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[instance_manager.v1.workload_service_pb2.Submission]:
+        """What would be submitted along with `dry_run`, for it to depend on by name."""
 
     def __init__(
         self,
         *,
         workload: builtins.str = ...,
         dry_run: instance_manager.v1.workload_service_pb2.Submission | None = ...,
+        earlier: collections.abc.Iterable[instance_manager.v1.workload_service_pb2.Submission] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["dry_run", b"dry_run", "subject", b"subject", "workload", b"workload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dry_run", b"dry_run", "subject", b"subject", "workload", b"workload"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dry_run", b"dry_run", "earlier", b"earlier", "subject", b"subject", "workload", b"workload"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["subject", b"subject"]) -> typing.Literal["workload", "dry_run"] | None: ...
 
 global___ExplainRequest = ExplainRequest

@@ -46,6 +46,16 @@ def test_why_and_a_dry_run_give_the_same_answer(shared_site):
     assert "(40 GiB)" in shared_site.out("submit", "--dry-run", "--gpus", "0.5", "true")
 
 
+def test_a_dry_run_of_a_file_knows_its_earlier_workloads(shared_site):
+    file = shared_site.folder / "chain.yaml"
+    file.write_text("- {name: first, command: a}\n- {command: b, after: first}\n")
+
+    first, second = shared_site.out("submit", "--dry-run", "-f", file).split("job (not")[1:]
+
+    assert "would start now" in first
+    assert "waiting for" in second
+
+
 def test_a_request_that_no_node_could_meet_is_refused_unless_it_asks_to_wait(shared_site):
     assert_one_line_error(shared_site.gim("submit", "--gpus", "99", "true"), "4 GPUs installed, 99")
     too_large = ["--gpu-memory", "500G", "true"]

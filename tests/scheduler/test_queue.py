@@ -329,3 +329,60 @@ def test_a_large_job_is_not_starved_of_quota_by_its_owners_small_ones(world):
     world.exit(early[1])
 
     assert running(world, large, late) == [True, False]
+
+
+@pytest.mark.parametrize("yields", [{"preemptible": True}, {"min_replicas": 1}])
+def test_room_is_held_beside_a_service_that_can_be_preempted(world, yields):
+    world.add_node("a", 4)
+    world.serve(gpus=1, replicas=2, **yields)
+    first, second = (world.submit(gpus=1) for _ in range(2))
+    large, small = world.submit(gpus=3, priority=1), world.submit(gpus=1)
+
+    world.exit(first)
+    assert running(world, small) == [False]
+    world.exit(second)
+
+    assert running(world, large) == [True]
+
+
+def test_nothing_is_held_beside_a_service_that_cannot_spare_enough(world):
+    world.add_node("a", 4)
+    world.serve(gpus=1, replicas=2, min_replicas=1)
+    world.submit(gpus=1)
+
+    large, small = world.submit(gpus=4, priority=1), world.submit(gpus=1)
+
+    assert running(world, large, small) == [False, True]
+
+
+def test_a_reservations_owner_takes_the_reserved_gpus_first(world):
+    world.add_node("a", 2)
+    blocker = world.submit(gpu_uuids="a-0")
+    reserve_for_ada(world, 1, starts_in=0)
+    world.cancel(blocker)
+
+    own, others = world.submit(gpus=1, caller=ADA), world.submit(gpus=1, caller=BOB)
+
+    assert (world.gpus_of(own), world.gpus_of(others)) == (["a-1"], ["a-0"])
+
+
+def test_a_pool_grows_for_work_that_only_a_reservation_keeps_waiting():
+    world = CloudWorld(pool())
+    world.add_node("a", 2)
+    reserve_for_ada(world, 2, starts_in=0)
+
+    job = world.submit(gpus=2, caller=BOB)
+    world.advance(5)
+
+    assert (running(world, job), len(world.cloud.machines)) == ([True], 1)
+
+
+def test_a_pool_grows_for_work_behind_a_job_that_its_machines_cannot_hold():
+    world = CloudWorld(pool())
+    world.add_node("a", 8)
+    world.submit(gpus=1)
+
+    large, small = world.submit(gpus=8), world.submit(gpus=2)
+    world.advance(5)
+
+    assert (running(world, large, small), len(world.cloud.machines)) == ([False, True], 1)

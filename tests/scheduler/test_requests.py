@@ -248,3 +248,31 @@ def test_priority_goes_first_and_then_age(world):
     world.add_node("a", 4)
 
     assert [job for job in jobs if world.nodes_of(job)] == ["1", "2", "10", "12"]
+
+
+def test_the_best_connected_set_may_be_of_the_rarer_model(world):
+    def links(a):
+        return [Gpu.NVLINK if max(a, b) < 2 else Gpu.SYSTEM for b in range(5)]
+
+    world.add_node("a", [{"model": "A100" if a < 2 else "T4", "links": links(a)} for a in range(5)])
+
+    assert world.gpus_of(world.submit(gpus=2)) == ["a-0", "a-1"]
+    assert world.gpus_of(world.submit(gpus=2)) == ["a-2", "a-3"]
+
+
+def test_replicas_that_must_start_together_share_the_layers_that_fit(world):
+    world.add_node("a", 1)
+
+    service = world.serve(gpu_memory="60G", layers=60, min_gpu_layers=30, replicas=2)
+
+    assert [replica.gpu_layers for replica in world.get(service).replicas] == [50, 30]
+
+
+def test_offloading_that_lacks_ram_says_how_much(world):
+    world.add_node("a", 1, memory=8 * GIB)
+
+    job = world.submit(gpu_memory="100G", layers=100, min_gpu_layers=20)
+
+    assert world.reason(job) == (
+        "with 80 of 100 layers on GPUs, 1 node: 8 GiB of memory free, 20 GiB needed"
+    )

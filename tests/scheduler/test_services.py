@@ -279,3 +279,58 @@ def test_a_failing_scorer_is_reported_and_placing_goes_on(caplog):
 
     assert world.nodes_of(world.submit(gpus=1)) == ["a"]
     assert "scorer 'broken' failed" in caplog.text
+
+
+def test_a_roll_out_keeps_a_service_spread(world):
+    fleet(world, "ab", gpus=2)
+    service = world.serve(gpus=1, replicas=2)
+
+    world.serve(gpus=1, replicas=2, command=["v2"])
+    world.advance(10)
+
+    assert (revisions(world, service), sorted(world.nodes_of(service))) == ([1, 1], ["a", "b"])
+
+
+@pytest.mark.parametrize("fewest", [0, 10])
+def test_a_roll_out_does_not_offload_a_model_that_fits(world, fewest):
+    world.add_node("a", 1)
+    model = {"gpu_memory": "60G", "layers": 60, "min_gpu_layers": fewest}
+    service = world.serve(**model)
+
+    world.serve(**model, command=["v2"])
+    world.advance(10)
+
+    assert [(r.revision, r.gpu_layers) for r in world.get(service).replicas] == [(1, 60)]
+
+
+def test_a_service_below_its_minimum_still_rolls_over(world):
+    fleet(world, "ab", gpus=2)
+    service = world.serve(gpus=2, replicas=2)
+
+    world.serve(gpus=1, replicas=4)
+    assert world.get(service).ready_replicas
+    world.advance(10)
+
+    assert revisions(world, service) == [1] * 4
+
+
+def test_the_room_that_a_roll_out_frees_goes_to_the_successor(world):
+    fleet(world, "ab")
+    service = world.serve(gpus=1, replicas=2)
+    job = world.submit(gpus=1, priority=1)
+
+    world.serve(gpus=1, replicas=2, command=["v2"])
+    world.advance(10)
+
+    assert (revisions(world, service), world.nodes_of(job)) == ([1, 1], [])
+
+
+def test_a_version_that_never_becomes_ready_is_said_to_stall(world):
+    fleet(world, "ab")
+    service = world.serve(gpus=1)
+    world.serve(gpus=1, command=["never-ready"])
+    assert world.reason(service).startswith("rolling out")
+
+    world.clock.now += 601
+
+    assert world.reason(service) == "roll-out stalled: the new replica 0 is not ready"

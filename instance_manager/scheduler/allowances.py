@@ -1,0 +1,52 @@
+"""What quotas leave each waiting workload in one pass."""
+
+import math
+
+from instance_manager.scheduler.policy import Account, QueuePolicy
+from instance_manager.scheduler.queue import Turn, UsageOf, Waiting
+from instance_manager.scheduler.tally import Books
+from instance_manager.state.specs import gpu_milli_of
+from instance_manager.v1.workload_pb2 import Workload
+
+
+class Allowances:
+    def __init__(self, books: Books, policy: QueuePolicy, usage_of: UsageOf) -> None:
+        self._books, self._policy, self._usage_of = books, policy, usage_of
+        # By account: the first workload that needs more of its quota than is left, and its turn.
+        # What is left is saved up for it, or smaller work of the account would starve it.
+        self._saved_for: dict[Account, tuple[Turn, str]] = {}
+
+    def of(self, waiting: Waiting) -> float:
+        """How many more of its replicas its quotas allow."""
+        return min(self._within(waiting, account) for account in waiting.accounts)
+
+    def exceeded(self, waiting: Waiting) -> list[Account]:
+        at_least = waiting.needs.at_least
+        return [a for a in waiting.accounts if self._within(waiting, a) < at_least]
+
+    def charge(self, waiting: Waiting, replicas: int) -> None:
+        is_new = waiting.workload.id not in self._books.tally.shares
+        self._books.add(waiting.accounts, is_new, replicas * _replica_milli(waiting.workload))
+
+    def save_up(self, waiting: Waiting) -> None:
+        workload = waiting.workload
+        needed = waiting.needs.at_least * _replica_milli(workload)
+        for account in () if workload.replicas else self.exceeded(waiting):
+            quota = self._policy.quota_of(account)
+            if quota and 0 < needed <= quota.gpu_milli < math.inf:
+                self._saved_for.setdefault(account, (waiting.turn(self._usage_of), workload.id))
+
+    def saved_from(self, waiting: Waiting, account: Account) -> str:
+        """The workload ahead of it for which the account's GPUs are being saved, if any."""
+        saved = self._saved_for.get(account) if waiting.shape.gpus else None
+        return saved[1] if saved and saved[0] < waiting.turn(self._usage_of) else ""
+
+    def _within(self, waiting: Waiting, account: Account) -> float:
+        if self._saved_for and self.saved_from(waiting, account):
+            return 0
+        is_running = waiting.workload.id in self._books.tally.shares
+        return self._books.allowance(account, _replica_milli(waiting.workload), is_running)
+
+
+def _replica_milli(workload: Workload) -> int:
+    return gpu_milli_of(workload.spec) * workload.spec.nodes

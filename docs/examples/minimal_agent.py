@@ -28,6 +28,7 @@ class Agent:
     def __init__(self):
         self.outbox = asyncio.Queue()
         self.version = 0
+        self.heartbeat_seconds = 0
         self.assigned = set()
         self.statuses = {}  # Every attempt ever seen, so that none starts twice.
         self.processes = {}
@@ -83,10 +84,10 @@ class Agent:
         self.set_status(attempt_id, Part.ENDED, exit=ending)
         self.report()
 
-    async def beat(self, seconds):
+    async def beat(self):
         while True:
             self.outbox.put_nowait(pb.AgentMessage(heartbeat=pb.Heartbeat()))
-            await asyncio.sleep(seconds)
+            await asyncio.sleep(self.heartbeat_seconds)
 
     async def messages(self, name):
         inventory = Inventory(cpu_milli=1000, memory_bytes=2**30, admins_only=True)
@@ -100,18 +101,16 @@ class Agent:
 
 async def main(credentials_file, name):
     credentials = load_credentials(credentials_file)
-    address = credentials.addresses[0]
-    if security := channels.channel_security(credentials, address):
-        channel = grpc.aio.secure_channel(address, security, channels.CHANNEL_OPTIONS)
-    else:
-        channel = grpc.aio.insecure_channel(address, channels.CHANNEL_OPTIONS)
+    channel = channels.open_channel(grpc.aio, credentials, credentials.addresses[0])
     agent, metadata = Agent(), channels.call_metadata(credentials)
     async with channel, asyncio.TaskGroup() as tasks:
         call = AgentServiceStub(channel).Connect(agent.messages(name), metadata=metadata)
         async for message in call:
             if message.HasField("welcome"):
-                agent.report()
-                tasks.create_task(agent.beat(message.welcome.heartbeat_seconds))
+                if not agent.heartbeat_seconds:
+                    agent.report()
+                    tasks.create_task(agent.beat())
+                agent.heartbeat_seconds = message.welcome.heartbeat_seconds
             elif message.HasField("assignments"):
                 await agent.apply(message.assignments, tasks)
         raise ConnectionError("the server closed the stream")

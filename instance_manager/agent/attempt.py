@@ -18,7 +18,7 @@ from instance_manager.agent.occupancy import Holder
 from instance_manager.agent.records import Record, Records
 from instance_manager.common.errors import GimError
 from instance_manager.v1.agent_pb2 import AttemptStatus
-from instance_manager.v1.workload_pb2 import Part
+from instance_manager.v1.workload_pb2 import GpuClaim, Part
 
 _log: Final = logging.getLogger(__name__)
 _SURVIVOR_POLL_SECONDS: Final = 0.1
@@ -56,6 +56,7 @@ class Attempt:
             started_at=(self._start.at if self._start else self.record.created_at) * self._running,
             detail=self._detail or ("" if stopping or not self._running else self._not_ready),
             over_claim=self.record.over_claim,
+            gpus=[GpuClaim(uuid=key, memory_bytes=n) for key, n in self.record.gpus.items()],
         )
 
     def holder(self) -> Holder:

@@ -69,6 +69,7 @@ class Connection:
         self._on_joined = on_joined
         self._run_id = secrets.token_hex(16)
         self._has_joined = False
+        self._heartbeat_seconds = 0.0
         # What has been logged since the last Welcome: an outage is worth one line, not one a try.
         self._logged: set[object] = set()
 
@@ -109,7 +110,7 @@ class Connection:
 
     async def _connect(self, credentials: Credentials, address: str) -> None:
         await self._machine.face(address)
-        async with open_channel(grpc.aio, credentials, address) as channel:
+        async with channels.open_channel(grpc.aio, credentials, address) as channel:
             stub: Any = AgentServiceStub(channel)
             metadata = channels.call_metadata(credentials)
             call = stub.Connect(metadata=metadata)
@@ -122,12 +123,15 @@ class Connection:
             else:
                 self._has_joined = True
                 self._on_joined(inventory)
-            helpers = {asyncio.create_task(self._send(call, inventory, welcome.heartbeat_seconds))}
+            self._heartbeat_seconds = welcome.heartbeat_seconds
+            helpers = {asyncio.create_task(self._send(call, inventory))}
             try:
                 while True:
                     message = await _read(call)
                     if message.HasField("assignments"):
                         await self._attempts.apply(message.assignments)
+                    elif message.HasField("welcome"):
+                        self._heartbeat_seconds = message.welcome.heartbeat_seconds
                     elif message.HasField("log_request"):
                         log_call = stub.SendLog(metadata=metadata)
                         helper = asyncio.create_task(self._send_log(log_call, message.log_request))
@@ -165,7 +169,7 @@ class Connection:
             )
         return welcome
 
-    async def _send(self, call: Any, inventory: Inventory, heartbeat_seconds: float) -> None:
+    async def _send(self, call: Any, inventory: Inventory) -> None:
         """Send the latest state at each change. Changes made during a write go out as one."""
         report, next_beat = None, 0.0
         with contextlib.suppress(*_CALL_ENDED):
@@ -177,7 +181,7 @@ class Connection:
                 if report != (report := self._attempts.report()):
                     await call.write(AgentMessage(report=report))
                 if time.monotonic() >= next_beat:
-                    next_beat = time.monotonic() + max(heartbeat_seconds, 0.01)
+                    next_beat = time.monotonic() + max(self._heartbeat_seconds, 0.01)
                     await call.write(AgentMessage(heartbeat=Heartbeat(gpus=self._machine.usage)))
                 await children.wait_at_most(next_beat - time.monotonic(), self._changed)
 
@@ -194,13 +198,6 @@ def read_credentials(settings: AgentSettings) -> Credentials:
     for address in credentials.addresses:
         channels.split_address(address)
     return credentials
-
-
-def open_channel(flavour: Any, credentials: Credentials, address: str) -> Any:
-    """A channel of `grpc` or of `grpc.aio`."""
-    if security := channels.channel_security(credentials, address):
-        return flavour.secure_channel(address, security, channels.CHANNEL_OPTIONS)
-    return flavour.insecure_channel(address, channels.CHANNEL_OPTIONS)
 
 
 async def _read(call: Any) -> Any:

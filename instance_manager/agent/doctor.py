@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from instance_manager.agent import children, orders
-from instance_manager.agent.connection import WELCOME_SECONDS, open_channel, read_credentials
+from instance_manager.agent.connection import WELCOME_SECONDS, read_credentials
 from instance_manager.agent.daemon import saved_node_key
 from instance_manager.agent.machine import Machine
 from instance_manager.agent.occupancy import Holder
@@ -121,7 +121,7 @@ async def _gpu(gpu: Gpu, deadline_seconds: float) -> Check:
 def _server(credentials: Credentials, address: str, pinned_cluster: str) -> Check:
     name = f"server {address}"
     try:
-        with open_channel(grpc, credentials, address) as channel:
+        with channels.open_channel(grpc, credentials, address) as channel:
             # A Hello that names no node is welcomed, and nothing is stored.
             answers = AgentServiceStub(channel).Connect(
                 iter([AgentMessage(hello=Hello())]),

@@ -1,6 +1,8 @@
 """Commands that copy a store to a file and back. They open the store itself, not the server."""
 
 import contextlib
+import getpass
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -37,7 +39,7 @@ def restore(file: _File, data_dir: DataDir = None, store: Store = "") -> None:
     """Fill an empty store from a backup, before a server is started on it."""
     from instance_manager.common.files import lock_data_dir
     from instance_manager.common.folders import data_folder, default_store
-    from instance_manager.state.restored import pause
+    from instance_manager.state.restored import restoring_writes
     from storage import open_storage
     from storage.backup import restore_backup
 
@@ -48,7 +50,7 @@ def restore(file: _File, data_dir: DataDir = None, store: Store = "") -> None:
         contextlib.nullcontext() if store else lock_data_dir(folder, "server"),
         open_storage(store or default_store(folder)) as storage,
     ):
-        summary = restore_backup(file, storage, extra=[pause()])
+        summary = restore_backup(file, storage, extra=restoring_writes())
     say(
         f"restored {plural(summary.entries, 'record')}; start the server, check `gim instances`, "
         "then let it launch and terminate machines with `gim resume`"
@@ -65,7 +67,7 @@ def resume(
         from storage import open_storage
 
         with open_storage(store, create=False) as storage:
-            was_paused = restored.resume(storage)
+            was_paused = restored.resume(storage, getpass.getuser(), time.time())
     else:
         with connect() as client:
             was_paused = client.resume()

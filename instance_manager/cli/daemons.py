@@ -28,6 +28,7 @@ Store = Annotated[
 ]
 _Listen = Annotated[str, Option(metavar="HOST:PORT", help="TLS is used off loopback.")]
 _Config = Annotated[Path | None, Option(metavar="FILE", help="The server's config file.")]
+_LogJson = Annotated[bool, Option("--log-json", help="Log a JSON object to a line.")]
 _Credentials = Annotated[
     Path | None, Option(metavar="FILE", help="A server's agent.yaml. [default: DIR/agent.yaml]")
 ]
@@ -76,6 +77,7 @@ def up(
     listen: _Listen = DEFAULT_ADDRESS,
     store: Store = "",
     config: _Config = None,
+    log_json: _LogJson = False,
     **flags: Any,
 ) -> None:
     """Run a server and one agent."""
@@ -83,7 +85,7 @@ def up(
     from instance_manager.cli.agent_flags import agent_settings
 
     agent = agent_settings(data_dir, None, flags)
-    foreground.run(foreground.server_settings(data_dir, listen, store, config), agent)
+    foreground.run(foreground.server_settings(data_dir, listen, store, config), agent, log_json)
 
 
 @app.command()
@@ -92,21 +94,27 @@ def server(
     listen: _Listen = DEFAULT_ADDRESS,
     store: Store = "",
     config: _Config = None,
+    log_json: _LogJson = False,
 ) -> None:
     """Run a server. It writes admin.yaml and agent.yaml into its data folder."""
     from instance_manager.cli import foreground
 
-    foreground.run(foreground.server_settings(data_dir, listen, store, config), None)
+    foreground.run(foreground.server_settings(data_dir, listen, store, config), None, log_json)
 
 
 @app.command()
 @_with_agent_flags
-def agent(data_dir: DataDir = None, credentials: _Credentials = None, **flags: Any) -> None:
+def agent(
+    data_dir: DataDir = None,
+    credentials: _Credentials = None,
+    log_json: _LogJson = False,
+    **flags: Any,
+) -> None:
     """Offer this machine to a server. It runs the work that the server assigns."""
     from instance_manager.cli import foreground
     from instance_manager.cli.agent_flags import agent_settings
 
-    foreground.run(None, agent_settings(data_dir, credentials, flags))
+    foreground.run(None, agent_settings(data_dir, credentials, flags), log_json)
 
 
 @app.command()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import resource
 import shlex
 import signal
 from collections.abc import Awaitable
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from instance_manager.agent.daemon import run_agent
 from instance_manager.agent.settings import AgentSettings
-from instance_manager.cli.render import printable
+from instance_manager.cli.logging_setup import start_logging
 from instance_manager.cli.words import gpus_offered
 from instance_manager.common.credentials import CREDENTIALS_VARIABLE
 from instance_manager.common.folders import data_folder
@@ -33,8 +34,12 @@ def server_settings(
     return ServerSettings(data_folder(data_dir), listen, store, config)
 
 
-def run(server: "ServerSettings | None", agent: AgentSettings | None) -> None:
-    logging.basicConfig(level=logging.INFO, force=True, handlers=[_handler()])
+def run(server: "ServerSettings | None", agent: AgentSettings | None, log_json: bool) -> None:
+    start_logging(log_json)
+    if not agent:
+        # Each agent takes a file. Jobs would inherit the higher limit, so `gim up` leaves it.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     asyncio.run(_run(server, agent))
     log.info("stopped; any work that was running is still running")
 
@@ -62,14 +67,3 @@ async def _run(server: "ServerSettings | None", agent: AgentSettings | None) -> 
 def _joined(agent: AgentSettings, inventory: Inventory) -> None:
     why = f" ({inventory.no_gpu_reason})" if inventory.no_gpu_reason else ""
     log.info("node %s is ready; GPUs: %s%s", agent.node_name, gpus_offered(inventory.gpus), why)
-
-
-class _OneLineEach(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return printable(super().formatMessage(record))
-
-
-def _handler() -> logging.Handler:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_OneLineEach("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    return handler

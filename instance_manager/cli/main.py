@@ -8,7 +8,17 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from instance_manager.cli import backups, daemons, listings, nodes, sharing, simulate, work
+from instance_manager.cli import (
+    auditing,
+    backups,
+    daemons,
+    listings,
+    nodes,
+    sharing,
+    simulate,
+    tokens,
+    work,
+)
 from instance_manager.cli.render import printable
 from instance_manager.common.errors import GimError
 
@@ -21,7 +31,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (daemons, work, listings, sharing, nodes, backups, simulate):
+for group in (daemons, work, listings, sharing, nodes, auditing, backups, simulate, tokens):
     app.add_typer(group.app)
 
 

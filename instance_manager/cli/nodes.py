@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from instance_manager.cli.connect import connect
 from instance_manager.cli.render import say
+from instance_manager.cli.work import Reason
 from instance_manager.common.errors import WrongState
 from instance_manager.common.units import parse_duration
 
@@ -18,10 +19,10 @@ _POLL_SECONDS: Final = 0.5
 
 
 @app.command()
-def cordon(node: _Node) -> None:
+def cordon(node: _Node, reason: Reason = "") -> None:
     """Close a node to new work."""
     with connect() as client:
-        client.cordon(node)
+        client.cordon(node, reason=reason)
     say(f"node {node} is cordoned")
 
 
@@ -40,10 +41,11 @@ def drain(
         str, Option(metavar="DURATION", help="Then stop what still runs, and queue it again.")
     ] = "",
     wait: Annotated[bool, Option("--wait", help="Return only once the node is empty.")] = False,
+    reason: Reason = "",
 ) -> None:
     """Empty a node. Its services move, and its jobs are left to finish."""
     with connect() as client:
-        client.drain(node, deadline=parse_duration(deadline) if deadline else None)
+        client.drain(node, deadline=parse_duration(deadline) if deadline else None, reason=reason)
         say(f"node {node} is draining")
         while wait and (busy := [s for s in client.nodes() if s.node.name == node and s.holders]):
             if not busy[0].node.HasField("drain"):
@@ -54,13 +56,13 @@ def drain(
 
 
 @app.command()
-def remove_node(node: _Node) -> None:
+def remove_node(node: _Node, reason: Reason = "") -> None:
     """Forget a node for good. Its work runs again elsewhere, so be sure that it is off.
 
     Given an instance whose termination keeps failing, this vouches that its machine is gone.
     """
     with connect() as client:
-        client.remove_node(node)
+        client.remove_node(node, reason=reason)
     say(f"node {node} is removed")
 
 

@@ -24,6 +24,8 @@ app = typer.Typer()
 Workloads = Annotated[list[str], Argument(metavar="ID...", help="Ids or names.")]
 OneWorkload = Annotated[str, Argument(metavar="ID", help="An id or a name.")]
 
+Reason = Annotated[str, Option(metavar="TEXT", help="Why, for `gim events`.", show_default=False)]
+
 _TIMED_OUT: Final = 124  # as timeout(1) exits
 _QUIET_WAIT_SECONDS: Final = 1.5
 # Flags end at the command's first word, so `--` is needed only before one that starts with a dash.
@@ -243,14 +245,14 @@ def wait(
 
 
 @app.command()
-def cancel(workloads: Workloads) -> None:
+def cancel(workloads: Workloads, reason: Reason = "") -> None:
     """Stop workloads, or take them out of the queue."""
     from instance_manager.cli.words import outcome
 
     with connect() as client:
         # A mistyped id is found before anything is cancelled.
         for workload in [client.show(reference) for reference in workloads]:
-            say(outcome(client.cancel(workload)))
+            say(outcome(client.cancel(workload, reason=reason)))
 
 
 @app.command()

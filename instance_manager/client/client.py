@@ -8,19 +8,22 @@ import os
 import secrets
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, Self
 
-from instance_manager.client.connection import Connection, Patience
+from instance_manager.client.connection import Connection, Patience, Rpc
 from instance_manager.client.lease import Lease, lease_of, renewing
 from instance_manager.client.output import copy_output
-from instance_manager.common.credentials import load_credentials
+from instance_manager.common.credentials import Credentials, load_credentials
 from instance_manager.common.errors import InvalidInput, Unavailable
 from instance_manager.common.units import parse_duration, parse_moment
+from instance_manager.v1 import cluster_service_pb2 as cluster_api
 from instance_manager.v1 import fleet_service_pb2 as fleet
 from instance_manager.v1 import queue_service_pb2 as queue_api
 from instance_manager.v1 import workload_service_pb2 as api
+from instance_manager.v1.cluster_pb2 import Event, Token
+from instance_manager.v1.cluster_service_pb2_grpc import ClusterServiceStub
 from instance_manager.v1.fleet_service_pb2_grpc import FleetServiceStub
 from instance_manager.v1.instance_pb2 import Instance
 from instance_manager.v1.queue_pb2 import Reservation, Usage
@@ -33,13 +36,10 @@ log = logging.getLogger(__name__)
 # A workload, its id, or its name.
 Reference = Workload | str | int
 
-
-def _workloads(method: str) -> Callable[[Any], Any]:
-    return lambda channel: getattr(WorkloadServiceStub(channel), method)
-
-
-def _fleet(method: str) -> Callable[[Any], Any]:
-    return lambda channel: getattr(FleetServiceStub(channel), method)
+_cluster = functools.partial(Rpc, ClusterServiceStub)
+_fleet = functools.partial(Rpc, FleetServiceStub)
+_queue = functools.partial(Rpc, QueueServiceStub)
+_workloads = functools.partial(Rpc, WorkloadServiceStub)
 
 
 def _text(workload: Reference) -> str:
@@ -53,10 +53,6 @@ def _new_key() -> str:
 
 def _given(options: dict[str, object]) -> dict[str, object]:
     return {key: value for key, value in options.items() if value is not None}
-
-
-def _queue(method: str) -> Callable[[Any], Any]:
-    return lambda channel: getattr(QueueServiceStub(channel), method)
 
 
 def _submission(command: Sequence[str], options: dict[str, object]) -> api.Submission:
@@ -172,9 +168,9 @@ class Client:
                 patience.wait()
         return current
 
-    def cancel(self, workload: Reference) -> Workload:
+    def cancel(self, workload: Reference, *, reason: str = "") -> Workload:
         """Returns at once; the processes then get their grace period."""
-        request = api.CancelWorkloadRequest(workload=_text(workload))
+        request = api.CancelWorkloadRequest(workload=_text(workload), reason=_text(reason))
         cancelled: Workload = self._connection.call(_workloads("CancelWorkload"), request)
         return cancelled
 
@@ -324,23 +320,26 @@ class Client:
         request = fleet.RequestCapacityRequest(pool=_text(pool), machines=machines)
         self._connection.call(_fleet("RequestCapacity"), request)
 
-    def cordon(self, node: str) -> None:
+    def cordon(self, node: str, *, reason: str = "") -> None:
         """Close the node to new work."""
-        request = fleet.CordonNodeRequest(node=_text(node), cordoned=True)
+        request = fleet.CordonNodeRequest(node=_text(node), cordoned=True, reason=_text(reason))
         self._connection.call(_fleet("CordonNode"), request)
 
     def uncordon(self, node: str) -> None:
         """Open the node again, ending any drain."""
         self._connection.call(_fleet("CordonNode"), fleet.CordonNodeRequest(node=_text(node)))
 
-    def drain(self, node: str, *, deadline: float | None = None) -> None:
+    def drain(self, node: str, *, deadline: float | None = None, reason: str = "") -> None:
         """Start emptying the node. After `deadline` seconds, what still runs there is stopped."""
-        request = fleet.DrainNodeRequest(node=_text(node), deadline_seconds=deadline)
+        request = fleet.DrainNodeRequest(
+            node=_text(node), deadline_seconds=deadline, reason=_text(reason)
+        )
         self._connection.call(_fleet("DrainNode"), request)
 
-    def remove_node(self, node: str) -> None:
+    def remove_node(self, node: str, *, reason: str = "") -> None:
         """Forget the node for good. You vouch that nothing runs there any more."""
-        self._connection.call(_fleet("RemoveNode"), fleet.RemoveNodeRequest(node=_text(node)))
+        request = fleet.RemoveNodeRequest(node=_text(node), reason=_text(reason))
+        self._connection.call(_fleet("RemoveNode"), request)
 
     def clear_gpu(self, uuid: str) -> None:
         """Put a quarantined GPU back in use."""
@@ -349,6 +348,37 @@ class Client:
     def resume(self) -> bool:
         """Let a restored store launch and terminate machines. Returns whether it was paused."""
         return bool(self._connection.call(_fleet("Resume"), fleet.ResumeRequest()).was_paused)
+
+    def create_token(self, name: str, *, role: str = "user") -> str:
+        """Returns the text of a credentials file, which is the only copy of the secret."""
+        number = dict(Token.Role.items()).get(role.upper(), Token.ROLE_UNSPECIFIED)
+        request = cluster_api.CreateTokenRequest(name=_text(name), role=number)
+        reply = self._connection.call(_cluster("CreateToken"), request)
+        return Credentials(tuple(reply.addresses), reply.secret, reply.ca).to_yaml()
+
+    def tokens(self) -> list[Token]:
+        request = cluster_api.ListTokensRequest()
+        return list(self._connection.call(_cluster("ListTokens"), request).tokens)
+
+    def revoke_token(self, token: str) -> list[Token]:
+        """By id, or all of a name's."""
+        request = cluster_api.RevokeTokenRequest(token=_text(token))
+        return list(self._connection.call(_cluster("RevokeToken"), request).tokens)
+
+    def events(
+        self, name: Reference = "", *, limit: int = 50, user: str = "", kind: str = ""
+    ) -> list[Event]:
+        """Who changed what and why, the latest first."""
+        request = cluster_api.ListEventsRequest(
+            name=_text(name), limit=limit, actor=_text(user), kind=_text(kind)
+        )
+        return list(self._connection.call(_cluster("ListEvents"), request).events)
+
+    def check(self) -> cluster_api.CheckReply:
+        """Compare the store with the agents and providers. All is well if there is no finding."""
+        request = cluster_api.CheckRequest()
+        reply: cluster_api.CheckReply = self._connection.call(_cluster("Check"), request, None)
+        return reply
 
     def _submit(
         self, submissions: list[api.Submission], update: bool, key: str = ""
@@ -373,7 +403,7 @@ class Client:
         reply: queue_api.Explanation = self._connection.call(_queue("Explain"), request)
         return reply
 
-    def _pages(self, method: Callable[[Any], Any], request: Any) -> Iterator[Any]:
+    def _pages(self, method: Rpc, request: Any) -> Iterator[Any]:
         while True:
             page = self._connection.call(method, request)
             yield page

@@ -1,16 +1,17 @@
-"""Calls to whichever server answers, with its errors raised as ours."""
+"""Calls to whichever server leads, with its errors raised as ours."""
 
 import contextlib
 import logging
+import queue
 import random
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Final, TypeVar
+from typing import Any, Final, NamedTuple, TypeVar
 
-from instance_manager.common.channels import CHANNEL_OPTIONS, call_metadata, channel_security
+from instance_manager.common.channels import call_metadata, open_channel
 from instance_manager.common.credentials import Credentials
 from instance_manager.common.errors import GimError, Unavailable
-from instance_manager.common.status import CODES, OWN_ERROR
+from instance_manager.common.status import CODES, OWN_ERROR, STANDBY, STORE_DOWN
 
 # isort: split
 import grpc
@@ -21,14 +22,32 @@ T = TypeVar("T")
 
 CALL_SECONDS: Final = 60.0
 _REPEAT_SECONDS: Final = 30.0
+# Longer than a standby takes to notice that the leader has gone.
+_FAILOVER_SECONDS: Final = 15.0
+_PROBE_SECONDS: Final = 3.0
 _LONGEST_PAUSE_SECONDS: Final = 2.0
 _ERRORS: Final = {code: kind for kind, code in CODES.items()}
 # How gRPC words a call that never left this machine. No status code tells these apart.
 _NEVER_SENT: Final = ("failed to connect", "errors resolving", "dns resolution failed")
 
 
-class _NeverSent(Unavailable):
-    pass
+class Rpc(NamedTuple):
+    stub: Any
+    name: str
+
+
+class _NoEffect(Unavailable):
+    """So it is safe to ask another server. The higher its `rank`, the more an error tells."""
+
+    rank = 0
+
+
+class _StoreDown(_NoEffect):
+    rank = 1
+
+
+class _Standby(_NoEffect):
+    rank = 2
 
 
 class _ReplyLost(Unavailable):
@@ -37,78 +56,125 @@ class _ReplyLost(Unavailable):
 
 class Connection:
     def __init__(self, credentials: Credentials) -> None:
-        self._addresses = credentials.addresses
+        self._where = " or ".join(credentials.addresses)
         self._metadata = call_metadata(credentials)
-        self._channels = [_channel(credentials, address) for address in self._addresses]
-        self._current = 0
+        self._channels = [open_channel(grpc, credentials, each) for each in credentials.addresses]
+        self._leader: grpc.Channel | None = None
+        self._stubs: dict[tuple[grpc.Channel, Any], Any] = {}
 
     def close(self) -> None:
         for channel in self._channels:
             channel.close()
 
-    def call(
-        self,
-        method: Callable[[grpc.Channel], Any],
-        request: Any,
-        timeout: float | None = CALL_SECONDS,
-    ) -> Any:
-        """One unary call. It goes to the next server only if it was never sent to this one."""
-        return self._on_any_server(
-            lambda channel: method(channel)(request, metadata=self._metadata, timeout=timeout)
-        )
+    def call(self, rpc: Rpc, request: Any, timeout: float | None = CALL_SECONDS) -> Any:
+        """One unary call. One that may have changed something goes to no other server."""
 
-    def call_until_answered(self, method: Callable[[grpc.Channel], Any], request: Any) -> Any:
+        def attempt(channel: grpc.Channel) -> Any:
+            return self._method(channel, rpc)(request, metadata=self._metadata, timeout=timeout)
+
+        if len(self._channels) > 1 and rpc.name.startswith(("Get", "List", "Explain", "Check")):
+            with contextlib.suppress(_ReplyLost):
+                return self._on_leader(attempt)
+        return self._on_leader(attempt)
+
+    def call_until_answered(self, rpc: Rpc, request: Any) -> Any:
         """For a call that is safe to repeat: if its reply is lost, it is made again for a while."""
         try:
-            return self.call(method, request)
+            return self.call(rpc, request)
         except _ReplyLost:
             deadline, patience = time.monotonic() + _REPEAT_SECONDS, Patience()
             while time.monotonic() < deadline:
                 patience.wait()
                 with contextlib.suppress(Unavailable):
-                    return self.call(method, request)
+                    return self.call(rpc, request)
             raise
 
-    def stream(self, method: Callable[[grpc.Channel], Any], request: Any) -> Iterator[Any]:
+    def stream(self, rpc: Rpc, request: Any) -> Iterator[Any]:
         def start(channel: grpc.Channel) -> tuple[Any, Any]:
-            replies = method(channel)(request, metadata=self._metadata)
+            replies = self._method(channel, rpc)(request, metadata=self._metadata)
             return replies, next(replies, None)
 
-        replies, reply = self._on_any_server(start)
+        replies, reply = self._on_leader(start)
         try:
             while reply is not None:
                 yield reply
                 reply = next(replies, None)
         except grpc.RpcError as error:
+            self._leader = None
             raise self._translated(error) from None
         finally:
             replies.cancel()
 
-    def _on_any_server(self, attempt: Callable[[grpc.Channel], T]) -> T:
-        for _ in self._channels:
-            position = self._current
-            try:
-                return attempt(self._channels[position])
-            except grpc.RpcError as error:
-                translated = self._translated(error)
-            if not isinstance(translated, _NeverSent):
-                break
-            self._current = (position + 1) % len(self._channels)
-        raise translated
+    def _method(self, channel: grpc.Channel, rpc: Rpc) -> Any:
+        if (key := (channel, rpc.stub)) not in self._stubs:
+            self._stubs[key] = rpc.stub(channel)
+        return getattr(self._stubs[key], rpc.name)
+
+    def _on_leader(self, attempt: Callable[[grpc.Channel], T]) -> T:
+        """While only standbys answer, one of them is about to lead, so that is waited for."""
+        deadline, patience = time.monotonic() + _FAILOVER_SECONDS, Patience(longest=0.5)
+        while True:
+            refusals = []
+            for channel in self._candidates():
+                try:
+                    self._leader = channel
+                    return attempt(channel)
+                except grpc.RpcError as failure:
+                    error = self._translated(failure)
+                if isinstance(error, Unavailable):
+                    self._leader = None
+                if not isinstance(error, _NoEffect):
+                    raise error
+                refusals.append(error)
+            refusal = max(refusals, key=lambda each: each.rank, default=self._no_answer())
+            if not isinstance(refusal, _Standby) or time.monotonic() > deadline:
+                raise refusal
+            patience.wait()
+
+    def _candidates(self) -> Iterator[grpc.Channel]:
+        """Of several servers, one that is frozen is never called: that would hang."""
+        if len(self._channels) == 1:
+            yield self._channels[0]
+            return
+        if leader := self._leader:
+            yield leader
+        from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+        probe, request = Rpc(health_pb2_grpc.HealthStub, "Check"), health_pb2.HealthCheckRequest()
+        answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        asked = {self._method(c, probe).future(request, _PROBE_SECONDS): c for c in self._channels}
+        for call in asked:
+            call.add_done_callback(answers.put)
+        others = []
+        for call in (answers.get() for _ in asked):
+            if not call.exception() and call.result().status == call.result().SERVING:
+                yield asked[call]
+            elif call.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
+                others.append(asked[call])
+        yield from others
+
+    def _no_answer(self) -> _NoEffect:
+        return _NoEffect(
+            f"no server answers at {self._where}; start one with `gim up`, or point "
+            "GIM_CREDENTIALS at a running one's credentials"
+        )
 
     def _translated(self, error: Any) -> GimError:
-        code, details, where = error.code(), error.details() or "", " or ".join(self._addresses)
-        if OWN_ERROR in map(tuple, error.trailing_metadata() or ()):
-            return _ERRORS.get(code, GimError)(details)
+        code, details, where = error.code(), error.details() or "", self._where
+        trailers = set(map(tuple, error.trailing_metadata() or ()))
+        if OWN_ERROR in trailers:
+            kinds = (
+                (STANDBY in trailers, _Standby),
+                (STORE_DOWN in trailers, _StoreDown),
+                (code == grpc.StatusCode.UNKNOWN, _ReplyLost),
+            )
+            return next((k for holds, k in kinds if holds), _ERRORS.get(code, GimError))(details)
         if code == grpc.StatusCode.UNAVAILABLE and details.lower().startswith(_NEVER_SENT):
             if "handshake" in details.lower() or "ssl" in details.lower():
-                return _NeverSent(
+                return _NoEffect(
                     f"TLS with {where} failed; copy the credentials file again from the server"
                 )
-            return _NeverSent(
-                f"no server answers at {where}; start one with `gim up`, or point "
-                "GIM_CREDENTIALS at a running one's credentials"
-            )
+            return self._no_answer()
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return GimError(f"the server at {where} does not know this call; upgrade it")
         if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
@@ -125,21 +191,15 @@ class Connection:
 class Patience:
     """Pauses between tries while a server is away. Work outlives it, so waiting is worthwhile."""
 
-    def __init__(self) -> None:
-        self._pause = 0.0
+    def __init__(self, longest: float = _LONGEST_PAUSE_SECONDS) -> None:
+        self._pause, self._longest = 0.0, longest
 
     def reset(self) -> None:
         self._pause = 0.0
 
     def wait(self) -> None:
-        longer = min(max(self._pause * 2, 0.05), _LONGEST_PAUSE_SECONDS)
+        longer = min(max(self._pause * 2, 0.05), self._longest)
         if self._pause < longer == _LONGEST_PAUSE_SECONDS:
             log.warning("the server or the node is away; waiting for it to come back")
         self._pause = longer
         time.sleep(longer * random.uniform(0.5, 1))
-
-
-def _channel(credentials: Credentials, address: str) -> grpc.Channel:
-    if security := channel_security(credentials, address):
-        return grpc.secure_channel(address, security, CHANNEL_OPTIONS)
-    return grpc.insecure_channel(address, CHANNEL_OPTIONS)

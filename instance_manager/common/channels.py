@@ -2,7 +2,7 @@
 
 import ipaddress
 import os
-from typing import Final
+from typing import Any, Final
 
 from instance_manager.common.credentials import Credentials
 from instance_manager.common.errors import InvalidInput
@@ -19,16 +19,20 @@ MAX_MESSAGE_BYTES: Final = 64 * 2**20
 
 _Options = tuple[tuple[str, int], ...]
 
-_BOTH_ENDS: Final[_Options] = (
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    # A frozen peer goes unnoticed for a minute or more unless all of these are set.
-    ("grpc.keepalive_time_ms", 20_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
-    ("grpc.http2.max_pings_without_data", 0),
-)
+
+def _both_ends(ping_after_ms: int, give_up_ms: int) -> _Options:
+    return (
+        ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+        # A frozen peer goes unnoticed for a minute or more unless all of these are set.
+        ("grpc.keepalive_time_ms", ping_after_ms),
+        ("grpc.keepalive_timeout_ms", give_up_ms),
+        ("grpc.http2.ping_timeout_ms", give_up_ms),
+        ("grpc.http2.max_pings_without_data", 0),
+    )
+
+
 SERVER_OPTIONS: Final[_Options] = (
-    *_BOTH_ENDS,
+    *_both_ends(20_000, 10_000),
     # By default a second server binds the same port and silently takes half of the connections.
     ("grpc.so_reuseport", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
@@ -37,7 +41,8 @@ SERVER_OPTIONS: Final[_Options] = (
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
 )
 CHANNEL_OPTIONS: Final[_Options] = (
-    *_BOTH_ENDS,
+    # An agent leaves a frozen leader before the next one finds its node not ready.
+    *_both_ends(10_000, 5_000),
     # A proxy meant for the internet must not be handed our tokens.
     ("grpc.enable_http_proxy", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -60,12 +65,13 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def channel_security(credentials: Credentials, address: str) -> grpc.ChannelCredentials | None:
-    """TLS settings for the address, or None where the token may travel in the clear."""
-    if credentials.ca:
-        return grpc.ssl_channel_credentials(credentials.ca.encode())
+def open_channel(flavour: Any, credentials: Credentials, address: str) -> Any:
+    """A channel of `grpc` or of `grpc.aio`. Only on loopback may a token travel in the clear."""
+    if not credentials.ca and is_loopback(split_address(address)[0]):
+        return flavour.insecure_channel(address, CHANNEL_OPTIONS)
     # Without a CA of the cluster's own, the system's authorities must vouch for the server.
-    return None if is_loopback(split_address(address)[0]) else grpc.ssl_channel_credentials()
+    security = grpc.ssl_channel_credentials(credentials.ca.encode() or None)
+    return flavour.secure_channel(address, security, CHANNEL_OPTIONS)
 
 
 def call_metadata(credentials: Credentials) -> tuple[tuple[str, str], ...]:

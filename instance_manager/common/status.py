@@ -8,6 +8,9 @@ from instance_manager.common import errors
 
 # Trailing metadata that marks a status as the server's own words rather than the transport's.
 OWN_ERROR: Final = ("gim-error", "1")
+# Either of these also says that the call had no effect, and may be made to another server.
+STANDBY: Final = ("gim-refusal", "standby")
+STORE_DOWN: Final = ("gim-refusal", "store")
 
 CODES: Final[dict[type[errors.GimError], grpc.StatusCode]] = {
     errors.InvalidInput: grpc.StatusCode.INVALID_ARGUMENT,

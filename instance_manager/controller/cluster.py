@@ -8,7 +8,7 @@ from typing import Final, Protocol, TypeVar
 from instance_manager.common.errors import Unavailable
 from instance_manager.state.snapshot import Snapshot, SnapshotCache
 from instance_manager.state.steps import Step, commit_steps
-from instance_manager.state.tables import CLUSTER
+from instance_manager.state.tables import CLUSTER, copy_of
 from instance_manager.v1 import cluster_pb2
 from storage import ABSENT, Storage, UnusableStore
 
@@ -46,10 +46,25 @@ class Cluster:
         """An emptied store looks like a fleet with no work, which nothing may act on."""
         identity = CLUSTER.get(self.storage, IDENTITY_KEY)
         if not identity or identity.value.id != self.id:
-            raise UnusableStore(
-                f"the store no longer holds cluster {self.id}: it was emptied or replaced; restore "
-                "a backup into it, or restart the server to begin a new cluster"
+            raise self._emptied()
+
+    def amend(self, edit: Callable[[cluster_pb2.Cluster], None]) -> cluster_pb2.Cluster:
+        """Edit the cluster's own record. It needs no snapshot, so a standby can do it."""
+        while record := CLUSTER.get(self.storage, IDENTITY_KEY):
+            edit(draft := copy_of(record.value))
+            saved, as_seen = (
+                CLUSTER.put(IDENTITY_KEY, draft),
+                CLUSTER.at(IDENTITY_KEY, record.version),
             )
+            if draft == record.value or self.storage.commit([saved], [as_seen]).success:
+                return draft
+        raise self._emptied()
+
+    def _emptied(self) -> UnusableStore:
+        return UnusableStore(
+            f"the store no longer holds cluster {self.id}: it was emptied or replaced; restore "
+            "a backup into it, or restart the server to begin a new cluster"
+        )
 
     def change(self, decide: Callable[[Snapshot], tuple[Step, T]]) -> T:
         """Commit the step that `decide` makes of a fresh snapshot; on a conflict, decide again."""

@@ -1,15 +1,25 @@
 """From the scheduler's plan to steps. Attempts get their ids here."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
+from typing import Final
 
+from instance_manager.common.units import plural
 from instance_manager.controller.cluster import random_id
 from instance_manager.scheduler.plan import Decision, Plan, Stop, replica_of
+from instance_manager.state.events import SYSTEM, event
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.steps import Step, bump_guard, merged
 from instance_manager.state.tables import copy_of
 from instance_manager.state.workload_lifecycle import latest_attempts, save, stop
 from instance_manager.v1.workload_pb2 import Replica
+
+_CAUSES: Final = {
+    Replica.SCALED_DOWN: "scaled down",
+    Replica.REPLACED: "replaced",
+    Replica.NODE_LOST: "its node is lost",
+    Replica.EVICTED: "its node's drain reached the deadline",
+}
 
 
 def plan_steps(snapshot: Snapshot, plan: Plan, now: float) -> list[Step]:
@@ -24,8 +34,17 @@ def plan_steps(snapshot: Snapshot, plan: Plan, now: float) -> list[Step]:
     for decision in plan.decisions:
         guarded = (guards[name] for name in (*_nodes(decision), *decision.quotas))
         saved = (_saved(snapshot, one, now) for one in (decision, *_for_victims(decision)))
-        steps.append(merged([*saved, *guarded]))
+        steps.append(merged([*saved, *guarded, *_events(decision, now)]))
     return steps
+
+
+def _events(decision: Decision, now: float) -> list[Step]:
+    stops = [(decision.workload_id, _CAUSES[cause]) for _, cause in decision.stop]
+    stops += [(victim, f"preempted by {decision.workload_id}") for victim, _ in decision.preempt]
+    return [
+        event(now, SYSTEM, "workload", key, f"{plural(count, 'replica')} stopped", why)
+        for (key, why), count in (Counter(stops).items() if stops else ())
+    ]
 
 
 def _nodes(decision: Decision) -> dict[str, None]:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from instance_manager.state.snapshot import Snapshot, changes_between, is_unreadable
 from instance_manager.state.steps import Step
 from instance_manager.state.tables import ARRAYS, FINISHED, WORKLOADS, copy_of
-from instance_manager.state.workload_lifecycle import FINAL_STATES, conclude, save
+from instance_manager.state.workload_lifecycle import FINAL_STATES, conclude, save_and_tell
 from instance_manager.v1.workload_pb2 import Workload
 from storage import Storage
 
@@ -87,7 +87,7 @@ class Dependencies:
         elif any(self._unfinished[condition] for condition in conditions):
             return None
         draft.awaits_dependencies = False
-        return save(record, draft, now)
+        return save_and_tell(record, draft, now)
 
     def _prune(self, snapshot: Snapshot) -> None:
         """Forget the conditions that are settled and that nobody waits for any longer."""

@@ -24,6 +24,7 @@ class Caller(NamedTuple):
     name: str
     is_admin: bool
     instance_id: str = ""  # if it is a launched machine
+    node: str = ""  # if its token is good for only one
 
 
 def check_owner(caller: Caller, workload: Workload) -> None:

@@ -8,9 +8,11 @@ from typing import Final
 
 from instance_manager.common.errors import AlreadyExists, InvalidInput, NotFound, WrongState
 from instance_manager.common.nodes import quarantine_of
+from instance_manager.common.units import format_duration, plural
 from instance_manager.controller.cluster import Cluster, random_id
 from instance_manager.controller.tokens import digest
 from instance_manager.reconciler.census import LEAVING, STARTING
+from instance_manager.state.events import SYSTEM, event
 from instance_manager.state.instance_lifecycle import apply_event
 from instance_manager.state.node_steps import remove_node, save_node
 from instance_manager.state.snapshot import (
@@ -87,13 +89,14 @@ class Fleet:
             binding = _bind_to_instance(snapshot, node, is_new=not known)
             _quarantine_faults(node, self._cluster.clock.time())
             ownership = self._take_gpus(snapshot, node, is_new=not known)
-            return Step() if node == known else merged(
-                [binding, ownership, save_node(snapshot, node)]
-            ), None
+            if node == known:
+                return Step(), None
+            told = _news_of(known, node, self._cluster.clock.time())
+            return merged([binding, ownership, save_node(snapshot, node), *told]), None
 
         self._cluster.change(decide)
 
-    def cordon(self, name: str, cordoned: bool) -> Node:
+    def cordon(self, name: str, cordoned: bool, actor: str = SYSTEM, reason: str = "") -> Node:
         def edit(node: Node) -> None:
             instance = launched_as(self._cluster.snapshots.get(), name)
             if not cordoned and instance and instance.status != Instance.RUNNING:
@@ -102,9 +105,11 @@ class Fleet:
             if not cordoned:
                 node.ClearField("drain")
 
-        return self._edit(name, edit)
+        return self._edit(name, edit, actor, "cordoned" if cordoned else "uncordoned", reason)
 
-    def drain(self, name: str, seconds: float | None) -> Node:
+    def drain(
+        self, name: str, seconds: float | None, actor: str = SYSTEM, reason: str = ""
+    ) -> Node:
         if seconds is not None and not 0 <= seconds < math.inf:
             raise InvalidInput("the deadline is negative or not a number")
         drain = Drain(deadline=None if seconds is None else self._cluster.clock.time() + seconds)
@@ -116,9 +121,10 @@ class Fleet:
             if seconds is not None or not (instance and instance.status in LEAVING):
                 node.drain.CopyFrom(drain)
 
-        return self._edit(name, edit)
+        deadline = "" if seconds is None else f", within {format_duration(seconds)}"
+        return self._edit(name, edit, actor, f"drained{deadline}", reason)
 
-    def clear_gpu(self, uuid: str) -> Node:
+    def clear_gpu(self, uuid: str, actor: str = SYSTEM) -> Node:
         def edit(node: Node) -> None:
             if not quarantine_of(node, uuid):
                 raise WrongState(f"GPU {uuid} is not quarantined; `gim gpus` shows its state")
@@ -126,12 +132,12 @@ class Fleet:
 
         if not (owner := GPU_OWNERS.get(self._cluster.storage, uuid[:200])):
             raise NotFound(f"there is no GPU {uuid[:200]!r}; `gim gpus` lists the UUIDs")
-        return self._edit(owner.value, edit)
+        return self._edit(owner.value, edit, actor, f"{uuid} cleared", "")
 
-    def remove(self, name: str) -> None:
+    def remove(self, name: str, actor: str = SYSTEM, reason: str = "") -> None:
         def decide(snapshot: Snapshot) -> tuple[Step, None]:
             now, instance = self._cluster.clock.time(), launched_as(snapshot, name)
-            steps = []
+            steps = [event(now, actor, "node", name, "removed", reason)]
             if instance and _resists_termination(instance):
                 steps.append(_vouched_gone(snapshot, instance, now))
                 if name not in snapshot.nodes and not is_unreadable(snapshot, NODES, name):
@@ -146,21 +152,26 @@ class Fleet:
 
         self._cluster.change(decide)
 
-    def request_capacity(self, pool: str, machines: int) -> None:
+    def request_capacity(self, pool: str, machines: int, actor: str = SYSTEM) -> None:
         def decide(snapshot: Snapshot) -> tuple[Step, None]:
             record = scaling_of(snapshot)
             scaling = copy_of(record.value) if record else Scaling()
             scaling.pools[pool].requested_machines = machines
             as_seen = SCALING.at(SCALING_KEY, version_of(record))
-            return Step((SCALING.put(SCALING_KEY, scaling),), (as_seen,)), None
+            action = f"asked to keep {plural(machines, 'machine')}"
+            told = event(self._cluster.clock.time(), actor, "pool", pool, action)
+            return Step((SCALING.put(SCALING_KEY, scaling), *told.writes), (as_seen,)), None
 
         self._cluster.change(decide)
 
-    def _edit(self, name: str, edit: Callable[[Node], None]) -> Node:
+    def _edit(
+        self, name: str, edit: Callable[[Node], None], actor: str, action: str, reason: str
+    ) -> Node:
         def decide(snapshot: Snapshot) -> tuple[Step, Node]:
             before = node_named(snapshot, name)
             edit(node := copy_of(before))
-            return Step() if node == before else save_node(snapshot, node), node
+            told = event(self._cluster.clock.time(), actor, "node", name, action, reason)
+            return Step() if node == before else merged([save_node(snapshot, node), told]), node
 
         return self._cluster.change(decide)
 
@@ -235,6 +246,14 @@ def _quarantine_faults(node: Node, now: float) -> None:
         known = node.quarantines.get(gpu.uuid)
         if gpu.HasField("fault") and not (known and known.fault.id == gpu.fault.id):
             node.quarantines[gpu.uuid].CopyFrom(Quarantine(fault=gpu.fault, since=now))
+
+
+def _news_of(before: Node | None, node: Node, now: float) -> list[Step]:
+    news = [] if before and before.state == node.state else [("ready" if before else "joined", "")]
+    for uuid, quarantine in sorted(node.quarantines.items()):
+        if not before or before.quarantines.get(uuid) != quarantine:
+            news.append((f"{uuid} quarantined", quarantine.fault.reason))
+    return [event(now, SYSTEM, "node", node.name, *each) for each in news]
 
 
 def _still_has(snapshot: Snapshot, name: str, uuid: str) -> bool:

@@ -6,7 +6,7 @@ from instance_manager.controller.cluster import Clock
 from instance_manager.state.snapshot import Snapshot, changes_between
 from instance_manager.state.steps import Step
 from instance_manager.state.tables import copy_of
-from instance_manager.state.workload_lifecycle import conclude, is_lease, save
+from instance_manager.state.workload_lifecycle import conclude, is_lease, save_and_tell
 from instance_manager.v1.workload_pb2 import Workload
 
 # After a gap this long in our own looking, we were frozen or cut off from the store, and no
@@ -43,5 +43,5 @@ class Leases:
             elif now - renewed >= record.value.spec.lease_seconds:
                 draft = copy_of(record.value)
                 conclude(draft, Workload.FAILED, "expired: its holder stopped renewing it")
-                steps.append(save(record, draft, self._clock.time()))
+                steps.append(save_and_tell(record, draft, self._clock.time()))
         return steps

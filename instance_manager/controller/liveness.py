@@ -1,21 +1,35 @@
 """Which agents are answering. This stays in memory; only changes of a node's state are stored."""
 
+from typing import Final
+
 from instance_manager.state.snapshot import Snapshot, changes_between
 from instance_manager.state.tables import copy_of
 from instance_manager.v1.node_pb2 import Node
+
+_HEARTBEATS_BEFORE_NOT_READY: Final = 4
+# Each heartbeat costs about half a millisecond, so a larger fleet sends them less often.
+_HEARTBEATS_PER_SECOND: Final = 200
+_STRETCH_SECONDS: Final = 5
 
 
 class Liveness:
     """Times are readings of a monotonic clock."""
 
     def __init__(self, now: float, not_ready_after: float, lost_after: float) -> None:
-        self._not_ready_after, self._lost_after = not_ready_after, lost_after
+        self._least_patience = self._not_ready_after = not_ready_after
+        self._then_lost_after = lost_after - not_ready_after
         self._watching_since = self._last_look = now
         self._heard: dict[str, float] = {}
         self._hung_up: set[str] = set()
         self._snapshot: Snapshot | None = None
         # The nodes that are not known to be both ready and heard from. Others need no look.
         self._doubtful: set[str] = set()
+
+    def heartbeat_seconds(self, nodes: int) -> float:
+        """It moves in steps, as each change is sent to every agent."""
+        steps = (nodes - 1) // (_HEARTBEATS_PER_SECOND * _STRETCH_SECONDS)
+        stretched = (steps + 1) * _STRETCH_SECONDS if steps > 0 else 0
+        return max(self._least_patience / _HEARTBEATS_BEFORE_NOT_READY, stretched)
 
     def heard(self, name: str, now: float) -> None:
         self._heard[name] = now
@@ -26,10 +40,11 @@ class Liveness:
 
     def verdicts(self, snapshot: Snapshot, now: float) -> list[Node]:
         """The records of the nodes whose state should change, as they should be."""
-        # If we were frozen ourselves, the silence was not the agents'.
-        if now - self._last_look > self._not_ready_after:
+        patience = _HEARTBEATS_BEFORE_NOT_READY * self.heartbeat_seconds(len(snapshot.nodes))
+        # If we were frozen ourselves, or had asked for fewer heartbeats, the silence is no fault.
+        if now - self._last_look > self._not_ready_after or patience < self._not_ready_after:
             self._watching_since = now
-        self._last_look = now
+        self._last_look, self._not_ready_after = now, patience
         changes, self._snapshot = changes_between(self._snapshot, snapshot), snapshot
         stale = now - self._not_ready_after
         due = self._doubtful.union(
@@ -54,7 +69,7 @@ class Liveness:
         """A new server gives every node its full time, and promotes none that it has not heard."""
         heard = self._heard.get(node.name)
         silence = now - max(self._watching_since, heard or self._watching_since)
-        if silence >= self._lost_after:
+        if silence >= self._not_ready_after + self._then_lost_after:
             return Node.LOST
         if silence < self._not_ready_after and node.name not in self._hung_up:
             is_fresh = heard is not None and now - heard < self._not_ready_after

@@ -4,7 +4,8 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Final
 
 from instance_manager.controller.cluster import Clock, Cluster, random_id
@@ -21,15 +22,16 @@ from instance_manager.reconciler.pools import FleetConfig
 from instance_manager.reconciler.reconciler import Reconciler
 from instance_manager.scheduler.scheduler import Scheduler, set_policy
 from instance_manager.scheduler.strategies import STRATEGIES
+from instance_manager.state.events import SYSTEM, event, forget_events
 from instance_manager.state.history import forget_finished
 from instance_manager.state.node_steps import save_node
 from instance_manager.state.restored import is_paused
 from instance_manager.state.snapshot import Snapshot, follows
-from instance_manager.state.steps import Step, commit_steps
+from instance_manager.state.steps import Step, commit_steps, merged
 from instance_manager.state.usage import settle_charges
 from instance_manager.v1.agent_pb2 import Report
-from instance_manager.v1.node_pb2 import Inventory
-from storage import Storage, StorageError
+from instance_manager.v1.node_pb2 import Inventory, Node
+from storage import Storage, StorageError, StoreUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -87,6 +89,9 @@ class ControlLoop:
         self.fleet.join(name, key, inventory)
         self.heard(name)
 
+    def heartbeat_seconds(self, snapshot: Snapshot) -> float:
+        return self._liveness.heartbeat_seconds(len(snapshot.nodes))
+
     def heard(self, name: str) -> None:
         self._liveness.heard(name, self._clock.monotonic())
 
@@ -101,16 +106,21 @@ class ControlLoop:
             self._reports[name] = report
         self.wake()
 
-    def run(self, stop: threading.Event) -> None:
+    def run(
+        self, stop: threading.Event, timed: Callable[[], AbstractContextManager[object]]
+    ) -> None:
         """Until `stop` is set and `wake` is called. Changes wake it; the sweep is the backstop."""
         while not stop.is_set():
             self._woken.clear()
             try:
-                busy = self.run_once()
+                with timed():
+                    busy = self.run_once()
                 self._note("pass", ())
             except Exception as error:
                 busy, self._wake_at = False, math.inf
-                self._note("pass", [str(error)], exc_info=not isinstance(error, StorageError))
+                # Whoever keeps the lease reports an outage, and the end of a term.
+                if not isinstance(error, StoreUnavailable):
+                    self._note("pass", [str(error)], exc_info=not isinstance(error, StorageError))
             if not busy:
                 self._woken.wait(min(self._sweep_seconds, self._wake_at - self._clock.time()))
 
@@ -144,12 +154,13 @@ class ControlLoop:
         if (now := self._clock.monotonic()) < self._next_sweep:
             return ()
         self._next_sweep = now + self._sweep_seconds
-        judged = [save_node(snapshot, node) for node in self._liveness.verdicts(snapshot, now)]
+        judged = [_judged(snapshot, n, time) for n in self._liveness.verdicts(snapshot, now)]
         old = []
         if now >= self._next_forgetting:
             old = forget_finished(self.cluster.storage, time, self.workloads.policy.keep_finished)
             self._next_forgetting = now if old else now + _FORGET_SECONDS
             self._next_sweep = now if old else self._next_sweep
+            old = old or forget_events(self.cluster.storage)
         return judged + self.leases.expiries(snapshot) + ended_reservations(snapshot, time) + old
 
     def _settle_up(self, snapshot: Snapshot, now: float) -> Sequence[Step]:
@@ -193,3 +204,9 @@ class ControlLoop:
         known, self._problems[source] = self._problems.get(source, frozenset()), frozenset(problems)
         for problem in sorted(self._problems[source] - known):
             log.error("%s", problem, exc_info=exc_info)
+
+
+def _judged(snapshot: Snapshot, node: Node, now: float) -> Step:
+    state = Node.State.Name(node.state).lower().replace("_", " ")
+    why = "its agent answers again" if node.state == Node.READY else "its agent does not answer"
+    return merged([save_node(snapshot, node), event(now, SYSTEM, "node", node.name, state, why)])

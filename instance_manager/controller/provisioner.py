@@ -1,11 +1,11 @@
 """The calls to providers. They follow from stored state, can be repeated, and never hold up the
 loop: each runs in a thread of its own, and leaves its result for a later pass."""
 
-import dataclasses
 import functools
 import json
 import logging
 import math
+import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Final
 
 from instance_manager.common.credentials import Credentials
 from instance_manager.common.errors import GimError
+from instance_manager.controller.checking import Listings
 from instance_manager.controller.cluster import Cluster
 from instance_manager.controller.tokens import instance_token
 from instance_manager.providers.base import Launch, LaunchRefused, Machine, Provider
@@ -27,6 +28,7 @@ from instance_manager.reconciler.sightings import (
     listing_of,
 )
 from instance_manager.state.snapshot import Snapshot
+from instance_manager.v1 import cluster_pb2
 from instance_manager.v1.instance_pb2 import Instance
 
 log = logging.getLogger(__name__)
@@ -44,6 +46,16 @@ def in_a_thread(call: Callable[[], None]) -> None:
     threading.Thread(target=call, daemon=True).start()
 
 
+def provider_folder(cluster: Cluster, own: Path) -> Path:
+    """A standby on the first server's machine must find the machines that `local` keeps there."""
+
+    def decide(record: cluster_pb2.Cluster) -> None:
+        record.provider_folder = record.provider_folder or os.fsencode(own)
+
+    first = cluster.amend(decide).provider_folder
+    return Path(os.fsdecode(first)) if os.access(first, os.W_OK) else own
+
+
 class Provisioner:
     """`sightings` and `act` belong to the loop's thread."""
 
@@ -51,7 +63,7 @@ class Provisioner:
         self,
         cluster: Cluster,
         data_dir: Path,
-        server: Credentials,
+        server: Callable[[], Credentials],
         wake: Callable[[], None],
         spawn: Spawn = in_a_thread,
         make: Callable[..., Provider] = make_provider,
@@ -82,6 +94,9 @@ class Provisioner:
         for key in self._outcomes.copy().keys() - self._called.keys():
             del self._outcomes[key]
         self._unlisted &= self._called.keys() - self._outcomes.copy().keys()
+        if instances.keys() - self._called.keys():
+            # A leader that was frozen since it took the snapshot finds out here that it is none.
+            self._cluster.check_identity()
         self._start_terminations(instances, snapshot, census)
         self._start_launches(instances)
 
@@ -96,6 +111,18 @@ class Provisioner:
             if now - last >= (_BUSY_SECONDS if is_busy else _QUIET_SECONDS):
                 self._listed_at[account] = math.inf
                 self._spawn(functools.partial(self._list, account))
+
+    def list_now(self, snapshot: Snapshot, config: FleetConfig) -> Listings:
+        """Blocks, and is safe from any thread."""
+        records = (record.value for record in snapshot.instances.values())
+        launches = [instance.launch for instance in records if instance.HasField("launch")]
+        listings: dict[Account, list[Machine] | str] = {}
+        for account in set(map(account_of, launches + [p.launch for p in config.pools.values()])):
+            try:
+                listings[account] = list(self._provider(account).machines())
+            except Exception as error:
+                listings[account] = _words(error)
+        return listings
 
     def _start_terminations(
         self, owed: dict[str, Instance], snapshot: Snapshot, census: Census
@@ -165,7 +192,7 @@ class Provisioner:
             provider = self._provider(account_of(settings))
         except GimError as error:
             raise LaunchRefused(str(error)) from error
-        token = instance_token(self._cluster, name)
+        token, server = instance_token(self._cluster, name), self._server()
         labels = (f"--label={key}={value}" for key, value in sorted(settings.labels.items()))
         launch = Launch(
             instance_id=name,
@@ -173,7 +200,8 @@ class Provisioner:
             gpus=settings.gpus,
             cpu_milli=settings.cpu_milli,
             memory_bytes=settings.memory_bytes,
-            credentials=dataclasses.replace(self._server, token=token).to_yaml(),
+            # In one order, so that another leader repeats the launch exactly.
+            credentials=Credentials(tuple(sorted(server.addresses)), token, server.ca).to_yaml(),
             agent_flags=("--name", name, "--pool", instance.instance_type, *labels),
         )
         return provider.launch(launch).id

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Final
 
-from instance_manager.state.snapshot import Snapshot, bookings_on, guard_of
+from instance_manager.state.snapshot import Snapshot, bookings_on, guard_of, loaded_at
 from instance_manager.state.steps import Step
 from instance_manager.state.tables import LOG_TAILS, copy_of, log_tail_key, version_of
-from instance_manager.state.workload_lifecycle import latest_attempts, reported, save
+from instance_manager.state.workload_lifecycle import latest_attempts, reported, save_and_tell
 from instance_manager.v1.agent_pb2 import AttemptStatus, Report
 from instance_manager.v1.cluster_pb2 import LogTail
 from instance_manager.v1.workload_pb2 import Exit, Part
@@ -23,7 +23,9 @@ def report_steps(
     for node, report in reports.items():
         listed = {status.attempt_id: status for status in report.attempts}
         # No claim on the node is newer than its guard, so such a report knew of them all.
-        is_current = report.applied_version >= version_of(guard_of(snapshot, node))
+        # One from before a failover may have dropped attempts whose end the store has since lost.
+        newest = max(version_of(guard_of(snapshot, node)), loaded_at(snapshot))
+        is_current = report.applied_version >= newest
         for booking in bookings_on(snapshot, node):
             if status := listed.get(booking.attempt_id) or (_vanished(now) if is_current else None):
                 news[booking.workload_id][booking.attempt_id, node] = status
@@ -45,7 +47,7 @@ def report_steps(
                         key = log_tail_key(workload_id, replica.index, rank)
                         tails.append(LOG_TAILS.put(key, _tail(status)))
         if changed:
-            step = save(record, draft, now)
+            step = save_and_tell(record, draft, now)
             steps.append(Step((*step.writes, *tails), step.relied_on))
             nodes |= changed
     return steps, nodes

@@ -8,6 +8,7 @@ from instance_manager.common.nodes import gpu_trouble
 from instance_manager.common.units import plural
 from instance_manager.controller.cluster import Cluster
 from instance_manager.scheduler.shape import model_matches
+from instance_manager.state.events import SYSTEM, event
 from instance_manager.state.snapshot import Snapshot, bookings_on, reservations_of
 from instance_manager.state.specs import MAX_SECONDS
 from instance_manager.state.steps import Step, bump_guard, merged
@@ -20,7 +21,9 @@ MAX_RESERVATIONS: Final = 1_000
 _LAST_ID: Final = "last_reservation_id"
 
 
-def reserve(cluster: Cluster, request: CreateReservationRequest) -> CreateReservationReply:
+def reserve(
+    cluster: Cluster, request: CreateReservationRequest, actor: str = SYSTEM
+) -> CreateReservationReply:
     now = cluster.clock.time()
     start = request.start or now
     wanted = Reservation(user=request.user, project=request.project, start=max(start, now))
@@ -44,7 +47,9 @@ def reserve(cluster: Cluster, request: CreateReservationRequest) -> CreateReserv
         made.id = f"r{number}"
         writes = COUNTERS.put(_LAST_ID, str(number)), RESERVATIONS.put(made.id, made)
         guards = (bump_guard(snapshot, gpus.node) for gpus in made.gpus)
-        return merged([Step(writes, (as_seen,)), *guards]), reply
+        action = f"{plural(request.gpus, 'GPU')} reserved for {request.user or request.project}"
+        told = event(now, actor, "reservation", made.id, action)
+        return merged([Step(writes, (as_seen,)), *guards, told]), reply
 
     return cluster.change(decide)
 
@@ -92,13 +97,14 @@ def _choose(
     return reply
 
 
-def cancel_reservation(cluster: Cluster, reservation_id: str) -> Reservation:
+def cancel_reservation(cluster: Cluster, reservation_id: str, actor: str = SYSTEM) -> Reservation:
     def decide(snapshot: Snapshot) -> tuple[Step, Reservation]:
         if not (record := reservations_of(snapshot).get(reservation_id)):
             raise NotFound(
                 f"there is no reservation {reservation_id[:200]!r}; see `gim reservations`"
             )
-        return Step((RESERVATIONS.delete(reservation_id),)), record.value
+        told = event(cluster.clock.time(), actor, "reservation", reservation_id, "cancelled")
+        return Step((RESERVATIONS.delete(reservation_id), *told.writes)), record.value
 
     return cluster.change(decide)
 

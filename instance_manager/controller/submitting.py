@@ -8,6 +8,7 @@ from typing import Final
 from instance_manager.common.errors import AlreadyExists, InvalidInput, PermissionDenied
 from instance_manager.controller.finding import Caller, check_owner, find, summary
 from instance_manager.scheduler.policy import QueuePolicy
+from instance_manager.state.events import event
 from instance_manager.state.request_mix import learn
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.specs import (
@@ -79,7 +80,7 @@ class Submit:
         self._storage, self._snapshot, self._caller, self._now = storage, snapshot, caller, now
         self._counter = COUNTERS.get(storage, _LAST_ID)
         self._first_id = int(self._counter.value) + 1 if self._counter else 1
-        self._created: list[WorkloadSpec] = []
+        self.created: list[WorkloadSpec] = []
         self._names: dict[str, str] = {}  # given in this submit, for later ones to depend on
         self._key = ""
 
@@ -107,14 +108,17 @@ class Submit:
             self._one(spec, environment, update_services) for spec, environment in submissions
         ]
         workloads, steps = [w for _, w in results], [step for step, _ in results if step.writes]
-        if self._created and key:
+        if self.created and key:
             made = WorkloadIds(ids=[workload.id for workload in workloads], digest=digest)
             steps.append(Step((SUBMIT_KEYS.put(stored_key, made),)))
+        if made_now := [w.id for step, w in results if step.writes and int(w.id) >= self._first_id]:
+            more = f", with {len(made_now) - 1:,} more up to {made_now[-1]}" * (len(made_now) > 1)
+            steps.append(self._event(made_now[0], f"submitted{more}"))
         counted = Step(
-            (COUNTERS.put(_LAST_ID, str(self._first_id + len(self._created) - 1)),),
+            (COUNTERS.put(_LAST_ID, str(self._first_id + len(self.created) - 1)),),
             (COUNTERS.at(_LAST_ID, version_of(self._counter)),),
         )
-        learned = learn(self._storage, self._first_id - 1, self._created)
+        learned = learn(self._storage, self._first_id - 1, self.created)
         return merged([counted, learned, *steps] if steps else []), workloads
 
     def _one(
@@ -143,7 +147,7 @@ class Submit:
         return record if record and not record.value.HasField("outcome") else None
 
     def _create(self, spec: WorkloadSpec, environment: Environment) -> tuple[Step, Workload]:
-        key, caller = str(self._first_id + len(self._created)), self._caller
+        key, caller = str(self._first_id + len(self.created)), self._caller
         workload = Workload(id=key, spec=spec, owner=caller.name, owner_is_admin=caller.is_admin)
         workload.submitted_at, workload.held = self._now, spec.hold
         workload.awaits_dependencies = bool(spec.dependencies)
@@ -151,7 +155,7 @@ class Submit:
         members = _members(workload) if spec.array else [workload]
         # The key is forgotten with the first workload that it made.
         members[0].submit_key, self._key = self._key, ""
-        self._created += [workload.spec] * len(members)
+        self.created += [workload.spec] * len(members)
         writes, relied_on = [WORKLOADS.put(member.id, member) for member in members], []
         if spec.array:
             writes.append(ARRAYS.put(key, WorkloadIds(ids=[member.id for member in members])))
@@ -179,7 +183,11 @@ class Submit:
         draft.spec.CopyFrom(spec)
         if draft == record.value:
             return Step(), draft
-        return merged([step, save(record, draft, self._now)]), draft
+        told = self._event(draft.id, f"applied, now at revision {draft.revision}")
+        return merged([step, save(record, draft, self._now), told]), draft
+
+    def _event(self, workload_id: str, action: str) -> Step:
+        return event(self._now, self._caller.name, "workload", workload_id, action)
 
 
 def _members(array: Workload) -> list[Workload]:

@@ -7,7 +7,9 @@ from instance_manager.common.errors import InvalidInput, WrongState
 from instance_manager.controller.cluster import Cluster
 from instance_manager.controller.finding import Caller, Found, check_owner, find
 from instance_manager.controller.submitting import Submissions, Submit, check_priority, checked
+from instance_manager.controller.waiting_counts import WaitingCounts
 from instance_manager.scheduler.policy import QueuePolicy
+from instance_manager.state.events import event
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.specs import checked_spec
 from instance_manager.state.steps import Step, merged
@@ -42,6 +44,7 @@ class Workloads:
         self.policy = QueuePolicy()
         # Submits all compare the id counter. Taking turns is cheaper than conflicting.
         self._submitting = threading.Lock()
+        self._waiting = WaitingCounts()
 
     def checked(self, submissions: Submissions, caller: Caller) -> Submissions:
         return checked(submissions, caller, self._strategies, self.policy)
@@ -59,10 +62,15 @@ class Workloads:
         valid = self.checked(submissions, caller)
         if not (key and SUBMIT_KEYS.get(self._storage, own_name_key(caller.name, key[:200]))):
             check([spec for spec, _ in valid])
+
+        def decide(snapshot: Snapshot) -> tuple[Step, list[Workload]]:
+            submit = self._try(snapshot, caller)
+            decided, limit = submit.decide(valid, update_services, key), self.policy.max_waiting
+            self._waiting.check(snapshot, caller.name, len(submit.created), limit)
+            return decided
+
         with self._submitting:
-            return self._cluster.change(
-                lambda snapshot: self._try(snapshot, caller).decide(valid, update_services, key)
-            )
+            return self._cluster.change(decide)
 
     def preview(self, snapshot: Snapshot, submissions: Submissions, caller: Caller) -> Workload:
         """The last workload that a submit would make, or that array's first member. Nothing is
@@ -96,16 +104,20 @@ class Workloads:
         )
         return self.submit([(spec, stored.value if stored else Environment())], caller, key=key)[0]
 
-    def cancel(self, reference: str, caller: Caller) -> Workload:
-        reason = f"cancelled by {caller.name}"
-        return self._edit(reference, caller, lambda w: conclude(w, Workload.CANCELLED, reason))
+    def cancel(self, reference: str, caller: Caller, reason: str = "") -> Workload:
+        words = f"cancelled by {caller.name}" + f": {reason[:200]}" * bool(reason)
+
+        def edit(draft: Workload) -> None:
+            conclude(draft, Workload.CANCELLED, words)
+
+        return self._edit(reference, caller, edit, "cancelled", reason)
 
     def release(self, reference: str, caller: Caller) -> Workload:
         def edit(draft: Workload) -> None:
             check_lease(draft)
             conclude(draft, Workload.SUCCEEDED, "released")
 
-        return self._edit(reference, caller, edit)
+        return self._edit(reference, caller, edit, "released")
 
     def update(self, request: UpdateWorkloadRequest, caller: Caller) -> Workload:
         """Members of an array that have started are left as they are."""
@@ -125,7 +137,8 @@ class Workloads:
                     setattr(draft.spec, field, getattr(request, field))
             checked_spec(draft.spec)
 
-        return self._edit(request.workload, caller, edit, must_wait=True)
+        fields = (f"{f.name} set to {value}" for f, value in request.ListFields() if f.has_presence)
+        return self._edit(request.workload, caller, edit, ", ".join(fields), must_wait=True)
 
     def scale(self, reference: str, replicas: int, caller: Caller) -> Workload:
         def edit(draft: Workload) -> None:
@@ -139,13 +152,15 @@ class Workloads:
             draft.spec.replicas = replicas
             checked_spec(draft.spec)
 
-        return self._edit(reference, caller, edit)
+        return self._edit(reference, caller, edit, f"scaled to {replicas}")
 
     def _edit(
         self,
         reference: str,
         caller: Caller,
         edit: Callable[[Workload], None],
+        action: str,
+        reason: str = "",
         must_wait: bool = False,
     ) -> Workload:
         def decide(snapshot: Snapshot) -> tuple[Step, Workload]:
@@ -158,6 +173,9 @@ class Workloads:
                 if draft != record.value:
                     steps.append(save(record, draft, self._cluster.clock.time()))
                 drafts.append(Record(draft, record.version))
+            if steps:
+                now = self._cluster.clock.time()
+                steps.append(event(now, caller.name, "workload", found.id, action, reason))
             return merged(steps), Found(found.id, drafts).workload
 
         return self._cluster.change(decide)

@@ -6,7 +6,8 @@ from instance_manager.reconciler.census import DRAINING, FINAL
 from instance_manager.reconciler.launched import Move
 from instance_manager.reconciler.pools import FleetConfig, Pool
 from instance_manager.reconciler.resting import note_early_death, note_failure, note_join
-from instance_manager.state.instance_lifecycle import apply_event
+from instance_manager.state.events import SYSTEM, event
+from instance_manager.state.instance_lifecycle import apply_event, status_name
 from instance_manager.state.node_steps import remove_node, save_node
 from instance_manager.state.snapshot import Snapshot, bookings_on, scaling_of
 from instance_manager.state.steps import Step, merged
@@ -71,8 +72,12 @@ class Draft:
 
     def put(self, instance: Instance) -> Step:
         key = instance.instance_id
-        as_seen = self._table.at(key, version_of(self.snapshot.instances.get(key)))
-        return Step((self._table.put(key, instance),), (as_seen,))
+        before, writes = self.snapshot.instances.get(key), [self._table.put(key, instance)]
+        # A registered machine's events are those of its node.
+        if not instance.registered and not (before and before.value.status == instance.status):
+            status, why = status_name(instance.status).lower(), instance.status_history[-1].details
+            writes += event(self.now, SYSTEM, "instance", key, status, why).writes
+        return Step(tuple(writes), (self._table.at(key, version_of(before)),))
 
     def delete(self, instance: Instance) -> None:
         key = instance.instance_id

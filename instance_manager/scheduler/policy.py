@@ -48,6 +48,7 @@ class QueuePolicy:
     max_user_priority: int = 100
     usage_half_life: float = 7 * 86_400
     keep_finished: float = 30 * 86_400
+    max_waiting: int = 200_000  # for each user
 
     def quota_of(self, account: Account) -> Quota | None:
         if account.limit:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
-from typing import Final
 
 from instance_manager.common.errors import InvalidInput, PermissionDenied, WrongState
 from instance_manager.controller.finding import Caller
@@ -18,21 +17,12 @@ from instance_manager.v1.agent_pb2 import (
     SendLogReply,
     SendLogRequest,
     ServerMessage,
-    Welcome,
 )
-
-_HEARTBEATS_BEFORE_NOT_READY: Final = 4
 
 
 class AgentService:
-    def __init__(
-        self, loop: ControlLoop, sessions: Sessions, logs: LogRelay, not_ready_after: float
-    ) -> None:
+    def __init__(self, loop: ControlLoop, sessions: Sessions, logs: LogRelay) -> None:
         self._loop, self._sessions, self._logs = loop, sessions, logs
-        self._welcome = Welcome(
-            cluster_id=loop.cluster.id,
-            heartbeat_seconds=not_ready_after / _HEARTBEATS_BEFORE_NOT_READY,
-        )
 
     async def Connect(
         self, messages: AsyncIterator[AgentMessage], caller: Caller
@@ -42,13 +32,13 @@ class AgentService:
         if first is None or not first.HasField("hello"):
             raise InvalidInput("the stream must start with Hello")
         hello = first.hello
-        if hello.cluster_id not in ("", self._welcome.cluster_id):
+        if hello.cluster_id not in ("", self._loop.cluster.id):
             raise WrongState(
                 f"this agent runs work for cluster {hello.cluster_id}, and the server's is "
-                f"{self._welcome.cluster_id}; start the server on the right store, or if that is "
+                f"{self._loop.cluster.id}; start the server on the right store, or if that is "
                 "gone, stop the work: send SIGTERM to each gim-supervisor process"
             )
-        if hello.seen_cluster_id == self._welcome.cluster_id:
+        if hello.seen_cluster_id == self._loop.cluster.id:
             version = await asyncio.to_thread(self._loop.cluster.storage.get_version)
             if version < hello.seen_version:
                 raise WrongState(
@@ -57,8 +47,10 @@ class AgentService:
                     "one through `gim backup` and `gim restore`"
                 )
         if not hello.node_name:  # Only checking the connection.
-            yield ServerMessage(welcome=self._welcome)
+            yield ServerMessage(welcome=self._sessions.welcome)
             return
+        if caller.node not in ("", hello.node_name):
+            raise PermissionDenied(f"this token is for the node {caller.node}; give that as --name")
         snapshot = await asyncio.to_thread(self._loop.cluster.snapshots.get)
         is_launched = launched_as(snapshot, hello.node_name) is not None
         if caller.instance_id != (hello.node_name if is_launched else ""):
@@ -71,7 +63,7 @@ class AgentService:
         try:
             with self._sessions.open(hello) as session:
                 listener = asyncio.create_task(self._listen(messages, session, hello.node_key))
-                yield ServerMessage(welcome=self._welcome)
+                yield ServerMessage(welcome=self._sessions.welcome)
                 while message := await session.next_message():
                     yield message
                 if listener.done():
@@ -110,6 +102,7 @@ class AgentService:
                     case "heartbeat":
                         session.usage = message.heartbeat.gpus
                     case "report":
+                        session.report = message.report
                         self._loop.report(session.name, message.report)
                     case "inventory":
                         inventory = message.inventory

@@ -12,9 +12,8 @@ _WAIT_SECONDS: Final = 0.25  # also how long a shutdown waits for the following 
 
 
 class Feed:
-    def __init__(self, snapshots: SnapshotCache) -> None:
-        self._snapshots = snapshots
-        self._loop = asyncio.get_running_loop()
+    def __init__(self, snapshots: SnapshotCache, loop: asyncio.AbstractEventLoop) -> None:
+        self._snapshots, self._loop = snapshots, loop
         self._changed = asyncio.Event()
         # May trail the store by a moment. Use `fresh` to see what a caller has just written.
         self.latest = snapshots.get()
@@ -35,7 +34,7 @@ class Feed:
             try:
                 snapshot = self._snapshots.wait(seen.version, _WAIT_SECONDS)
             except StorageError:
-                stop.wait(_WAIT_SECONDS)  # The control loop reports it.
+                stop.wait(_WAIT_SECONDS)  # Whoever keeps the lease reports it.
                 continue
             if snapshot is not seen:
                 seen = snapshot

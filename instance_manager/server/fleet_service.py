@@ -57,7 +57,7 @@ class FleetService:
         return await asyncio.to_thread(self._pools.listing)
 
     async def RequestCapacity(
-        self, request: api.RequestCapacityRequest, _: Caller
+        self, request: api.RequestCapacityRequest, caller: Caller
     ) -> api.RequestCapacityReply:
         if not (pool := self._loop.config.pools.get(request.pool)):
             raise NotFound(
@@ -65,7 +65,9 @@ class FleetService:
             )
         if request.machines > pool.max_machines:
             raise InvalidInput(f"pool {pool.name} has a maximum of {pool.max_machines}; raise it")
-        await asyncio.to_thread(self._fleet.request_capacity, pool.name, request.machines)
+        await asyncio.to_thread(
+            self._fleet.request_capacity, pool.name, request.machines, caller.name
+        )
         return api.RequestCapacityReply()
 
     async def WatchNodes(
@@ -92,24 +94,31 @@ class FleetService:
                 )
             yield reply
 
-    async def CordonNode(self, request: api.CordonNodeRequest, _: Caller) -> Node:
-        return _public(await asyncio.to_thread(self._fleet.cordon, request.node, request.cordoned))
+    async def CordonNode(self, request: api.CordonNodeRequest, caller: Caller) -> Node:
+        change = request.node, request.cordoned, caller.name, request.reason
+        return _public(await asyncio.to_thread(self._fleet.cordon, *change))
 
-    async def DrainNode(self, request: api.DrainNodeRequest, _: Caller) -> Node:
+    async def DrainNode(self, request: api.DrainNodeRequest, caller: Caller) -> Node:
         seconds = request.deadline_seconds if request.HasField("deadline_seconds") else None
-        return _public(await asyncio.to_thread(self._fleet.drain, request.node, seconds))
+        change = request.node, seconds, caller.name, request.reason
+        return _public(await asyncio.to_thread(self._fleet.drain, *change))
 
-    async def ClearGpu(self, request: api.ClearGpuRequest, _: Caller) -> Node:
-        return _public(await asyncio.to_thread(self._fleet.clear_gpu, request.uuid))
+    async def ClearGpu(self, request: api.ClearGpuRequest, caller: Caller) -> Node:
+        return _public(await asyncio.to_thread(self._fleet.clear_gpu, request.uuid, caller.name))
 
-    async def RemoveNode(self, request: api.RemoveNodeRequest, _: Caller) -> api.RemoveNodeReply:
-        await asyncio.to_thread(self._fleet.remove, request.node)
+    async def RemoveNode(
+        self, request: api.RemoveNodeRequest, caller: Caller
+    ) -> api.RemoveNodeReply:
+        await asyncio.to_thread(self._fleet.remove, request.node, caller.name, request.reason)
         if session := self._sessions.get(request.node):
             session.close()
         return api.RemoveNodeReply()
 
-    async def Resume(self, request: api.ResumeRequest, _: Caller) -> api.ResumeReply:
-        return api.ResumeReply(was_paused=await asyncio.to_thread(resume, self._cluster.storage))
+    async def Resume(self, request: api.ResumeRequest, caller: Caller) -> api.ResumeReply:
+        storage, now = self._cluster.storage, self._cluster.clock.time()
+        return api.ResumeReply(
+            was_paused=await asyncio.to_thread(resume, storage, caller.name, now)
+        )
 
     def _status(self, snapshot: Snapshot, name: str) -> api.NodeStatus:
         session = self._sessions.get(name)

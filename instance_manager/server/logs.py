@@ -11,7 +11,7 @@ from instance_manager.common.tasks import first_of
 from instance_manager.server.feed import Feed
 from instance_manager.server.sessions import Session, Sessions
 from instance_manager.state.tables import LOG_TAILS, log_tail_key
-from instance_manager.v1.agent_pb2 import LogRequest, SendLogRequest
+from instance_manager.v1.agent_pb2 import LogRequest, SendLogRequest, ServerMessage
 from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.workload_pb2 import Part, Replica
 from instance_manager.v1.workload_service_pb2 import LogChunk
@@ -78,7 +78,7 @@ class LogRelay:
         answer = self._requests[request.request_id] = asyncio.get_running_loop().create_future()
         try:
             if session:
-                session.request_log(request)
+                session.send(ServerMessage(log_request=request))
                 await first_of(
                     asyncio.wait([answer], timeout=_ANSWER_SECONDS), session.closed.wait()
                 )

@@ -11,6 +11,7 @@ from instance_manager.common.errors import InvalidInput
 M = TypeVar("M", bound=Message)
 
 MAX_PAGE_SIZE: Final = 1_000
+DEFAULT_LIMIT: Final = 50  # for listings of the latest few
 PAGE_BYTES: Final = 2 * 2**20
 
 

@@ -27,6 +27,7 @@ class QueueSection(Document):
     usage_half_life: Annotated[Duration, Field(gt=0)] = QueuePolicy.usage_half_life
     # Long enough for whoever waits for a workload, or depends on it, to learn how it ended.
     keep_finished: Annotated[Duration, Field(ge=60)] = QueuePolicy.keep_finished
+    max_waiting_per_user: Annotated[int, Field(ge=1)] = QueuePolicy.max_waiting
 
     def to_policy(self) -> QueuePolicy:
         sections = {"user": self.user_quotas, "project": self.project_quotas}
@@ -35,4 +36,10 @@ class QueueSection(Document):
             for kind, named in sections.items()
             if named
         }
-        return QueuePolicy(quotas, self.max_user_priority, self.usage_half_life, self.keep_finished)
+        return QueuePolicy(
+            quotas,
+            self.max_user_priority,
+            self.usage_half_life,
+            self.keep_finished,
+            self.max_waiting_per_user,
+        )

@@ -8,7 +8,7 @@ from instance_manager.controller.finding import Caller, find
 from instance_manager.controller.loop import ControlLoop
 from instance_manager.controller.reservations import cancel_reservation, reserve
 from instance_manager.server.insight import Insight
-from instance_manager.server.paging import MAX_PAGE_SIZE, PAGE_BYTES
+from instance_manager.server.paging import DEFAULT_LIMIT, MAX_PAGE_SIZE, PAGE_BYTES
 from instance_manager.state.history import latest_finished
 from instance_manager.state.snapshot import reservations_of
 from instance_manager.state.usage import usage_so_far
@@ -16,7 +16,6 @@ from instance_manager.v1 import queue_service_pb2 as api
 from instance_manager.v1.queue_pb2 import Reservation
 from instance_manager.v1.workload_pb2 import Workload
 
-_DEFAULT_HISTORY: Final = 50
 _TELLING_STATES: Final = {
     Workload.QUEUED: 0,
     Workload.HELD: 0,
@@ -57,9 +56,7 @@ class QueueService:
         def read() -> api.ListHistoryReply:
             now, reply, size = self._cluster.clock.time(), api.ListHistoryReply(), 0
             found = latest_finished(self._cluster.storage, now, request.owner, request.project)
-            for one in itertools.islice(
-                found, min(request.limit or _DEFAULT_HISTORY, MAX_PAGE_SIZE)
-            ):
+            for one in itertools.islice(found, min(request.limit or DEFAULT_LIMIT, MAX_PAGE_SIZE)):
                 if (size := size + one.ByteSize()) > PAGE_BYTES and reply.workloads:
                     break
                 reply.workloads.append(one)
@@ -76,9 +73,9 @@ class QueueService:
         return await asyncio.to_thread(read)
 
     async def CreateReservation(
-        self, request: api.CreateReservationRequest, _: Caller
+        self, request: api.CreateReservationRequest, caller: Caller
     ) -> api.CreateReservationReply:
-        return await asyncio.to_thread(reserve, self._cluster, request)
+        return await asyncio.to_thread(reserve, self._cluster, request, caller.name)
 
     async def ListReservations(
         self, request: api.ListReservationsRequest, _: Caller
@@ -88,6 +85,6 @@ class QueueService:
         return api.ListReservationsReply(reservations=sorted(live, key=lambda r: (r.start, r.id)))
 
     async def CancelReservation(
-        self, request: api.CancelReservationRequest, _: Caller
+        self, request: api.CancelReservationRequest, caller: Caller
     ) -> Reservation:
-        return await asyncio.to_thread(cancel_reservation, self._cluster, request.id)
+        return await asyncio.to_thread(cancel_reservation, self._cluster, request.id, caller.name)

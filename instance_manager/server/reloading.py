@@ -19,26 +19,26 @@ _RELOADED: Final = frozenset({"pools", "limits", "timeouts", "queue"})
 class Reloader:
     def __init__(self, path: Path | None) -> None:
         self._path = path
-        self._applied = self._stamp()
-        self.first, self._fleet = _load(path)
+        self._applied_stamp = self._stamp()
+        self.first, self.applied = _load(path)
         # Why the latest edit was refused.
         self.error = ""
 
     def newest(self) -> FleetConfig:
         """What the file says right now, even if that has not been applied yet."""
         try:
-            return self._fleet if self._stamp() == self._applied else self._read()[1]
+            return self.applied if self._stamp() == self._applied_stamp else self._read()[1]
         except InvalidInput:
-            return self._fleet
+            return self.applied
 
     def follow(self, stop: threading.Event, apply: Callable[[FleetConfig], None]) -> None:
-        seen = self._applied
+        seen = self._applied_stamp
         while self._path and not stop.wait(_LOOK_SECONDS):
             before, seen = seen, self._stamp()
             # A file that is still being written could lack pools, whose machines would then go.
-            if seen == before != self._applied:
+            if seen == before != self._applied_stamp:
                 self._reload(apply)
-                self._applied = seen
+                self._applied_stamp = seen
 
     def _reload(self, apply: Callable[[FleetConfig], None]) -> None:
         try:
@@ -48,15 +48,15 @@ class Reloader:
             self.error = str(error).encode(errors="backslashreplace").decode()
             log.error("the config stays as it was: %s", self.error)
             return
-        self._fleet, self.error = fleet, ""
-        apply(self._fleet)
+        self.applied, self.error = fleet, ""
+        apply(self.applied)
         others = sorted(Config.model_fields.keys() - _RELOADED)
         stale = [key for key in others if getattr(config, key) != getattr(self.first, key)]
         log.info("reloaded %s%s", self._path, "".join(f"; `{k}` needs a restart" for k in stale))
 
     def _read(self) -> tuple[Config, FleetConfig]:
         config, fleet = _load(self._path)
-        if self._fleet.pools and not config.model_fields_set:
+        if self.applied.pools and not config.model_fields_set:
             raise InvalidInput(f"{self._path} is empty; to remove every pool, write `pools: []`")
         return config, fleet
 

@@ -1,8 +1,8 @@
-"""What happens around every call: the token is checked, and errors become statuses."""
+"""What happens around every call: the caller is admitted, and errors become statuses."""
 
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any, Final
 
 import grpc
@@ -10,73 +10,49 @@ from google.protobuf import descriptor_pb2
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
-from instance_manager.common.errors import GimError, PermissionDenied, Unauthenticated
-from instance_manager.common.status import CODES, OWN_ERROR
-from instance_manager.controller.finding import Caller
-from instance_manager.v1.cluster_pb2 import Token
-from storage import LimitExceeded, OutcomeUnknown, StorageError, StoreFull, TooFarBehind
+from instance_manager.common.errors import GimError
+from instance_manager.common.status import CODES, OWN_ERROR, STANDBY, STORE_DOWN
+from instance_manager.controller.leadership import NotLeader
+from instance_manager.server.gate import Gate, TooManyCalls
+from instance_manager.server.roles import ROLES
+from storage import (
+    LimitExceeded,
+    OutcomeUnknown,
+    StorageError,
+    StoreFull,
+    StoreUnavailable,
+    TooFarBehind,
+)
 
 log = logging.getLogger(__name__)
-
-_Roles = frozenset[Token.Role.ValueType]
-_AGENTS: Final = frozenset({Token.AGENT})
-_ADMINS: Final = frozenset({Token.ADMIN})
-_USERS: Final = _ADMINS | {Token.USER}
-_READERS: Final = _USERS | {Token.VIEWER}
-
-# Who may call what. A method that is not listed stops the server from starting.
-ROLES: Final[Mapping[str, _Roles]] = {
-    "AgentService.Connect": _AGENTS,
-    "AgentService.SendLog": _AGENTS,
-    "FleetService.ClearGpu": _ADMINS,
-    "FleetService.CordonNode": _ADMINS,
-    "FleetService.DrainNode": _ADMINS,
-    "FleetService.ListInstances": _READERS,
-    "FleetService.ListNodes": _READERS,
-    "FleetService.ListPools": _READERS,
-    "FleetService.RemoveNode": _ADMINS,
-    "FleetService.RequestCapacity": _ADMINS,
-    "FleetService.Resume": _ADMINS,
-    "FleetService.WatchInstances": _READERS,
-    "FleetService.WatchNodes": _READERS,
-    "InstanceManagerService.DeleteInstances": _ADMINS,
-    "InstanceManagerService.GetInstanceManagerState": _READERS,
-    "InstanceManagerService.UpdateInstanceManagerState": _ADMINS,
-    "QueueService.CancelReservation": _ADMINS,
-    "QueueService.CreateReservation": _ADMINS,
-    "QueueService.Explain": _READERS,
-    "QueueService.GetPressure": _READERS,
-    "QueueService.GetUsage": _READERS,
-    "QueueService.ListHistory": _READERS,
-    "QueueService.ListReservations": _READERS,
-    "WorkloadService.CancelWorkload": _USERS,
-    "WorkloadService.GetWorkload": _READERS,
-    "WorkloadService.ListWorkloads": _READERS,
-    "WorkloadService.ReadLog": _USERS,
-    "WorkloadService.ReleaseLease": _USERS,
-    "WorkloadService.RenewLease": _USERS,
-    "WorkloadService.Resubmit": _USERS,
-    "WorkloadService.ScaleWorkload": _USERS,
-    "WorkloadService.Submit": _USERS,
-    "WorkloadService.UpdateWorkload": _USERS,
-    "WorkloadService.WaitWorkload": _READERS,
-    "WorkloadService.WatchWorkloads": _READERS,
-}
 
 
 class Aborted(GimError):
     """Refused for now because of what another caller is doing."""
 
 
+class Interrupted(GimError):
+    """The server stopped leading during the call, which may or may not have had its effect."""
+
+
 # The first that an error is an instance of decides.
 _CODES: Final[Mapping[type[Exception], grpc.StatusCode]] = {
     **CODES,
     Aborted: grpc.StatusCode.ABORTED,
+    Interrupted: grpc.StatusCode.UNAVAILABLE,
+    TooManyCalls: grpc.StatusCode.RESOURCE_EXHAUSTED,
     LimitExceeded: grpc.StatusCode.INVALID_ARGUMENT,
     StoreFull: grpc.StatusCode.RESOURCE_EXHAUSTED,
     OutcomeUnknown: grpc.StatusCode.UNKNOWN,
     TooFarBehind: grpc.StatusCode.OUT_OF_RANGE,
     StorageError: grpc.StatusCode.UNAVAILABLE,
+    GimError: grpc.StatusCode.UNKNOWN,
+}
+_TRAILERS: Final[Mapping[type[Exception], tuple[tuple[str, str], ...]]] = {
+    Interrupted: (),  # To the caller it is a broken connection.
+    NotLeader: (OWN_ERROR, STANDBY),
+    StoreUnavailable: (OWN_ERROR, STORE_DOWN),
+    Exception: (OWN_ERROR,),
 }
 # By whether the client streams and whether the server does.
 _HANDLER_KINDS: Final[Mapping[tuple[bool, bool], Callable[..., Any]]] = {
@@ -86,47 +62,47 @@ _HANDLER_KINDS: Final[Mapping[tuple[bool, bool], Callable[..., Any]]] = {
     (True, True): grpc.stream_stream_rpc_method_handler,
 }
 
-TokenLookup = Callable[[str], Awaitable[Token | None]]
-
 
 def service_handler(
-    service: ServiceDescriptor, servicer: object, lookup: TokenLookup, name: str = ""
+    service: ServiceDescriptor, servicer: Callable[[], object], gate: Gate, name: str = ""
 ) -> grpc.GenericRpcHandler:
-    """Serve `servicer`'s methods, each of which takes the request (or stream) and the caller."""
+    """`servicer` gives the object whose methods take the request (or stream) and the caller."""
     declared = descriptor_pb2.ServiceDescriptorProto()
     service.CopyToProto(declared)
     handlers = {}
     for method, form in zip(service.methods, declared.method, strict=True):
-        behaviour = _guarded(method, getattr(servicer, method.name), lookup, form.server_streaming)
-        handlers[method.name] = _HANDLER_KINDS[form.client_streaming, form.server_streaming](
-            behaviour,
-            request_deserializer=GetMessageClass(method.input_type).FromString,
-            response_serializer=GetMessageClass(method.output_type).SerializeToString,
-        )
+        # Newer releases of the standard services may have methods that we do not offer.
+        if service.full_name.startswith("gim.") or f"{service.name}.{method.name}" in ROLES:
+            handlers[method.name] = _HANDLER_KINDS[form.client_streaming, form.server_streaming](
+                _guarded(method, servicer, gate, form.server_streaming),
+                request_deserializer=GetMessageClass(method.input_type).FromString,
+                response_serializer=GetMessageClass(method.output_type).SerializeToString,
+            )
     return grpc.method_handlers_generic_handler(name or service.full_name, handlers)
 
 
 def _guarded(
-    method: MethodDescriptor, serve: Callable[..., Any], lookup: TokenLookup, streams: bool
+    method: MethodDescriptor, servicer: Callable[[], object], gate: Gate, streams: bool
 ) -> Callable[..., Any]:
     roles = ROLES[f"{method.containing_service.name}.{method.name}"]
 
     async def answer(request: Any, context: Any) -> Any:
         try:
-            metadata = dict(context.invocation_metadata())
-            caller = await _authenticate(metadata, lookup, roles)
-            # Ray's messages have no field for it.
-            if getattr(request, "cluster_id", None) == "":
-                request.cluster_id = metadata.get("gim-cluster-id", "")
-            if not streams:
-                return await serve(request, caller)
-            replies: AsyncIterator[Any]
-            async with contextlib.aclosing(serve(request, caller)) as replies:
-                async for reply in replies:
-                    await context.write(reply)
+            metadata, serve = dict(context.invocation_metadata()), getattr(servicer(), method.name)
+            async with gate.admit(metadata.get("authorization", ""), roles) as caller:
+                # Ray's messages have no field for it.
+                if getattr(request, "cluster_id", None) == "":
+                    request.cluster_id = metadata.get("gim-cluster-id", "")
+                if not streams:
+                    return await serve(request, caller)
+                replies: AsyncIterator[Any]
+                async with contextlib.aclosing(serve(request, caller)) as replies:
+                    async for reply in replies:
+                        await context.write(reply)
         except (GimError, StorageError) as error:
-            codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
-            await context.abort(next(codes, grpc.StatusCode.UNKNOWN), str(error), (OWN_ERROR,))
+            code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
+            trailers = next(told for kind, told in _TRAILERS.items() if isinstance(error, kind))
+            await context.abort(code, str(error), trailers)
         except grpc.aio.BaseError:
             pass  # The caller has gone.
         except Exception:
@@ -136,21 +112,3 @@ def _guarded(
         return None
 
     return answer
-
-
-async def _authenticate(metadata: Mapping[str, str], lookup: TokenLookup, roles: _Roles) -> Caller:
-    scheme, _, secret = metadata.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer":
-        raise Unauthenticated("no token was sent; send the metadata `authorization: Bearer TOKEN`")
-    if not (token := await lookup(secret)):
-        raise Unauthenticated(
-            "the server does not know this token; copy the credentials file again from the "
-            "server's data folder, and if that does not help, read the server's log"
-        )
-    if token.role not in roles:
-        allowed = " or ".join(Token.Role.Name(role).lower() for role in sorted(roles))
-        raise PermissionDenied(
-            f"this token's role is {Token.Role.Name(token.role).lower()}; "
-            f"use credentials with the role {allowed}"
-        )
-    return Caller(token.name, token.role == Token.ADMIN, token.instance_id)

@@ -2,56 +2,64 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import socket
-import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Final, NamedTuple
 
 import grpc
+from grpc_health.v1 import health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from instance_manager.common.channels import SERVER_OPTIONS, is_loopback, split_address
 from instance_manager.common.credentials import Credentials
 from instance_manager.common.errors import GimError
-from instance_manager.common.files import lock_data_dir, write_private
+from instance_manager.common.files import lock_data_dir
 from instance_manager.common.folders import default_store, remember_store
 from instance_manager.common.nodes import joined
-from instance_manager.controller.loop import ControlLoop
-from instance_manager.controller.provisioner import Provisioner
-from instance_manager.controller.tokens import find_token
+from instance_manager.controller.cluster import Cluster
+from instance_manager.controller.provisioner import provider_folder
 from instance_manager.scheduler.chain import Scorer
-from instance_manager.scheduler.scheduler import Scheduler
-from instance_manager.scheduler.scoring import Maxima
 from instance_manager.server.addresses import check_can_listen, reachable_hosts
-from instance_manager.server.agent_service import AgentService
-from instance_manager.server.config import Config
-from instance_manager.server.credential_files import credential_files
-from instance_manager.server.feed import Feed
-from instance_manager.server.fleet_service import FleetService
-from instance_manager.server.insight import Insight
-from instance_manager.server.instance_service import RAYS_NAME, InstanceManagerService
-from instance_manager.server.logs import LogRelay
-from instance_manager.server.pool_reports import PoolReports
-from instance_manager.server.queue_service import QueueService
+from instance_manager.server.credential_files import CredentialFiles
+from instance_manager.server.duty import Duty
+from instance_manager.server.health import Health
+from instance_manager.server.instance_service import RAYS_NAME
+from instance_manager.server.leading import Outfit
+from instance_manager.server.metrics import Metrics, ObservedStorage
+from instance_manager.server.peers import Peers
 from instance_manager.server.reloading import Reloader
 from instance_manager.server.rpc import service_handler
-from instance_manager.server.sessions import Sessions
+from instance_manager.server.threads import in_thread
 from instance_manager.server.tls import Identity, identity_from_cluster, identity_from_files
-from instance_manager.server.workload_service import WorkloadService
 from instance_manager.state.restored import is_paused
 from instance_manager.v1 import (
     agent_pb2,
+    cluster_service_pb2,
     fleet_service_pb2,
     instance_service_pb2,
     queue_service_pb2,
     workload_service_pb2,
 )
-from instance_manager.v1.cluster_pb2 import Token
 from storage import open_storage
 
 log = logging.getLogger(__name__)
+
+_SERVICES: Final = {
+    service.name: service
+    for module in (
+        agent_pb2,
+        cluster_service_pb2,
+        fleet_service_pb2,
+        instance_service_pb2,
+        queue_service_pb2,
+        workload_service_pb2,
+    )
+    for service in module.DESCRIPTOR.services_by_name.values()
+}
 
 
 @dataclass(frozen=True)
@@ -72,8 +80,8 @@ class Serving(NamedTuple):
 
 @contextlib.asynccontextmanager
 async def serve(settings: ServerSettings) -> AsyncIterator[Serving]:
-    """Serve for the length of the block. Work goes on running after it."""
-    reloader = Reloader(settings.config)
+    """Lead or stand by for the length of the block. Work goes on running after it."""
+    reloader, metrics, folder = Reloader(settings.config), Metrics(), settings.data_dir
     config = reloader.first
     host, port = split_address(settings.listen)
     identity = None
@@ -81,54 +89,43 @@ async def serve(settings: ServerSettings) -> AsyncIterator[Serving]:
         identity = identity_from_files(config.tls, settings.config.parent)
 
     async with contextlib.AsyncExitStack() as stack:
-        stack.enter_context(lock_data_dir(settings.data_dir, "server"))
+        stack.enter_context(lock_data_dir(folder, "server"))
         check_can_listen(host, port)
-        storage = stack.enter_context(
-            open_storage(settings.store or default_store(settings.data_dir))
-        )
-        remember_store(settings.data_dir, settings.store)
+        storage = stack.enter_context(open_storage(settings.store or default_store(folder)))
+        remember_store(folder, settings.store)
         if is_paused(storage):
             log.warning(
                 "this store was restored: no machine is launched or terminated until `gim resume`"
             )
-        maxima = Maxima(**config.scoring.model_dump())
-        scheduler = Scheduler(scorers=settings.scorers, maxima=maxima)
-        loop = ControlLoop(
-            storage, scheduler, not_ready_after=config.not_ready_after, lost_after=config.lost_after
-        )
+        cluster = Cluster(ObservedStorage(storage, metrics))
         hosts = reachable_hosts(host)
         advertised = [split_address(address)[0] for address in config.advertise]
         if not identity and not all(map(is_loopback, [host, *advertised])):
             local = ["localhost", "127.0.0.1", "::1", socket.gethostname()]
-            identity = identity_from_cluster(loop.cluster, [*hosts, *advertised, *local])
+            identity = identity_from_cluster(cluster, [*hosts, *advertised, *local])
 
         server = grpc.aio.server(options=SERVER_OPTIONS)
         port = _listen(server, joined(host, port), identity)
         addresses = config.advertise or tuple(joined(name, port) for name in hosts)
-        ca = identity.ca.decode() if identity else ""
-        files = credential_files(loop.cluster, settings.data_dir, addresses, ca)
+        own = Credentials(addresses, "", identity.ca.decode() if identity else "")
+        # The lock on the folder keeps any other live server from having this name.
+        name = f"{socket.gethostname()}:{folder}".encode(errors="replace").decode()
+        peers = Peers(cluster, name, own, is_complete=bool(config.advertise))
+        files = CredentialFiles(cluster, folder, peers)
 
-        loop.configure(config.fleet())
-        our_address = Credentials(addresses, "", ca)
-        loop.provisioner = Provisioner(loop.cluster, settings.data_dir, our_address, loop.wake)
-
-        feed = Feed(loop.cluster.snapshots)
-        pools = PoolReports(loop, reloader)
-        insight = Insight(loop, pools, Scheduler(scorers=settings.scorers, maxima=maxima))
-        sessions = _add_services(server, loop, feed, config, pools, insight)
-        await server.start()
+        shared = provider_folder(cluster, folder)
+        outfit = Outfit(reloader, settings.scorers, shared, lambda: peers.whereabouts, metrics)
+        duty = Duty(cluster, name, outfit)
+        metrics.registry.register(duty)  # type: ignore[arg-type, unused-ignore]
+        _add_services(server, duty)
         stack.push_async_callback(server.stop, None)
+        failure = await stack.enter_async_context(duty.on_call())
+        await server.start()
+        stack.callback(peers.leave)
         # Last, so that a script which waits for these files finds the server answering.
-        for path, credentials in files.items():
-            write_private(path, credentials.to_yaml().encode())
-        delivery = asyncio.create_task(sessions.deliver_forever())
-        stack.callback(delivery.cancel)
-        # These stop first, so that our own leaving does not mark every node as not ready.
-        stack.enter_context(_thread(lambda stop: feed.follow(stop, loop.wake), loop.wake))
-        stack.enter_context(_thread(loop.run, loop.wake))
-        stack.enter_context(_thread(lambda stop: reloader.follow(stop, loop.configure), loop.wake))
-        stack.enter_context(_thread(insight.follow, loop.wake))
-        yield Serving(joined(host, port), identity is not None, delivery)
+        files.write()
+        await stack.enter_async_context(in_thread(files.follow))
+        yield Serving(joined(host, port), identity is not None, asyncio.shield(failure))
 
 
 def _listen(server: grpc.aio.Server, address: str, identity: Identity | None) -> int:
@@ -143,49 +140,21 @@ def _listen(server: grpc.aio.Server, address: str, identity: Identity | None) ->
         ) from None
 
 
-def _add_services(
-    server: grpc.aio.Server,
-    loop: ControlLoop,
-    feed: Feed,
-    config: Config,
-    pools: PoolReports,
-    insight: Insight,
-) -> Sessions:
-    sessions = Sessions(loop, feed)
-    logs = LogRelay(loop.cluster.storage, feed, sessions)
-    instances = InstanceManagerService(loop.cluster)
-    services = (
-        (agent_pb2, AgentService(loop, sessions, logs, config.not_ready_after), ""),
-        (fleet_service_pb2, FleetService(loop, feed, sessions, pools, instances.instances_of), ""),
-        (instance_service_pb2, instances, ""),
-        (instance_service_pb2, instances, RAYS_NAME),
-        (workload_service_pb2, WorkloadService(loop, feed, logs, insight), ""),
-        (queue_service_pb2, QueueService(loop, insight), ""),
-    )
+def _add_services(server: grpc.aio.Server, duty: Duty) -> None:
+    def leaders(name: str) -> object:
+        return duty.leader().servicers[name]
 
-    async def lookup(secret: str) -> Token | None:
-        # A token made a moment ago may not have come through the feed yet.
-        known = find_token(loop.cluster, feed.latest, secret)
-        return known or find_token(loop.cluster, await feed.fresh(), secret)
-
+    (health,) = health_pb2.DESCRIPTOR.services_by_name.values()
+    (mirror,) = reflection_pb2.DESCRIPTOR.services_by_name.values()
+    ours = [service.full_name for service in _SERVICES.values()]
+    checker = Health({**dict.fromkeys(["", *ours], duty.is_serving), "store": duty.has_store})
+    reflector = reflection.aio.ReflectionServicer([*ours, health.full_name, mirror.full_name])
+    served: list[tuple[Any, Callable[[], object], str]] = [
+        *((service, functools.partial(leaders, name), "") for name, service in _SERVICES.items()),
+        (_SERVICES["InstanceManagerService"], lambda: leaders("InstanceManagerService"), RAYS_NAME),
+        (health, lambda: checker, ""),
+        (mirror, lambda: reflector, ""),
+    ]
     server.add_generic_rpc_handlers(
-        [
-            service_handler(service, servicer, lookup, name)
-            for module, servicer, name in services
-            for service in module.DESCRIPTOR.services_by_name.values()
-        ]
+        [service_handler(service, servicer, duty.gate, name) for service, servicer, name in served]
     )
-    return sessions
-
-
-@contextlib.contextmanager
-def _thread(work: Callable[[threading.Event], None], wake: Callable[[], None]) -> Iterator[None]:
-    stop = threading.Event()
-    thread = threading.Thread(target=work, args=(stop,), daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        wake()
-        thread.join()

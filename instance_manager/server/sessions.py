@@ -12,7 +12,7 @@ from instance_manager.controller.loop import ControlLoop
 from instance_manager.controller.tokens import digest
 from instance_manager.server.feed import Feed
 from instance_manager.state.snapshot import Snapshot, changes_between
-from instance_manager.v1.agent_pb2 import Assignments, Hello, LogRequest, ServerMessage
+from instance_manager.v1.agent_pb2 import Assignments, Hello, Report, ServerMessage, Welcome
 from instance_manager.v1.node_pb2 import GpuUsage
 from storage import StorageError
 
@@ -26,17 +26,18 @@ class Session:
         self.name, self.run_id = hello.node_name, hello.run_id
         self.key_hash = digest(hello.node_key)
         self.usage: Sequence[GpuUsage] = ()
+        self.report: Report | None = None
         self.closed = asyncio.Event()
         self._assignments: Assignments | None = None
-        self._log_requests: deque[LogRequest] = deque()
+        self._others: deque[ServerMessage] = deque()
         self._news = asyncio.Event()
 
     def assign(self, assignments: Assignments) -> None:
         self._assignments = assignments
         self._news.set()
 
-    def request_log(self, request: LogRequest) -> None:
-        self._log_requests.append(request)
+    def send(self, message: ServerMessage) -> None:
+        self._others.append(message)
         self._news.set()
 
     def close(self) -> None:
@@ -49,8 +50,8 @@ class Session:
             if self._assignments:
                 assignments, self._assignments = self._assignments, None
                 return ServerMessage(assignments=assignments)
-            if self._log_requests:
-                return ServerMessage(log_request=self._log_requests.popleft())
+            if self._others:
+                return self._others.popleft()
             self._news.clear()
             await self._news.wait()
         return None
@@ -62,6 +63,11 @@ class Sessions:
         self._by_name: dict[str, Session] = {}
         self._new: set[str] = set()
         self._opened = asyncio.Event()
+        self.welcome = self._welcome_at(feed.latest)
+
+    def reports(self) -> dict[str, Report]:
+        """Safe from any thread."""
+        return {name: s.report for name, s in self._by_name.copy().items() if s.report}
 
     def get(self, name: str) -> Session | None:
         return self._by_name.get(name)
@@ -106,6 +112,14 @@ class Sessions:
             for name, assignments in sets.items():
                 if session := self.get(name):
                     session.assign(assignments)
+            if (welcome := self._welcome_at(delivered)) != self.welcome:
+                self.welcome = welcome
+                for session in self._by_name.values():
+                    session.send(ServerMessage(welcome=welcome))
+
+    def _welcome_at(self, snapshot: Snapshot) -> Welcome:
+        seconds = self._loop.heartbeat_seconds(snapshot)
+        return Welcome(cluster_id=self._cluster.id, heartbeat_seconds=seconds)
 
     def _sets(
         self, delivered: Snapshot | None, new: set[str]

@@ -13,11 +13,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from instance_manager.common.errors import InvalidInput
-from instance_manager.controller.cluster import IDENTITY_KEY, Cluster
+from instance_manager.controller.cluster import Cluster
 from instance_manager.server.config import TlsFiles
-from instance_manager.state.snapshot import Snapshot
-from instance_manager.state.steps import Step
-from instance_manager.state.tables import CLUSTER
 from instance_manager.v1 import cluster_pb2
 
 _LIFETIME: Final = datetime.timedelta(days=20 * 365)
@@ -53,7 +50,7 @@ def identity_from_files(files: TlsFiles, folder: Path) -> Identity:
 
 def identity_from_cluster(cluster: Cluster, hosts: Iterable[str]) -> Identity:
     """A fresh certificate for these names and IP addresses."""
-    authority = _authority(cluster)
+    authority = cluster.amend(_add_authority)
     ca_key = serialization.load_pem_private_key(authority.ca_key, None)
     assert isinstance(ca_key, ec.EllipticCurvePrivateKey)
     issuer = x509.load_pem_x509_certificate(authority.ca_certificate).subject
@@ -67,27 +64,19 @@ def identity_from_cluster(cluster: Cluster, hosts: Iterable[str]) -> Identity:
     return Identity(certificate.public_bytes(_PEM), _pem(key), authority.ca_certificate)
 
 
-def _authority(cluster: Cluster) -> cluster_pb2.Cluster:
-    """The cluster's record, with an authority made on first use."""
-
-    def decide(_: Snapshot) -> tuple[Step, cluster_pb2.Cluster]:
-        record = CLUSTER.get(cluster.storage, IDENTITY_KEY)
-        assert record
-        if record.value.ca_key:
-            return Step(), record.value
-        key, name = ec.generate_private_key(ec.SECP256R1()), _name(f"gim cluster {cluster.id}")
-        signs_only = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
-        certificate = (
-            _draft(name, name, key, key)
-            .add_extension(x509.BasicConstraints(ca=True, path_length=0), True)
-            .add_extension(signs_only, True)
-            .sign(key, hashes.SHA256())
-        )
-        record.value.ca_key, record.value.ca_certificate = _pem(key), certificate.public_bytes(_PEM)
-        saved = CLUSTER.put(IDENTITY_KEY, record.value)
-        return Step((saved,), (CLUSTER.at(IDENTITY_KEY, record.version),)), record.value
-
-    return cluster.change(decide)
+def _add_authority(record: cluster_pb2.Cluster) -> None:
+    """On first use."""
+    if record.ca_key:
+        return
+    key, name = ec.generate_private_key(ec.SECP256R1()), _name(f"gim cluster {record.id}")
+    signs_only = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
+    certificate = (
+        _draft(name, name, key, key)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), True)
+        .add_extension(signs_only, True)
+        .sign(key, hashes.SHA256())
+    )
+    record.ca_key, record.ca_certificate = _pem(key), certificate.public_bytes(_PEM)
 
 
 def _draft(

@@ -106,7 +106,8 @@ class WorkloadService:
             yield reply
 
     async def CancelWorkload(self, request: api.CancelWorkloadRequest, caller: Caller) -> Workload:
-        return await asyncio.to_thread(self._workloads.cancel, request.workload, caller)
+        cancel = self._workloads.cancel
+        return await asyncio.to_thread(cancel, request.workload, caller, request.reason)
 
     async def ScaleWorkload(self, request: api.ScaleWorkloadRequest, caller: Caller) -> Workload:
         scale = self._workloads.scale

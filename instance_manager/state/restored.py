@@ -2,21 +2,24 @@
 
 from typing import Final
 
-from instance_manager.state.tables import TextTable
+from instance_manager.state.events import event
+from instance_manager.state.tables import LEADER, SERVERS, SERVERS_KEY, TERM_KEY, TextTable
 from storage import Storage, Write
 
 _PAUSES: Final = TextTable("pauses")
 _RESTORED: Final = "restored"
 
 
-def pause() -> Write:
-    return _PAUSES.put(_RESTORED, "")
+def restoring_writes() -> list[Write]:
+    """The servers that used the backup's store do not use this one."""
+    return [_PAUSES.put(_RESTORED, ""), LEADER.delete(TERM_KEY), SERVERS.delete(SERVERS_KEY)]
 
 
 def is_paused(storage: Storage) -> bool:
     return _PAUSES.get(storage, _RESTORED) is not None
 
 
-def resume(storage: Storage) -> bool:
+def resume(storage: Storage, actor: str, now: float) -> bool:
     """Returns whether it was paused."""
-    return is_paused(storage) and storage.commit([_PAUSES.delete(_RESTORED)]).success
+    told = event(now, actor, "pool", "*", "resumed after a restore")
+    return is_paused(storage) and storage.commit([_PAUSES.delete(_RESTORED), *told.writes]).success

@@ -88,7 +88,9 @@ class Snapshot:
     _unreadable: frozenset[tuple[str, str]] = frozenset()
     # Snapshots share a lineage if one was made from the other by following the feed.
     _lineage: object = field(default_factory=object, repr=False)
-    # The latest refreshes, each with the version that it started from.
+    _loaded_at: int = 0
+    # The refreshes that changed anything after the horizon, each with the version that it reached.
+    _horizon: int = 0
     _refreshes: tuple[tuple[int, Changes], ...] = field(default=(), repr=False)
 
     @cached_property
@@ -109,9 +111,14 @@ def guard_of(snapshot: Snapshot, node: str) -> Record[str] | None:
     return snapshot._internal[GUARDS.name].get(node)
 
 
-def token_of(snapshot: Snapshot, digest: str) -> Token | None:
-    record = snapshot._internal[TOKENS.name].get(digest)
-    return record.value if record else None
+def tokens_of(snapshot: Snapshot) -> Mapping[str, Record[Token]]:
+    """By the hash of the secret. It is the same object for as long as no token changes."""
+    return snapshot._internal[TOKENS.name]
+
+
+def loaded_at(snapshot: Snapshot) -> int:
+    """The version of the fresh load that it stems from. The store may have lost commits before."""
+    return snapshot._loaded_at
 
 
 def request_mix_of(snapshot: Snapshot) -> RequestMix | None:
@@ -153,17 +160,18 @@ def changes_between(older: Snapshot | None, newer: Snapshot) -> Changes | None:
     """None if that is not known, and the caller must look at everything."""
     if older is None or not follows(older, newer):
         return None
-    if older._unreadable != newer._unreadable:
+    if (
+        older._unreadable != newer._unreadable
+        or not newer._horizon <= older.version <= newer.version
+    ):
         return None
     total = Changes(set(), set(), set(), set())
-    if older.version == newer.version:
-        return total
-    for since, changes in reversed(newer._refreshes):
+    for reached, changes in reversed(newer._refreshes):
+        if reached <= older.version:
+            break
         for keys, more in zip(total, changes, strict=True):
             keys |= more
-        if since == older.version:
-            return total
-    return None
+    return total
 
 
 def _advance(old: Snapshot, instances: InstanceTable, edits: _Edits, version: int) -> Snapshot:
@@ -194,6 +202,14 @@ def _advance(old: Snapshot, instances: InstanceTable, edits: _Edits, version: in
         old._bookings, ((value(old.workloads, k), value(workloads, k)) for k in changes.workloads)
     )
     changes.booked.update(touched)
+    loaded, horizon, refreshes = old._loaded_at, old._horizon, old._refreshes
+    if old.version < 0:
+        # The first load lists every key, and nobody holds the empty snapshot before it.
+        loaded = horizon = version
+    elif any(changes):
+        refreshes = (*refreshes, (version, changes))
+        if len(refreshes) > _REMEMBERED_REFRESHES:
+            horizon, refreshes = refreshes[0][0], refreshes[1:]
     return Snapshot(
         old.cluster_id,
         version,
@@ -207,10 +223,9 @@ def _advance(old: Snapshot, instances: InstanceTable, edits: _Edits, version: in
         bookings,
         frozenset(unreadable),
         old._lineage,
-        # The first load lists every key, and nobody holds the empty snapshot before it.
-        (*old._refreshes[1 - _REMEMBERED_REFRESHES :], (old.version, changes))
-        if old.version >= 0
-        else (),
+        loaded,
+        horizon,
+        refreshes,
     )
 
 

@@ -5,7 +5,7 @@ from typing import Final, Generic, NamedTuple, TypeVar
 
 from google.protobuf.message import Message
 
-from instance_manager.v1.cluster_pb2 import Cluster, LogTail, Token
+from instance_manager.v1.cluster_pb2 import Cluster, Event, LogTail, Servers, Token
 from instance_manager.v1.instance_pb2 import Instance
 from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.pool_pb2 import Scaling
@@ -113,6 +113,12 @@ MIX_KEY: Final = "current"  # its only entry
 
 # Records that are read by key.
 CLUSTER: Final = MessageTable("cluster", Cluster)
+LEADER: Final = TextTable("leader")
+TERM_KEY: Final = "term"  # who leads
+BEAT_KEY: Final = "beat"  # only its version matters
+SERVERS: Final = MessageTable("servers", Servers)
+SERVERS_KEY: Final = "all"
+EVENTS: Final = MessageTable("events", Event)
 ARRIVALS: Final = MessageTable("arrivals", RequestMix)  # what the next mix is made from
 COUNTERS: Final = TextTable("counters")
 FINISHED: Final = MessageTable("finished_workloads", Workload)

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Final
 
+from instance_manager.state.events import SYSTEM, event
 from instance_manager.state.specs import gpu_milli_of, minimum_replicas, spec_at
-from instance_manager.state.steps import Step
+from instance_manager.state.steps import Step, merged
 from instance_manager.state.tables import (
     CHARGES,
     ENVIRONMENTS,
@@ -173,6 +174,18 @@ def save(record: Record[Workload], draft: Workload, now: float) -> Step:
         if is_due and (charge := charge_for(before, replica, now)).gpu_seconds:
             writes.append(CHARGES.put(replica.attempt_id, charge))
     return Step(tuple(writes), (WORKLOADS.at(draft.id, record.version),))
+
+
+def save_and_tell(record: Record[Workload], draft: Workload, now: float) -> Step:
+    """For changes that no caller asked for: an end other than success makes an event."""
+    saved = save(record, draft, now)
+    if record.value.HasField("outcome") or draft.outcome not in (
+        Workload.FAILED,
+        Workload.CANCELLED,
+    ):
+        return saved
+    action = Workload.State.Name(draft.outcome).lower()
+    return merged([saved, event(now, SYSTEM, "workload", draft.id, action, draft.reason)])
 
 
 def _is_clean(exit: Exit) -> bool:

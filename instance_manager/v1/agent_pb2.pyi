@@ -131,6 +131,8 @@ global___Hello = Hello
 
 @typing.final
 class Welcome(google.protobuf.message.Message):
+    """Sent again whenever `heartbeat_seconds` changes, as it does with the size of the fleet."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     CLUSTER_ID_FIELD_NUMBER: builtins.int
@@ -324,6 +326,7 @@ class AttemptStatus(google.protobuf.message.Message):
     LOG_TAIL_FIELD_NUMBER: builtins.int
     LOG_TAIL_OFFSET_FIELD_NUMBER: builtins.int
     OVER_CLAIM_FIELD_NUMBER: builtins.int
+    GPUS_FIELD_NUMBER: builtins.int
     attempt_id: builtins.str
     state: instance_manager.v1.workload_pb2.Part.State.ValueType
     """ENDED only once the whole process tree is gone."""
@@ -338,6 +341,10 @@ class AttemptStatus(google.protobuf.message.Message):
     def ports(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def exit(self) -> instance_manager.v1.workload_pb2.Exit: ...
+    @property
+    def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[instance_manager.v1.workload_pb2.GpuClaim]:
+        """The GPUs that its processes may be using. The server only checks them against its records."""
+
     def __init__(
         self,
         *,
@@ -351,9 +358,10 @@ class AttemptStatus(google.protobuf.message.Message):
         log_tail: builtins.bytes = ...,
         log_tail_offset: builtins.int = ...,
         over_claim: builtins.bool = ...,
+        gpus: collections.abc.Iterable[instance_manager.v1.workload_pb2.GpuClaim] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["exit", b"exit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "detail", b"detail", "exit", b"exit", "log_tail", b"log_tail", "log_tail_offset", b"log_tail_offset", "over_claim", b"over_claim", "ports", b"ports", "ready", b"ready", "started_at", b"started_at", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "detail", b"detail", "exit", b"exit", "gpus", b"gpus", "log_tail", b"log_tail", "log_tail_offset", b"log_tail_offset", "over_claim", b"over_claim", "ports", b"ports", "ready", b"ready", "started_at", b"started_at", "state", b"state"]) -> None: ...
 
 global___AttemptStatus = AttemptStatus
 

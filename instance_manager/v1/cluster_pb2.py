@@ -14,19 +14,29 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!instance_manager/v1/cluster.proto\x12\x06gim.v1\"M\n\x07\x43luster\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x0e\x63\x61_certificate\x18\x02 \x01(\x0c\x12\x0e\n\x06\x63\x61_key\x18\x03 \x01(\x0c\x12\x0e\n\x06secret\x18\x04 \x01(\x0c\"\xaa\x01\n\x05Token\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x04role\x18\x02 \x01(\x0e\x32\x12.gim.v1.Token.Role\x12\x12\n\ncreated_at\x18\x03 \x01(\x01\x12\x13\n\x0binstance_id\x18\x04 \x01(\t\"H\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\t\n\x05\x41\x44MIN\x10\x01\x12\x08\n\x04USER\x10\x02\x12\n\n\x06VIEWER\x10\x03\x12\t\n\x05\x41GENT\x10\x04\";\n\x07LogTail\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x12\n\nattempt_id\x18\x03 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!instance_manager/v1/cluster.proto\x12\x06gim.v1\"f\n\x07\x43luster\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x0e\x63\x61_certificate\x18\x02 \x01(\x0c\x12\x0e\n\x06\x63\x61_key\x18\x03 \x01(\x0c\x12\x0e\n\x06secret\x18\x04 \x01(\x0c\x12\x17\n\x0fprovider_folder\x18\x05 \x01(\x0c\"\xa7\x01\n\x07Servers\x12,\n\x07\x62y_name\x18\x01 \x03(\x0b\x32\x1b.gim.v1.Servers.ByNameEntry\x1a\'\n\x06Server\x12\x11\n\taddresses\x18\x01 \x03(\t\x12\n\n\x02\x63\x61\x18\x02 \x01(\t\x1a\x45\n\x0b\x42yNameEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.gim.v1.Servers.Server:\x02\x38\x01\"^\n\x05\x45vent\x12\n\n\x02\x61t\x18\x01 \x01(\x01\x12\r\n\x05\x61\x63tor\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\x0e\n\x06\x61\x63tion\x18\x05 \x01(\t\x12\x0e\n\x06reason\x18\x06 \x01(\t\"\xc4\x01\n\x05Token\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x04role\x18\x02 \x01(\x0e\x32\x12.gim.v1.Token.Role\x12\x12\n\ncreated_at\x18\x03 \x01(\x01\x12\x13\n\x0binstance_id\x18\x04 \x01(\t\x12\x0c\n\x04node\x18\x05 \x01(\t\x12\n\n\x02id\x18\x06 \x01(\t\"H\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\t\n\x05\x41\x44MIN\x10\x01\x12\x08\n\x04USER\x10\x02\x12\n\n\x06VIEWER\x10\x03\x12\t\n\x05\x41GENT\x10\x04\";\n\x07LogTail\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x12\n\nattempt_id\x18\x03 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'instance_manager.v1.cluster_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
+  _globals['_SERVERS_BYNAMEENTRY']._options = None
+  _globals['_SERVERS_BYNAMEENTRY']._serialized_options = b'8\001'
   _globals['_CLUSTER']._serialized_start=45
-  _globals['_CLUSTER']._serialized_end=122
-  _globals['_TOKEN']._serialized_start=125
-  _globals['_TOKEN']._serialized_end=295
-  _globals['_TOKEN_ROLE']._serialized_start=223
-  _globals['_TOKEN_ROLE']._serialized_end=295
-  _globals['_LOGTAIL']._serialized_start=297
-  _globals['_LOGTAIL']._serialized_end=356
+  _globals['_CLUSTER']._serialized_end=147
+  _globals['_SERVERS']._serialized_start=150
+  _globals['_SERVERS']._serialized_end=317
+  _globals['_SERVERS_SERVER']._serialized_start=207
+  _globals['_SERVERS_SERVER']._serialized_end=246
+  _globals['_SERVERS_BYNAMEENTRY']._serialized_start=248
+  _globals['_SERVERS_BYNAMEENTRY']._serialized_end=317
+  _globals['_EVENT']._serialized_start=319
+  _globals['_EVENT']._serialized_end=413
+  _globals['_TOKEN']._serialized_start=416
+  _globals['_TOKEN']._serialized_end=612
+  _globals['_TOKEN_ROLE']._serialized_start=540
+  _globals['_TOKEN_ROLE']._serialized_end=612
+  _globals['_LOGTAIL']._serialized_start=614
+  _globals['_LOGTAIL']._serialized_end=673
 # @@protoc_insertion_point(module_scope)

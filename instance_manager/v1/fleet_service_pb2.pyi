@@ -342,15 +342,19 @@ class CordonNodeRequest(google.protobuf.message.Message):
 
     NODE_FIELD_NUMBER: builtins.int
     CORDONED_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
     node: builtins.str
     cordoned: builtins.bool
+    reason: builtins.str
+    """Shown in the events."""
     def __init__(
         self,
         *,
         node: builtins.str = ...,
         cordoned: builtins.bool = ...,
+        reason: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cordoned", b"cordoned", "node", b"node"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cordoned", b"cordoned", "node", b"node", "reason", b"reason"]) -> None: ...
 
 global___CordonNodeRequest = CordonNodeRequest
 
@@ -360,17 +364,21 @@ class DrainNodeRequest(google.protobuf.message.Message):
 
     NODE_FIELD_NUMBER: builtins.int
     DEADLINE_SECONDS_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
     node: builtins.str
     deadline_seconds: builtins.float
     """From now. Unset means no deadline."""
+    reason: builtins.str
+    """Shown in the events."""
     def __init__(
         self,
         *,
         node: builtins.str = ...,
         deadline_seconds: builtins.float | None = ...,
+        reason: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_deadline_seconds", b"_deadline_seconds", "deadline_seconds", b"deadline_seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_deadline_seconds", b"_deadline_seconds", "deadline_seconds", b"deadline_seconds", "node", b"node"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_deadline_seconds", b"_deadline_seconds", "deadline_seconds", b"deadline_seconds", "node", b"node", "reason", b"reason"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_deadline_seconds", b"_deadline_seconds"]) -> typing.Literal["deadline_seconds"] | None: ...
 
 global___DrainNodeRequest = DrainNodeRequest
@@ -380,13 +388,17 @@ class RemoveNodeRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NODE_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
     node: builtins.str
+    reason: builtins.str
+    """Shown in the events."""
     def __init__(
         self,
         *,
         node: builtins.str = ...,
+        reason: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["node", b"node"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["node", b"node", "reason", b"reason"]) -> None: ...
 
 global___RemoveNodeRequest = RemoveNodeRequest
 

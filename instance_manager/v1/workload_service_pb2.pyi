@@ -251,13 +251,17 @@ class CancelWorkloadRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WORKLOAD_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
     workload: builtins.str
+    reason: builtins.str
+    """Shown in the events."""
     def __init__(
         self,
         *,
         workload: builtins.str = ...,
+        reason: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["workload", b"workload"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["reason", b"reason", "workload", b"workload"]) -> None: ...
 
 global___CancelWorkloadRequest = CancelWorkloadRequest
 

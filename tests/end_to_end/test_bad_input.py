@@ -48,7 +48,7 @@ def test_a_wrong_token_is_refused_for_clients_and_agents(shared_site, tmp_path):
         shared_site.gim("submit", "true", env={**shared_site.env, "GIM_CREDENTIALS": str(file)}),
         shared_site.gim(*agent),
     ):
-        assert_one_line_error(done, "token", "copy the credentials")
+        assert_one_line_error(done, "token", "new credentials")
         assert "gim_wrong" not in done.stderr
 
 

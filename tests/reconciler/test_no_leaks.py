@@ -202,12 +202,12 @@ def test_a_server_on_an_empty_store_leaves_an_earlier_fleet_alone():
 
 def test_a_restored_store_calls_no_provider_until_it_is_resumed():
     world = CloudWorld(pool(min_machines=1))
-    world.storage.commit([restored.pause()])
+    world.storage.commit(restored.restoring_writes())
 
     world.advance(30)
     assert not world.cloud.calls
 
-    restored.resume(world.storage)
+    restored.resume(world.storage, "root", 0)
     world.advance(1)
     assert world.statuses() == {"RUNNING": 1}
 

@@ -8,12 +8,7 @@ import pytest
 
 from instance_manager import PermissionDenied, Unavailable, v1
 from instance_manager.common.credentials import load_credentials
-from instance_manager.common.folders import default_store
-from instance_manager.controller.cluster import Cluster
-from instance_manager.controller.tokens import create_token
-from instance_manager.server.rpc import ROLES
-from instance_manager.v1.cluster_pb2 import Token
-from storage import open_storage
+from instance_manager.server.roles import ROLES
 from tests.support.waiting import wait_until
 
 METHODS = [
@@ -26,16 +21,12 @@ METHODS = [
 ]
 
 
-def client_as(site, name, role):
-    with open_storage(default_store(site.data)) as storage:
-        token = create_token(Cluster(storage), name, role)
-    file = site.folder / f"{name}.yaml"
-    file.write_text(dataclasses.replace(load_credentials(site.credentials), token=token).to_yaml())
-    return site.client(file)
-
-
 def test_every_rpc_has_its_roles():
-    assert {f"{method.containing_service.name}.{method.name}" for method in METHODS} == set(ROLES)
+    ours = {f"{method.containing_service.name}.{method.name}" for method in METHODS}
+    standard = {"Health.Check", "Health.Watch", "ServerReflection.ServerReflectionInfo"}
+
+    assert ours | standard == set(ROLES)
+    assert {name for name, roles in ROLES.items() if not roles} == {"Health.Check", "Health.Watch"}
 
 
 def test_every_rpc_refuses_a_call_with_no_token(shared_site):
@@ -48,7 +39,7 @@ def test_every_rpc_refuses_a_call_with_no_token(shared_site):
 
 
 def test_an_agents_or_a_viewers_token_cannot_submit(shared_site):
-    viewer = client_as(shared_site, "viewer", Token.VIEWER)
+    viewer = shared_site.client(shared_site.token("viewer", "viewer"))
 
     for client in (shared_site.client(shared_site.data / "agent.yaml"), viewer):
         with pytest.raises(PermissionDenied):
@@ -57,7 +48,7 @@ def test_an_agents_or_a_viewers_token_cannot_submit(shared_site):
 
 
 def test_a_user_owns_what_they_submit_and_cannot_touch_anothers(shared_site):
-    ada, bob = (client_as(shared_site, name, Token.USER) for name in ("ada", "bob"))
+    ada, bob = (shared_site.client(shared_site.token(name)) for name in ("ada", "bob"))
     job = ada.submit(["true"], hold=True)
 
     assert (job.owner, job.owner_is_admin) == ("ada", False)

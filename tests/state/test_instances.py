@@ -193,11 +193,11 @@ def test_a_subscriber_that_raised_is_reminded_and_holds_up_no_other(instances):
 
 
 def test_a_restored_store_tells_of_no_launch_until_it_is_resumed(storage, instances):
-    storage.commit([restored.pause()])
+    storage.commit(restored.restoring_writes())
     manager = InstanceManager(instances, [told := Recorder()])
 
     update(manager, queued("a"), requested("a"))
     assert told == []
-    restored.resume(storage)
+    restored.resume(storage, "root", 0)
     manager.get_instance_manager_state()
     assert told == [("a", Instance.REQUESTED)]

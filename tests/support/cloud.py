@@ -104,7 +104,7 @@ class CloudWorld(World):
         server, make = Credentials(("server:1",), ""), self.cloud.provider
         self.loop.configure(self.config)
         self.loop.provisioner = Provisioner(
-            self.loop.cluster, Path(), server, self._woken, lambda call: call(), make
+            self.loop.cluster, Path(), lambda: server, self._woken, lambda call: call(), make
         )
 
     def reconfigure(self, *pools, **config):

@@ -66,6 +66,12 @@ class Site:
         self._clients.append(Client(credentials or self.credentials))
         return self._clients[-1]
 
+    def token(self, name, role="user"):
+        """A new credentials file."""
+        file = self.folder / f"{name}.{role}.yaml"
+        file.write_text(self.client().create_token(name, role=role))
+        return file
+
     def gim(self, *arguments, **options):
         options = {"env": self.env, "cwd": self.folder, "timeout": 60, **options}
         return subprocess.run(

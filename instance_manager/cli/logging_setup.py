@@ -1,0 +1,32 @@
+"""A daemon's log: one line to a record, as text or as JSON."""
+
+import datetime
+import json
+import logging
+
+from instance_manager.cli.render import printable
+
+
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record))
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = {
+            "time": datetime.datetime.fromtimestamp(record.created, datetime.UTC).isoformat(),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+            "event": getattr(record, "event", None),
+            "exception": record.exc_info and self.formatException(record.exc_info),
+        }
+        return json.dumps({key: value for key, value in fields.items() if value})
+
+
+def start_logging(as_json: bool) -> None:
+    handler = logging.StreamHandler()
+    text = _Text("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
+    handler.setFormatter(_Json() if as_json else text)
+    logging.basicConfig(level=logging.INFO, force=True, handlers=[handler])

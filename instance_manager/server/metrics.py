@@ -1,0 +1,132 @@
+"""What Prometheus is told, and the log line for each event."""
+
+import logging
+import time
+from collections import Counter as Tally
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Final, TypeVar
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+
+from instance_manager.common.nodes import gpu_trouble, pool_of
+from instance_manager.state.instance_lifecycle import status_name
+from instance_manager.state.snapshot import Snapshot, bookings_on
+from instance_manager.state.tables import EVENTS
+from instance_manager.state.wrapping import WrappedStorage
+from instance_manager.v1.node_pb2 import Gpu, Node
+from instance_manager.v1.queue_service_pb2 import Pressure
+from storage import CommitResult, Condition, Storage, StorageError
+from storage._types import RawWrite
+
+log = logging.getLogger("instance_manager.events")
+
+T = TypeVar("T")
+
+_SECONDS: Final = (0.0002, 0.001, 0.005, 0.02, 0.1, 0.5, 2, 10)
+
+
+class Metrics:
+    """One server's. Several may live in one process."""
+
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.passes = Histogram(
+            "gim_loop_seconds", "A pass of the control loop.", buckets=_SECONDS, registry=registry
+        )
+        self.store_calls = Histogram(
+            "gim_store_seconds",
+            "A call to the store.",
+            ["operation"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self.store_errors = Counter("gim_store_errors", "Calls that failed.", registry=registry)
+        self.conflicts = Counter(
+            "gim_conflicts", "Commits that a version check refused.", registry=registry
+        )
+
+
+class ObservedStorage(WrappedStorage):
+    def __init__(self, inner: Storage, metrics: Metrics) -> None:
+        super().__init__(inner)
+        self._metrics = metrics
+        self._timers = {o: metrics.store_calls.labels(o) for o in ("commit", "read", "changes")}
+
+    def _call(self, operation: str, method: Callable[..., T], *arguments: Any) -> T:
+        began = time.perf_counter()
+        try:
+            return method(*arguments)
+        except StorageError:
+            self._metrics.store_errors.inc()
+            raise
+        finally:
+            self._timers[operation].observe(time.perf_counter() - began)
+
+    def _commit(
+        self, writes: Sequence[RawWrite], size: int, conditions: Sequence[Condition]
+    ) -> CommitResult:
+        result = super()._commit(writes, size, conditions)
+        if not result.success:
+            self._metrics.conflicts.inc()
+            return result
+        for value in [value for table, _, value in writes if table == EVENTS.name and value]:
+            told = EVENTS.decode(value, result.version).value
+            fields = {
+                key: getattr(told, key) for key in ("actor", "kind", "name", "action", "reason")
+            }
+            words = f"{told.kind} {told.name}: {told.action}, by {told.actor}"
+            log.info("%s%s", words, f": {told.reason}" * bool(told.reason), extra={"event": fields})
+        return result
+
+
+def gauge(name: str, help: str, value: float) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"gim_{name}", help, value)
+
+
+def fleet_gauges(snapshot: Snapshot, pressure: Pressure) -> Iterator[GaugeMetricFamily]:
+    nodes = [record.value for record in snapshot.nodes.values()]
+    yield gauge("store_version", "The version that these gauges are of.", snapshot.version)
+    yield gauge(
+        "queue_requested_gpus", "What queued workloads ask for.", pressure.queued_requested_gpus
+    )
+    jobs = {
+        "running": pressure.running_jobs,
+        "queued": pressure.queued_jobs,
+        "held": pressure.held_jobs,
+    }
+    yield _counted(
+        "workloads", "Unfinished workloads.", ["state"], {(k,): n for k, n in jobs.items()}
+    )
+    reasons = {(reason,): count for reason, count in pressure.blocked_reasons.items()}
+    yield _counted("queue_blocked", "Waiting workloads.", ["reason"], reasons)
+    states = ((pool_of(node.inventory), Node.State.Name(node.state).lower()) for node in nodes)
+    yield _counted("nodes", "Nodes.", ["pool", "state"], states)
+    gpus = (gpu for node in nodes for gpu in _gpu_labels(snapshot, node))
+    yield _counted("gpus", "GPUs.", ["pool", "model", "state"], gpus)
+    records = (record.value for record in snapshot.instances.values())
+    statuses = ((i.instance_type, status_name(i.status).lower()) for i in records)
+    yield _counted("instances", "Machines' records.", ["pool", "status"], statuses)
+
+
+def _counted(
+    name: str, help: str, labels: Sequence[str], items: Iterable[tuple[str, ...]]
+) -> GaugeMetricFamily:
+    """`items` holds the labels of each thing, or maps labels to counts."""
+    family = GaugeMetricFamily(f"gim_{name}", help, labels=labels)
+    for values, count in sorted(Tally(items).items()):
+        family.add_metric(values, count)
+    return family
+
+
+def _gpu_labels(snapshot: Snapshot, node: Node) -> Iterator[tuple[str, str, str]]:
+    claims = dict(claim for booking in bookings_on(snapshot, node.name) for claim in booking.gpus)
+
+    def state(gpu: Gpu) -> str:
+        if gpu.uuid in claims:
+            return "shared" if claims[gpu.uuid] else "claimed"
+        is_closed = node.state != Node.READY or node.cordoned
+        return "unavailable" if is_closed or gpu.foreign_pids or gpu_trouble(node, gpu) else "free"
+
+    return ((pool_of(node.inventory), gpu.model, state(gpu)) for gpu in node.inventory.gpus)

@@ -1,0 +1,45 @@
+"""The servers that share a store. Each lists itself there, so that credentials name them all."""
+
+import contextlib
+from collections.abc import Callable
+
+from instance_manager.common.credentials import Credentials
+from instance_manager.controller.cluster import Cluster
+from instance_manager.state.tables import SERVERS, SERVERS_KEY, version_of
+from instance_manager.v1.cluster_pb2 import Servers
+from storage import StorageError
+
+
+class Peers:
+    def __init__(self, cluster: Cluster, name: str, own: Credentials, is_complete: bool) -> None:
+        """`is_complete` says that the operator has listed all of the addresses."""
+        self._cluster, self._name, self._is_complete = cluster, name, is_complete
+        self._entry = Servers.Server(addresses=own.addresses, ca=own.ca)
+        # How to reach the servers, this one first. It has no token.
+        self.whereabouts = own
+
+    def refresh(self) -> bool:
+        """Returns whether `whereabouts` has changed."""
+        servers = self._edit(lambda listed: listed.by_name[self._name].CopyFrom(self._entry))
+        # A credentials file has one authority, or none, for all of its addresses.
+        others = (s for _, s in sorted(servers.by_name.items()) if s.ca == self._entry.ca)
+        named = [self._entry, *(() if self._is_complete else others)]
+        addresses = tuple(dict.fromkeys(address for one in named for address in one.addresses))
+        before, self.whereabouts = self.whereabouts, Credentials(addresses, "", self._entry.ca)
+        return before != self.whereabouts
+
+    def leave(self) -> None:
+        with contextlib.suppress(StorageError):
+            self._edit(lambda listed: listed.by_name.pop(self._name, None))
+
+    def _edit(self, edit: Callable[[Servers], object]) -> Servers:
+        while True:
+            record, servers = SERVERS.get(self._cluster.storage, SERVERS_KEY), Servers()
+            servers.MergeFrom(record.value if record else Servers())
+            edit(servers)
+            if record and servers == record.value:
+                return servers
+            self._cluster.check_identity()  # A restore needs an emptied store to stay empty.
+            as_seen = SERVERS.at(SERVERS_KEY, version_of(record))
+            if self._cluster.storage.commit([SERVERS.put(SERVERS_KEY, servers)], [as_seen]).success:
+                return servers

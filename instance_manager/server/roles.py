@@ -1,0 +1,61 @@
+"""Who may call what. A method that is not listed stops the server from starting."""
+
+from collections.abc import Mapping
+from typing import Final
+
+from instance_manager.v1.cluster_pb2 import Token
+
+Roles = frozenset[Token.Role.ValueType]
+
+# Load balancers and process managers carry no token.
+ANYONE: Final[Roles] = frozenset()
+_AGENTS: Final = frozenset({Token.AGENT})
+_ADMINS: Final = frozenset({Token.ADMIN})
+_USERS: Final = _ADMINS | {Token.USER}
+READERS: Final = _USERS | {Token.VIEWER}
+
+ROLES: Final[Mapping[str, Roles]] = {
+    "AgentService.Connect": _AGENTS,
+    "AgentService.SendLog": _AGENTS,
+    "ClusterService.Check": _ADMINS,
+    "ClusterService.CreateToken": _ADMINS,
+    "ClusterService.ListEvents": READERS,
+    "ClusterService.ListTokens": _ADMINS,
+    "ClusterService.RevokeToken": _ADMINS,
+    "FleetService.ClearGpu": _ADMINS,
+    "FleetService.CordonNode": _ADMINS,
+    "FleetService.DrainNode": _ADMINS,
+    "FleetService.ListInstances": READERS,
+    "FleetService.ListNodes": READERS,
+    "FleetService.ListPools": READERS,
+    "FleetService.RemoveNode": _ADMINS,
+    "FleetService.RequestCapacity": _ADMINS,
+    "FleetService.Resume": _ADMINS,
+    "FleetService.WatchInstances": READERS,
+    "FleetService.WatchNodes": READERS,
+    "Health.Check": ANYONE,
+    "Health.Watch": ANYONE,
+    "InstanceManagerService.DeleteInstances": _ADMINS,
+    "InstanceManagerService.GetInstanceManagerState": READERS,
+    "InstanceManagerService.UpdateInstanceManagerState": _ADMINS,
+    "QueueService.CancelReservation": _ADMINS,
+    "QueueService.CreateReservation": _ADMINS,
+    "QueueService.Explain": READERS,
+    "QueueService.GetPressure": READERS,
+    "QueueService.GetUsage": READERS,
+    "QueueService.ListHistory": READERS,
+    "QueueService.ListReservations": READERS,
+    "ServerReflection.ServerReflectionInfo": READERS | _AGENTS,
+    "WorkloadService.CancelWorkload": _USERS,
+    "WorkloadService.GetWorkload": READERS,
+    "WorkloadService.ListWorkloads": READERS,
+    "WorkloadService.ReadLog": _USERS,
+    "WorkloadService.ReleaseLease": _USERS,
+    "WorkloadService.RenewLease": _USERS,
+    "WorkloadService.Resubmit": _USERS,
+    "WorkloadService.ScaleWorkload": _USERS,
+    "WorkloadService.Submit": _USERS,
+    "WorkloadService.UpdateWorkload": _USERS,
+    "WorkloadService.WaitWorkload": READERS,
+    "WorkloadService.WatchWorkloads": READERS,
+}

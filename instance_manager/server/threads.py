@@ -1,0 +1,31 @@
+"""Blocking work beside the event loop."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+
+
+@contextlib.asynccontextmanager
+async def in_thread(
+    work: Callable[[threading.Event], None], wake: Callable[[], None] = lambda: None
+) -> AsyncIterator[None]:
+    """`work` runs until its event is set, at the end of the block. It has a thread of its own, as
+    the shared ones may all be waiting for the store."""
+    stop, done = threading.Event(), Future[None]()
+    done.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            work(stop)
+        finally:
+            done.set_result(None)
+
+    threading.Thread(target=run, daemon=True).start()
+    try:
+        yield
+    finally:
+        stop.set()
+        wake()
+        await asyncio.wrap_future(done)

@@ -2,6 +2,8 @@ import pytest
 
 from instance_manager import AlreadyExists, InvalidInput, Workload
 from instance_manager.controller.liveness import Liveness
+from instance_manager.state.snapshot import Snapshot
+from instance_manager.state.tables import Record
 from instance_manager.v1.node_pb2 import Node
 from tests.support.world import KEY, inventory
 
@@ -107,3 +109,17 @@ def test_a_gpu_belongs_to_one_node_until_that_node_has_let_go_of_it(world):
 def test_a_nonsensical_node_is_refused(world, name, gpus):
     with pytest.raises(InvalidInput):
         world.loop.join(name, KEY, inventory("a", gpus))
+
+
+def test_a_large_fleet_beats_less_often_and_is_given_as_much_longer():
+    nodes = {str(n): Record(Node(name=str(n), state=Node.READY), 1) for n in range(5_000)}
+    snapshot, liveness = Snapshot("", nodes=nodes), Liveness(0, 20, 120)
+
+    def states_at(now):
+        return {node.state for node in liveness.verdicts(snapshot, now)}
+
+    assert [liveness.heartbeat_seconds(count) for count in (0, 1_000, 5_000)] == [5, 5, 25]
+    assert [states_at(now) for now in (1, 99, 100, 199, 200)] == [
+        *(set(), set()),
+        *({Node.NOT_READY}, {Node.NOT_READY}, {Node.LOST}),
+    ]

@@ -2,7 +2,14 @@ import datetime
 
 import pytest
 
-from instance_manager import AlreadyExists, NotFound, PermissionDenied, Workload, WrongState
+from instance_manager import (
+    AlreadyExists,
+    InvalidInput,
+    NotFound,
+    PermissionDenied,
+    Workload,
+    WrongState,
+)
 from instance_manager.controller.finding import Caller
 from instance_manager.state.history import latest_finished
 from instance_manager.v1.workload_service_pb2 import UpdateWorkloadRequest
@@ -174,3 +181,17 @@ def test_a_preemptor_that_is_held_gives_up_its_promise(world):
 def test_an_array_with_no_member_waiting_cannot_be_held(world):
     with pytest.raises(WrongState):
         update(world, world.submit(array="0-1"), held=True)
+
+
+def test_a_user_may_have_only_so_many_workloads_waiting(world):
+    ada = Caller("ada", is_admin=False)
+    world.configure(max_waiting_per_user=3)
+    world.add_node("a", 1)
+    running = world.submit(gpus=1, caller=ada)
+    world.submit(gpus=1, array="1-3", caller=ada)
+
+    with pytest.raises(InvalidInput, match="3 workloads waiting, and ada has 3"):
+        world.queue(caller=ada)
+    assert world.submit(gpus=1, hold=True)
+    world.exit(running)
+    assert world.submit(gpus=1, caller=ada)

@@ -88,6 +88,7 @@ def _add_launch(
         "GIM_WORKLOAD_ID": workload.id,
         "GIM_WORKLOAD_NAME": spec.name,
         "GIM_REPLICA_INDEX": replica.index,
+        "GIM_ATTEMPT_ID": replica.attempt_id,
         "GIM_NODE": replica.parts[rank].node,
         "GIM_GPU_COUNT": len(assignment.claim.gpus),
     }

@@ -52,7 +52,10 @@ class Term(WrappedStorage):
         began = self._clock.monotonic()
         # A frozen store fails a read in half the time that it takes to give a commit up.
         self._inner.get_version()
-        if not self._inner.commit([LEADER.put(BEAT_KEY, "")], [self.fence]).success:
+        # A term ends with the history that it began in. Agents then join again, which puts back
+        # any node or GPU fault that the store has lost.
+        unbroken = self.fence, NoResetSince(self.fence.version)
+        if not self._inner.commit([LEADER.put(BEAT_KEY, "")], unbroken).success:
             self.is_over = True
             raise NotLeader
         self.renewed_at, self.outage = began, ""

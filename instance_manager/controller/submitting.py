@@ -101,7 +101,12 @@ class Submit:
             found = (
                 find(self._storage, self._snapshot, i, self._caller) for i in earlier.value.ids
             )
-            return Step(), [one.workload for one in found]
+            # The first try may be one that the replicas never confirmed. A write waits for them.
+            again = Step(
+                (SUBMIT_KEYS.put(stored_key, earlier.value),),
+                (SUBMIT_KEYS.at(stored_key, earlier.version),),
+            )
+            return again, [one.workload for one in found]
 
         self._key = key
         results = [

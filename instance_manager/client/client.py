@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal, Self
 
 from instance_manager.client.connection import Connection, Patience, Rpc
-from instance_manager.client.lease import Lease, lease_of, renewing
+from instance_manager.client.lease import Lease, Renewal
 from instance_manager.client.output import copy_output
 from instance_manager.common.credentials import Credentials, load_credentials
-from instance_manager.common.errors import InvalidInput, Unavailable
+from instance_manager.common.errors import InvalidInput, NotFound, Unavailable
 from instance_manager.common.units import parse_duration, parse_moment
 from instance_manager.v1 import cluster_service_pb2 as cluster_api
 from instance_manager.v1 import fleet_service_pb2 as fleet
@@ -45,6 +45,14 @@ _workloads = functools.partial(Rpc, WorkloadServiceStub)
 def _text(workload: Reference) -> str:
     text = workload.id if isinstance(workload, Workload) else str(workload)
     return text.encode(errors="replace").decode()
+
+
+def _check_same(known: Workload, found: Workload) -> None:
+    if known.submitted_at not in (0, found.submitted_at):
+        raise NotFound(
+            f"the store lost workload {known.id} in a failover or a restore, and other work has "
+            "its id now; submit it again"
+        )
 
 
 def _new_key() -> str:
@@ -114,7 +122,8 @@ class Client:
             copy_output(self.logs, workload, output or sys.stdout.buffer)
             return self.wait(workload)
         except BaseException:
-            self.cancel(workload)
+            with contextlib.suppress(NotFound):
+                self.cancel(workload)
             raise
 
     @contextlib.contextmanager
@@ -132,10 +141,11 @@ class Client:
         request = api.LeaseRequest(workload=queued.id)
         renew = functools.partial(self._connection.call, _workloads("RenewLease"), request)
         try:
-            with renewing(renew, expires_after) as lost:
-                yield lease_of(self.wait(queued, until="running", timeout=timeout), lost)
+            with Renewal(renew, queued) as renewal:
+                yield renewal.granted(self.wait(queued, until="running", timeout=timeout))
         finally:
-            with contextlib.suppress(Unavailable):  # It will expire.
+            with contextlib.suppress(Unavailable, NotFound):  # It will expire, or is gone.
+                _check_same(queued, self.show(queued))
                 self._connection.call(_workloads("ReleaseLease"), request)
 
     def show(self, workload: Reference) -> Workload:
@@ -161,6 +171,7 @@ class Client:
             left = None if timeout is None else max(deadline - time.monotonic(), 0.1)
             try:
                 reached: Workload = self._connection.call(_workloads("WaitWorkload"), request, left)
+                _check_same(current, reached)
                 return reached
             except Unavailable:
                 if time.monotonic() >= deadline:
@@ -170,6 +181,8 @@ class Client:
 
     def cancel(self, workload: Reference, *, reason: str = "") -> Workload:
         """Returns at once; the processes then get their grace period."""
+        if isinstance(workload, Workload):
+            _check_same(workload, self.show(workload))
         request = api.CancelWorkloadRequest(workload=_text(workload), reason=_text(reason))
         cancelled: Workload = self._connection.call(_workloads("CancelWorkload"), request)
         return cancelled

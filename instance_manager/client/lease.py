@@ -1,10 +1,9 @@
 """GPUs that are held for the caller's own use."""
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Final
+from typing import Final, Self
 
 from instance_manager.common.errors import GimError, Unavailable, WrongState
 from instance_manager.v1.workload_pb2 import Workload
@@ -21,31 +20,44 @@ class Lease:
     lost: threading.Event
 
 
-def lease_of(workload: Workload, lost: threading.Event) -> Lease:
-    if workload.HasField("outcome"):
-        raise WrongState(f"lease {workload.id} ended before it got its GPUs: {workload.reason}")
-    part = workload.replicas[0].parts[0]
-    return Lease(workload.id, part.node, tuple(gpu.uuid for gpu in part.claim.gpus), lost)
+class Renewal:
+    """For the length of a `with` block, calls `renew` with a time-out, well within each term."""
 
+    def __init__(self, renew: Callable[[float], Workload], queued: Workload) -> None:
+        self._renew, self._known = renew, queued
+        self._done, self.lost = threading.Event(), threading.Event()
 
-@contextlib.contextmanager
-def renewing(renew: Callable[[float], Workload], term: float) -> Iterator[threading.Event]:
-    """Call `renew`, with a time-out, well within each term. Yields the event of having lost."""
-    done, lost = threading.Event(), threading.Event()
-    pause = term / _RENEWALS_PER_TERM
+    def __enter__(self) -> Self:
+        threading.Thread(target=self._keep, name="gim-lease", daemon=True).start()
+        return self
 
-    def keep() -> None:
-        while not lost.is_set() and not done.wait(pause):
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+
+    def granted(self, workload: Workload) -> Lease:
+        if workload.HasField("outcome"):
+            raise WrongState(f"lease {workload.id} ended before it got its GPUs: {workload.reason}")
+        self._known, part = workload, workload.replicas[0].parts[0]
+        return Lease(workload.id, part.node, tuple(gpu.uuid for gpu in part.claim.gpus), self.lost)
+
+    def _keep(self) -> None:
+        pause = self._known.spec.lease_seconds / _RENEWALS_PER_TERM
+        while not self.lost.is_set() and not self._done.wait(pause):
+            known = self._known
             try:
-                if renew(pause).HasField("outcome"):
-                    lost.set()
+                if not _still_holds(known, self._renew(pause)):
+                    self.lost.set()
             except Unavailable:
                 continue  # A server that comes back restarts the timer.
             except (GimError, ValueError):  # The latter, if the client has been closed.
-                lost.set()
+                self.lost.set()
 
-    threading.Thread(target=keep, name="gim-lease", daemon=True).start()
-    try:
-        yield lost
-    finally:
-        done.set()
+
+def _still_holds(known: Workload, current: Workload) -> bool:
+    """A store that has lost commits may give the id to other work, or the lease other GPUs."""
+    attempts = {replica.attempt_id for replica in current.replicas}
+    return (
+        not current.HasField("outcome")
+        and current.submitted_at == known.submitted_at
+        and all(replica.attempt_id in attempts for replica in known.replicas)
+    )

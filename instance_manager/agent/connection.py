@@ -6,7 +6,7 @@ import logging
 import random
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 from instance_manager.agent import children
@@ -72,6 +72,7 @@ class Connection:
         self._heartbeat_seconds = 0.0
         # What has been logged since the last Welcome: an outage is worth one line, not one a try.
         self._logged: set[object] = set()
+        self._failures: dict[str, str] = {}
 
     async def run(self, credentials: Credentials) -> None:
         """Stay connected until cancelled."""
@@ -82,7 +83,7 @@ class Connection:
                 try:
                     await self._connect(credentials, address)
                 except _Broken as broken:
-                    self._judge(broken, address)
+                    self._judge(broken, address, credentials.addresses)
                 if time.monotonic() - began > _STEADY_SECONDS:
                     pause = _FIRST_PAUSE_SECONDS
             await asyncio.sleep(pause * random.uniform(0.5, 1))
@@ -92,7 +93,7 @@ class Connection:
             except GimError as error:
                 self._log_once(str(error), f"keeping the credentials read before: {error}")
 
-    def _judge(self, broken: _Broken, address: str) -> None:
+    def _judge(self, broken: _Broken, address: str, addresses: Sequence[str]) -> None:
         if broken.code in _REFUSALS and not self._has_joined:
             raise GimError(f"the server at {address} refused this agent: {broken}")
         if broken.code in _REFUSALS or broken.code == grpc.StatusCode.ABORTED:
@@ -101,7 +102,11 @@ class Connection:
         elif broken.code == grpc.StatusCode.INTERNAL and broken.code not in self._logged:
             self._logged.add(broken.code)
         else:
-            self._log_once("outage", f"no server answers at {address}; still trying ({broken})")
+            # A standby that is passed on the way to the leader is no outage.
+            self._failures[address] = f"{address} ({broken})"
+            if self._failures.keys() >= set(addresses):
+                tried = " or ".join(self._failures[each] for each in addresses)
+                self._log_once("outage", f"no server answers at {tried}; still trying")
 
     def _log_once(self, topic: object, line: str) -> None:
         if topic not in self._logged:
@@ -118,6 +123,7 @@ class Connection:
             welcome = await self._greet(call, inventory)
             self._attempts.join(welcome.cluster_id)
             self._logged.clear()
+            self._failures.clear()
             if self._has_joined:
                 _log.info("reconnected to the server at %s", address)
             else:

@@ -5,7 +5,7 @@ import logging
 import queue
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Final, NamedTuple, TypeVar
 
 from instance_manager.common.channels import call_metadata, open_channel
@@ -25,7 +25,9 @@ _REPEAT_SECONDS: Final = 30.0
 # Longer than a standby takes to notice that the leader has gone.
 _FAILOVER_SECONDS: Final = 15.0
 _PROBE_SECONDS: Final = 3.0
+_PROBE_AGAIN_SECONDS: Final = 0.25
 _LONGEST_PAUSE_SECONDS: Final = 2.0
+_MAY_BE_STORED: Final = "a change may or may not have been stored, so look before you try again"
 _ERRORS: Final = {code: kind for kind, code in CODES.items()}
 # How gRPC words a call that never left this machine. No status code tells these apart.
 _NEVER_SENT: Final = ("failed to connect", "errors resolving", "dns resolution failed")
@@ -85,8 +87,12 @@ class Connection:
             deadline, patience = time.monotonic() + _REPEAT_SECONDS, Patience()
             while time.monotonic() < deadline:
                 patience.wait()
-                with contextlib.suppress(Unavailable):
+                try:
                     return self.call(rpc, request)
+                except _StoreDown as down:  # It may stay so for long, and nobody can tell us more.
+                    raise Unavailable(f"{_MAY_BE_STORED}: {down}") from None
+                except Unavailable:
+                    continue
             raise
 
     def stream(self, rpc: Rpc, request: Any) -> Iterator[Any]:
@@ -138,20 +144,36 @@ class Connection:
             return
         if leader := self._leader:
             yield leader
+        yield from self._probed()
+
+    def _probed(self) -> Iterator[grpc.Channel]:
+        """A leader as soon as it says so; then the rest, which can tell why they do not lead."""
         from grpc_health.v1 import health_pb2, health_pb2_grpc
 
         probe, request = Rpc(health_pb2_grpc.HealthStub, "Check"), health_pb2.HealthCheckRequest()
         answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        asked = {self._method(c, probe).future(request, _PROBE_SECONDS): c for c in self._channels}
-        for call in asked:
-            call.add_done_callback(answers.put)
-        others = []
-        for call in (answers.get() for _ in asked):
+        asked: dict[Any, grpc.Channel] = {}
+
+        def ask(channels: Iterable[grpc.Channel]) -> None:
+            for channel in channels:
+                call = self._method(channel, probe).future(request, _PROBE_SECONDS)
+                asked[call] = channel
+                call.add_done_callback(answers.put)
+
+        ask(unheard := set(self._channels))
+        others: set[grpc.Channel] = set()
+        while unheard:
+            try:
+                call = answers.get(timeout=_PROBE_AGAIN_SECONDS)
+            except queue.Empty:
+                ask(others)  # A standby may take over while we wait for a frozen leader.
+                continue
+            unheard.discard(asked[call])
             if not call.exception() and call.result().status == call.result().SERVING:
                 yield asked[call]
             elif call.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
-                others.append(asked[call])
-        yield from others
+                others.add(asked[call])
+        yield from (channel for channel in self._channels if channel in others)
 
     def _no_answer(self) -> _NoEffect:
         return _NoEffect(
@@ -184,7 +206,7 @@ class Connection:
             )
         return _ReplyLost(
             f"the server at {where} did not answer ({code.name.lower().replace('_', ' ')}); "
-            "a change may or may not have been stored, so look before you try again"
+            f"{_MAY_BE_STORED}"
         )
 
 

@@ -118,10 +118,15 @@ class Duty:
                 self._leader = leader
                 self._settled.set()
                 await first_of(asyncio.shield(chores), self._end_of(leader.term))
+                # Nothing can commit now, and the threads may take long to give up a frozen store.
+                self._dismiss_callers()
         finally:
             # The loop has stopped first, so that our own leaving marks no node as not ready.
-            self._leader = None
-            self.gate.end_calls(Interrupted("the server no longer leads"), lambda _: True)
+            self._dismiss_callers()
+
+    def _dismiss_callers(self) -> None:
+        self._leader = None
+        self.gate.end_calls(Interrupted("the server no longer leads"), lambda _: True)
 
     async def _end_of(self, term: Term) -> None:
         while not term.is_over:

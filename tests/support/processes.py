@@ -2,23 +2,26 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 
 import psutil
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from instance_manager import Client
-from instance_manager.common.credentials import load_credentials
+from instance_manager.common.channels import grpc, open_channel
+from instance_manager.common.credentials import Credentials, load_credentials
 from tests.support.waiting import wait_until
 
 GIM = [sys.executable, "-m", "instance_manager"]
 
 
 class Daemon(subprocess.Popen):
-    def __init__(self, arguments, log, env):
+    def __init__(self, arguments, log, env, program=GIM):
         self.log = log
         with log.open("w") as file:
-            super().__init__([*GIM, *map(str, arguments)], stderr=file, stdout=file, env=env)
+            super().__init__([*program, *map(str, arguments)], stderr=file, stdout=file, env=env)
 
     def wait_for(self, text):
         wait_until(lambda: text in self.log.read_text() or self.poll() is not None)
@@ -29,11 +32,19 @@ class Daemon(subprocess.Popen):
         self.kill()
         self.wait()
 
+    def freeze(self):
+        self.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.send_signal(signal.SIGCONT)
+
 
 class Site:
     """A folder with one server's data, any number of agents', and the processes that use them."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, prefix=()):
+        """`prefix` goes before each `gim` command."""
+        self._program = [*prefix, *GIM]
         self.folder, self.data = folder, folder / "server"
         self.credentials = self.data / "admin.yaml"
         self.env = {**os.environ, "GIM_CREDENTIALS": str(self.credentials)}
@@ -42,13 +53,19 @@ class Site:
 
     @property
     def address(self):
-        """The same again after a restart."""
-        known = self.credentials.exists()
-        return load_credentials(self.credentials).addresses[0] if known else "127.0.0.1:0"
+        return address_of(self.data)
 
     def server(self, *flags, command="server"):
         arguments = [command, "--data-dir", self.data, "--listen", self.address, *flags]
         return self.start(*arguments).wait_for("is ready" if command == "up" else "listening")
+
+    def standby(self, *flags):
+        """A second server. Returns once the first one's credentials list it."""
+        data = self.folder / "standby"
+        arguments = ["server", "--data-dir", data, "--listen", address_of(data), *flags]
+        server = self.start(*arguments).wait_for("listening")
+        wait_until(lambda: address_of(data) in load_credentials(self.credentials).addresses)
+        return server
 
     def up(self, *flags):
         return self.server("--fake-gpus", "H100:4", "--name", "a", *flags, command="up")
@@ -59,7 +76,8 @@ class Site:
         return self.start(*arguments).wait_for("is ready")
 
     def start(self, *arguments):
-        self._daemons.append(Daemon(arguments, self.folder / f"{len(self._daemons)}.log", self.env))
+        log = self.folder / f"{len(self._daemons)}.log"
+        self._daemons.append(Daemon(arguments, log, self.env, self._program))
         return self._daemons[-1]
 
     def client(self, credentials=None):
@@ -75,7 +93,7 @@ class Site:
     def gim(self, *arguments, **options):
         options = {"env": self.env, "cwd": self.folder, "timeout": 60, **options}
         return subprocess.run(
-            [*GIM, *map(str, arguments)], capture_output=True, text=True, **options
+            [*self._program, *map(str, arguments)], capture_output=True, text=True, **options
         )
 
     def out(self, *arguments):
@@ -92,6 +110,22 @@ class Site:
         for process in processes_in(self.folder):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
+
+
+def address_of(data):
+    """A server's own, which is the same again after a restart."""
+    file = data / "admin.yaml"
+    return load_credentials(file).addresses[0] if file.exists() else "127.0.0.1:0"
+
+
+def health(address, service=""):
+    """Whether the server says that it is serving, or None if it does not answer."""
+    with open_channel(grpc, Credentials((address,), ""), address) as channel:
+        check = channel.unary_unary("/grpc.health.v1.Health/Check")
+        with contextlib.suppress(grpc.RpcError):
+            reply = check(HealthCheckRequest(service=service).SerializeToString(), timeout=2)
+            return HealthCheckResponse.FromString(reply).status == HealthCheckResponse.SERVING
+    return None
 
 
 def processes_in(folder, word=None):

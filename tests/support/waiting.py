@@ -3,11 +3,11 @@
 import time
 
 
-def wait_until(check, timeout=30):
+def wait_until(check, timeout=30, pause=0.005):
     """Return the first true result of `check`."""
     deadline = time.monotonic() + timeout
     while not (result := check()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"{check} was still false after {timeout} s")
-        time.sleep(0.005)
+        time.sleep(pause)
     return result

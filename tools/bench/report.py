@@ -32,6 +32,13 @@ def at_most(
     return Row(name, ours, peer_name, peer, unit, ratio, f"at most {times}x", ratio <= times)
 
 
+def at_least(
+    name: str, ours: float, peer_name: str, peer: float, unit: str, times: float = 1
+) -> Row:
+    ratio = ours / peer
+    return Row(name, ours, peer_name, peer, unit, ratio, f"at least {times}x", ratio >= times)
+
+
 def format_table(rows: Sequence[Row]) -> str:
     cells = [("Measure", "Ours", "Peer", "Peer's", "Ratio", "Target", "Met")]
     cells += [

@@ -1,0 +1,27 @@
+"""Real servers for benchmarks."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from tests.support.processes import Site
+from tests.support.redis import DURABLE, RedisServer
+
+
+@contextlib.contextmanager
+def scratch_site(store="sqlite"):
+    """On Redis, each commit is flushed to disk, as on SQLite."""
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        site = stack.enter_context(contextlib.closing(Site(folder)))
+        if store == "redis":
+            site.redis = RedisServer(folder / "redis", *DURABLE)
+            stack.callback(site.redis.kill)
+            site.env["GIM_STORE"] = site.redis.url
+        yield site
+
+
+def cpu_seconds(process):
+    return sum(psutil.Process(process.pid).cpu_times()[:2])

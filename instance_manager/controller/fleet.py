@@ -1,33 +1,26 @@
-"""Changes to node records. Each bumps the node's guard, so none can race a placement."""
+"""Operators' changes to nodes. Each bumps the node's guard, so none can race a placement."""
 
-import hmac
 import math
-import re
 from collections.abc import Callable
-from typing import Final
 
-from instance_manager.common.errors import AlreadyExists, InvalidInput, NotFound, WrongState
+from instance_manager.common.errors import InvalidInput, NotFound, WrongState
 from instance_manager.common.nodes import quarantine_of
 from instance_manager.common.units import format_duration, plural
-from instance_manager.controller.cluster import Cluster, random_id
-from instance_manager.controller.tokens import digest
-from instance_manager.reconciler.census import LEAVING, STARTING
+from instance_manager.controller.cluster import Cluster
+from instance_manager.reconciler.census import LEAVING
 from instance_manager.state.events import SYSTEM, event
 from instance_manager.state.instance_lifecycle import apply_event
 from instance_manager.state.node_steps import remove_node, save_node
 from instance_manager.state.snapshot import (
     Snapshot,
     bookings_on,
-    guard_of,
     is_frozen,
     is_unreadable,
     scaling_of,
 )
-from instance_manager.state.specs import MAX_AMOUNT, MAX_GPUS_PER_NODE
 from instance_manager.state.steps import Step, merged
 from instance_manager.state.tables import (
     GPU_OWNERS,
-    GUARDS,
     NODES,
     REMOVED_NODES,
     SCALING,
@@ -37,11 +30,8 @@ from instance_manager.state.tables import (
     version_of,
 )
 from instance_manager.v1.instance_pb2 import Instance, InstanceUpdateEvent
-from instance_manager.v1.node_pb2 import Drain, Inventory, Node, Quarantine
+from instance_manager.v1.node_pb2 import Drain, Node
 from instance_manager.v1.pool_pb2 import Scaling
-
-MAX_INVENTORY_BYTES: Final = 2**20
-_IDENTIFIER: Final = r"\w[\w./:-]{0,127}"
 
 
 def node_named(snapshot: Snapshot, name: str) -> Node:
@@ -61,40 +51,6 @@ def launched_as(snapshot: Snapshot, name: str) -> Instance | None:
 class Fleet:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-
-    def join(self, name: str, key: str, inventory: Inventory) -> None:
-        """Create the node, or update it if the key is the one that created it."""
-        _check_node(name, key, inventory)
-
-        def decide(snapshot: Snapshot) -> tuple[Step, None]:
-            try:
-                known = node_named(snapshot, name)
-            except NotFound:
-                known = None
-            if known and not hmac.compare_digest(known.key_hash, digest(key)):
-                raise AlreadyExists(
-                    f"another machine has joined as {name}; give this one another --name, or if it "
-                    "replaces that one, run `gim remove-node` first"
-                )
-            if not known and REMOVED_NODES.get(
-                self._cluster.storage, _tombstone(name, digest(key))
-            ):
-                raise WrongState(
-                    f"node {name} was removed for good; to join as a new node, give it another "
-                    "--name or an empty data folder"
-                )
-            node = copy_of(known) if known else self._new_node(name, key)
-            node.state = Node.READY
-            node.inventory.CopyFrom(inventory)
-            binding = _bind_to_instance(snapshot, node, is_new=not known)
-            _quarantine_faults(node, self._cluster.clock.time())
-            ownership = self._take_gpus(snapshot, node, is_new=not known)
-            if node == known:
-                return Step(), None
-            told = _news_of(known, node, self._cluster.clock.time())
-            return merged([binding, ownership, save_node(snapshot, node), *told]), None
-
-        self._cluster.change(decide)
 
     def cordon(self, name: str, cordoned: bool, actor: str = SYSTEM, reason: str = "") -> Node:
         def edit(node: Node) -> None:
@@ -147,8 +103,8 @@ class Fleet:
                 raise WrongState(f"a damaged workload may hold claims on {name}; restore a backup")
             if node.state == Node.READY and bookings_on(snapshot, name):
                 raise WrongState(f"node {name} still runs work; empty it first with `gim drain`")
-            tombstone = Step((REMOVED_NODES.put(_tombstone(name, node.key_hash), ""),))
-            return merged([*steps, tombstone, remove_node(snapshot, name, now)]), None
+            for_good = Step((REMOVED_NODES.put(tombstone(name, node.key_hash), ""),))
+            return merged([*steps, for_good, remove_node(snapshot, name, now)]), None
 
         self._cluster.change(decide)
 
@@ -175,49 +131,6 @@ class Fleet:
 
         return self._cluster.change(decide)
 
-    def _new_node(self, name: str, key: str) -> Node:
-        now = self._cluster.clock.time()
-        return Node(name=name, instance_id=random_id(), key_hash=digest(key), joined_at=now)
-
-    def _take_gpus(self, snapshot: Snapshot, node: Node, is_new: bool) -> Step:
-        """A GPU belongs to one node at a time, or two agents on one host could both book it."""
-        gpus = node.inventory.gpus
-        tables, _ = self._cluster.storage.read({GPU_OWNERS.name: [gpu.uuid for gpu in gpus]})
-        steps = []
-        for gpu in gpus:
-            entry = tables[GPU_OWNERS.name].get(gpu.uuid)
-            record = GPU_OWNERS.decode(*entry) if entry else None
-            owner = record.value if record else ""
-            unchanged = GPU_OWNERS.at(gpu.uuid, version_of(record))
-            if owner == node.name:
-                steps.append(Step((), (unchanged,)))
-            elif not owner or not _still_has(snapshot, owner, gpu.uuid):
-                former = GUARDS.at(owner, version_of(guard_of(snapshot, owner))) if owner else None
-                relied_on = (unchanged, former) if former else (unchanged,)
-                steps.append(Step((GPU_OWNERS.put(gpu.uuid, node.name),), relied_on))
-            elif is_new:
-                raise AlreadyExists(
-                    f"GPU {gpu.uuid} belongs to node {owner}; a second agent on one machine needs "
-                    "GPUs of its own or --fake-gpus, and a reinstalled one needs `gim remove-node`"
-                )
-            else:
-                gpu.unavailable = f"belongs to node {owner}"
-        return merged(steps)
-
-
-def _bind_to_instance(snapshot: Snapshot, node: Node, is_new: bool) -> Step:
-    """A launched machine's node is closed until the reconciler has accepted it."""
-    if not (instance := launched_as(snapshot, node.name)):
-        return Step()
-    node.inventory.pool = instance.instance_type
-    node.inventory.labels.update(instance.launch.labels)
-    if not is_new:
-        return Step()
-    if instance.status not in STARTING:
-        raise WrongState(f"instance {node.name} is being terminated")
-    node.instance_id, node.cordoned = node.name, True
-    return Step((), (InstanceTable(snapshot.cluster_id).at(node.name, instance.version),))
-
 
 def _resists_termination(instance: Instance) -> bool:
     """Also during one of the retries, which an operator cannot time."""
@@ -236,50 +149,5 @@ def _vouched_gone(snapshot: Snapshot, instance: Instance, now: float) -> Step:
     return Step((table.put(key, after),), (table.at(key, instance.version),))
 
 
-def _tombstone(name: str, key_hash: bytes) -> str:
+def tombstone(name: str, key_hash: bytes) -> str:
     return f"{name}/{key_hash.hex()}"
-
-
-def _quarantine_faults(node: Node, now: float) -> None:
-    """The quarantine is ours to keep: the agent may restart and forget the fault."""
-    for gpu in node.inventory.gpus:
-        known = node.quarantines.get(gpu.uuid)
-        if gpu.HasField("fault") and not (known and known.fault.id == gpu.fault.id):
-            node.quarantines[gpu.uuid].CopyFrom(Quarantine(fault=gpu.fault, since=now))
-
-
-def _news_of(before: Node | None, node: Node, now: float) -> list[Step]:
-    news = [] if before and before.state == node.state else [("ready" if before else "joined", "")]
-    for uuid, quarantine in sorted(node.quarantines.items()):
-        if not before or before.quarantines.get(uuid) != quarantine:
-            news.append((f"{uuid} quarantined", quarantine.fault.reason))
-    return [event(now, SYSTEM, "node", node.name, *each) for each in news]
-
-
-def _still_has(snapshot: Snapshot, name: str, uuid: str) -> bool:
-    record = snapshot.nodes.get(name)
-    return (
-        is_unreadable(snapshot, NODES, name)
-        or is_frozen(snapshot, name)
-        or any(gpu.uuid == uuid for gpu in (record.value.inventory.gpus if record else ()))
-        or any(held == uuid for booking in bookings_on(snapshot, name) for held, _ in booking.gpus)
-    )
-
-
-def _check_node(name: str, key: str, inventory: Inventory) -> None:
-    gpus = inventory.gpus
-    amounts = [inventory.cpu_milli, inventory.memory_bytes]
-    amounts += [amount for gpu in gpus for amount in (gpu.memory_bytes, gpu.foreign_bytes)]
-    uuids = {gpu.uuid for gpu in gpus if re.fullmatch(_IDENTIFIER, gpu.uuid)}
-    rules = (
-        (re.fullmatch(_IDENTIFIER, name), "its name must be 1 to 128 letters, digits or ._-:/"),
-        (len(key) >= 16, "its key must have at least 16 characters"),
-        (inventory.ByteSize() <= MAX_INVENTORY_BYTES, "its inventory is over 1 MiB"),
-        (len(gpus) <= MAX_GPUS_PER_NODE, f"it has more than {MAX_GPUS_PER_NODE} GPUs"),
-        (len(uuids) == len(gpus), "each of its GPUs needs a UUID of its own"),
-        (all(len(g.links) in (0, len(gpus)) for g in gpus), "a GPU's links must list every GPU"),
-        (all(0 <= a <= MAX_AMOUNT for a in amounts), "an amount is negative or absurdly large"),
-    )
-    for holds, problem in rules:
-        if not holds:
-            raise InvalidInput(f"node {name[:200]!r} cannot join: {problem}")

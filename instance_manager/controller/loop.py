@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Final
 
+from instance_manager.common.errors import GimError
 from instance_manager.controller.cluster import Clock, Cluster, random_id
 from instance_manager.controller.decisions import plan_steps
 from instance_manager.controller.dependencies import Dependencies
 from instance_manager.controller.fleet import Fleet
+from instance_manager.controller.joining import Join, join_all
 from instance_manager.controller.leases import Leases
 from instance_manager.controller.liveness import Liveness
 from instance_manager.controller.provisioner import Provisioner
@@ -86,8 +88,15 @@ class ControlLoop:
         self.wake()
 
     def join(self, name: str, key: str, inventory: Inventory) -> None:
-        self.fleet.join(name, key, inventory)
-        self.heard(name)
+        if refusal := self.join_all([Join(name, key, inventory)])[0]:
+            raise refusal
+
+    def join_all(self, joins: Sequence[Join]) -> list[GimError | None]:
+        refusals = join_all(self.cluster, joins)
+        for join, refusal in zip(joins, refusals, strict=True):
+            if not refusal:
+                self.heard(join.name)
+        return refusals
 
     def heartbeat_seconds(self, snapshot: Snapshot) -> float:
         return self._liveness.heartbeat_seconds(len(snapshot.nodes))

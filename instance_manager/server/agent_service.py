@@ -6,8 +6,10 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from instance_manager.common.errors import InvalidInput, PermissionDenied, WrongState
 from instance_manager.controller.finding import Caller
 from instance_manager.controller.fleet import launched_as
+from instance_manager.controller.joining import Join
 from instance_manager.controller.loop import ControlLoop
 from instance_manager.controller.tokens import digest
+from instance_manager.server.joins import Joins
 from instance_manager.server.logs import LogRelay
 from instance_manager.server.rpc import Aborted
 from instance_manager.server.sessions import Session, Sessions
@@ -23,6 +25,7 @@ from instance_manager.v1.agent_pb2 import (
 class AgentService:
     def __init__(self, loop: ControlLoop, sessions: Sessions, logs: LogRelay) -> None:
         self._loop, self._sessions, self._logs = loop, sessions, logs
+        self._joins = Joins(loop)
 
     async def Connect(
         self, messages: AsyncIterator[AgentMessage], caller: Caller
@@ -38,9 +41,12 @@ class AgentService:
                 f"{self._loop.cluster.id}; start the server on the right store, or if that is "
                 "gone, stop the work: send SIGTERM to each gim-supervisor process"
             )
-        if hello.seen_cluster_id == self._loop.cluster.id:
-            version = await asyncio.to_thread(self._loop.cluster.storage.get_version)
-            if version < hello.seen_version:
+        seen = hello.seen_version if hello.seen_cluster_id == self._loop.cluster.id else 0
+        snapshot = self._sessions.feed.latest
+        # Only these two can be ahead of the feed, and asking the store for each would be slow.
+        if seen > snapshot.version or caller.instance_id:
+            snapshot = await self._sessions.feed.fresh()
+            if (version := snapshot.version) < seen:
                 raise WrongState(
                     f"the store is an old copy (version {version}; this agent has seen "
                     f"{hello.seen_version}); start the server on the current one, or pass this "
@@ -51,7 +57,6 @@ class AgentService:
             return
         if caller.node not in ("", hello.node_name):
             raise PermissionDenied(f"this token is for the node {caller.node}; give that as --name")
-        snapshot = await asyncio.to_thread(self._loop.cluster.snapshots.get)
         is_launched = launched_as(snapshot, hello.node_name) is not None
         if caller.instance_id != (hello.node_name if is_launched else ""):
             raise PermissionDenied(
@@ -80,7 +85,7 @@ class AgentService:
 
     async def _join(self, hello: Hello) -> None:
         self._check_alone(hello)
-        await asyncio.to_thread(self._loop.join, hello.node_name, hello.node_key, hello.inventory)
+        await self._joins.join(Join(hello.node_name, hello.node_key, hello.inventory))
         self._check_alone(hello)
 
     def _check_alone(self, hello: Hello) -> None:
@@ -105,7 +110,6 @@ class AgentService:
                         session.report = message.report
                         self._loop.report(session.name, message.report)
                     case "inventory":
-                        inventory = message.inventory
-                        await asyncio.to_thread(self._loop.join, session.name, key, inventory)
+                        await self._joins.join(Join(session.name, key, message.inventory))
         finally:
             session.close()

@@ -59,7 +59,7 @@ class Session:
 
 class Sessions:
     def __init__(self, loop: ControlLoop, feed: Feed) -> None:
-        self._loop, self._cluster, self._feed = loop, loop.cluster, feed
+        self._loop, self._cluster, self.feed = loop, loop.cluster, feed
         self._by_name: dict[str, Session] = {}
         self._new: set[str] = set()
         self._opened = asyncio.Event()
@@ -101,7 +101,7 @@ class Sessions:
         delivered: Snapshot | None = None
         while True:
             if delivered and not self._new:
-                await first_of(self._feed.after(delivered.version), self._opened.wait())
+                await first_of(self.feed.after(delivered.version), self._opened.wait())
             new, self._new = self._new, set()
             try:
                 delivered, sets = await asyncio.to_thread(self._sets, delivered, new)

@@ -1,6 +1,7 @@
 import pytest
 
 from instance_manager import AlreadyExists, InvalidInput, Workload
+from instance_manager.controller.joining import Join
 from instance_manager.controller.liveness import Liveness
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.tables import Record
@@ -123,3 +124,14 @@ def test_a_large_fleet_beats_less_often_and_is_given_as_much_longer():
         *(set(), set()),
         *({Node.NOT_READY}, {Node.NOT_READY}, {Node.LOST}),
     ]
+
+
+def test_nodes_that_join_together_share_a_commit_and_still_never_a_name_or_a_gpu(world):
+    before = world.storage.get_version()
+    joins = [Join(name, KEY, inventory(name, 1)) for name in "ab"]
+    joins += [Join("c", KEY, inventory("a", 1)), Join("b", KEY * 2, inventory("d", 1))]
+
+    refusals = world.loop.join_all(joins)
+
+    assert list(map(type, refusals)) == [type(None)] * 2 + [AlreadyExists] * 2
+    assert (sorted(world.snapshot.nodes), world.storage.get_version()) == (["a", "b"], before + 1)

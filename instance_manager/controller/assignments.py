@@ -34,17 +34,15 @@ def assignments_for(
     starting: list[tuple[Assignment, Workload, Replica, int]] = []
     for workload_id in sorted({b.workload_id for n in sets for b in bookings_on(snapshot, n)}):
         workload = snapshot.workloads[workload_id].value
-        for replica in workload.replicas:
-            for rank, part in enumerate(replica.parts):
-                if part.node in sets and part.state != Part.ENDED:
-                    assignment = sets[part.node].assignments.add(
-                        attempt_id=replica.attempt_id,
-                        action=_action(replica, rank),
-                        workload_id=workload_id,
-                        claim=part.claim,
-                        stop_over_claim=part.node in strict,
-                    )
-                    if assignment.action == Assignment.START:
+        for replica in workload.replicas[:]:
+            for rank, part in enumerate(replica.parts[:]):
+                if (node := part.node) in sets and part.state != Part.ENDED:
+                    assignment = sets[node].assignments.add()
+                    assignment.attempt_id, assignment.workload_id = replica.attempt_id, workload_id
+                    assignment.action = action = _action(replica, rank)
+                    assignment.stop_over_claim = node in strict
+                    assignment.claim.CopyFrom(part.claim)
+                    if action == Assignment.START:
                         starting.append((assignment, workload, replica, rank))
 
     keys = [environment_key_of(workload, replica.revision) for _, workload, replica, _ in starting]
@@ -75,7 +73,7 @@ def _add_launch(
     assignment: Assignment, snapshot: Snapshot, workload: Workload, replica: Replica, rank: int
 ) -> None:
     spec = spec_at(workload, replica.revision)
-    assignment.command.extend(spec.command)
+    assignment.command.extend(spec.command[:])
     assignment.owner, assignment.owner_is_admin = workload.owner, workload.owner_is_admin
     assignment.time_limit_seconds = spec.time_limit_seconds
     assignment.grace_seconds = spec.grace_seconds
@@ -107,7 +105,9 @@ def _add_launch(
             gang["MASTER_PORT"] = lead.ports[-1]
         # torchrun takes the defaults of its flags from variables with this prefix.
         variables |= gang | {f"PET_{name}": value for name, value in gang.items()}
-    assignment.environment.variables.update({k: str(v) for k, v in variables.items()})
+    given = assignment.environment.variables
+    for name, value in variables.items():
+        given[name] = str(value)
 
 
 def endpoints_of(snapshot: Snapshot, workload: Workload) -> list[str]:

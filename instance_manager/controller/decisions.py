@@ -6,7 +6,7 @@ from typing import Final
 
 from instance_manager.common.units import plural
 from instance_manager.controller.cluster import random_id
-from instance_manager.scheduler.plan import Decision, Plan, Stop, replica_of
+from instance_manager.scheduler.plan import Decision, Plan, Stop, add_replica
 from instance_manager.state.events import SYSTEM, event
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.steps import Step, bump_guard, merged
@@ -32,9 +32,12 @@ def plan_steps(snapshot: Snapshot, plan: Plan, now: float) -> list[Step]:
     guards = {name: bump_guard(snapshot, name, newcomers[name]) for name in names}
     steps = []
     for decision in plan.decisions:
-        guarded = (guards[name] for name in (*_nodes(decision), *decision.quotas))
-        saved = (_saved(snapshot, one, now) for one in (decision, *_for_victims(decision)))
-        steps.append(merged([*saved, *guarded, *_events(decision, now)]))
+        parts = [_saved(snapshot, decision, now)]
+        parts += [guards[name] for name in (*_nodes(decision), *decision.quotas)]
+        if decision.stop or decision.preempt:
+            parts += (_saved(snapshot, victim, now) for victim in _for_victims(decision))
+            parts += _events(decision, now)
+        steps.append(merged(parts))
     return steps
 
 
@@ -43,7 +46,7 @@ def _events(decision: Decision, now: float) -> list[Step]:
     stops += [(victim, f"preempted by {decision.workload_id}") for victim, _ in decision.preempt]
     return [
         event(now, SYSTEM, "workload", key, f"{plural(count, 'replica')} stopped", why)
-        for (key, why), count in (Counter(stops).items() if stops else ())
+        for (key, why), count in Counter(stops).items()
     ]
 
 
@@ -60,20 +63,21 @@ def _for_victims(decision: Decision) -> list[Decision]:
 
 def _saved(snapshot: Snapshot, decision: Decision, now: float) -> Step:
     record = snapshot.workloads[decision.workload_id]
-    draft, causes = copy_of(record.value), dict(decision.stop)
-    for replica in draft.replicas:
-        if cause := causes.get(replica.attempt_id):
-            stop(replica, cause)
+    draft = copy_of(record.value)
+    if causes := dict(decision.stop):
+        for replica in draft.replicas:
+            if cause := causes.get(replica.attempt_id):
+                stop(replica, cause)
     if decision.promised_nodes or (decision.place and draft.promised_nodes):
         draft.promised_nodes[:] = decision.promised_nodes
         draft.victims.clear()
         draft.victims.update({attempt_id: victim for victim, attempt_id in decision.preempt})
     latest = latest_attempts(record.value)
-    for replica in map(replica_of, decision.place):
+    for placement in decision.place:
+        replica = add_replica(draft.replicas, placement)
         replica.attempt_id, replica.revision, replica.placed_at = random_id(), draft.revision, now
         if last := latest.get(replica.index):
             # Attempts are told apart by this time, so it must rise even if the clock does not.
             replica.placed_at = max(now, math.nextafter(last.placed_at, math.inf))
             replica.failures = last.failures if last.revision == draft.revision else 0
-        draft.replicas.append(replica)
     return save(record, draft, now)

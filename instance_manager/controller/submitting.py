@@ -153,7 +153,9 @@ class Submit:
 
     def _create(self, spec: WorkloadSpec, environment: Environment) -> tuple[Step, Workload]:
         key, caller = str(self._first_id + len(self.created)), self._caller
-        workload = Workload(id=key, spec=spec, owner=caller.name, owner_is_admin=caller.is_admin)
+        workload = Workload()
+        workload.id, workload.owner, workload.owner_is_admin = key, caller.name, caller.is_admin
+        workload.spec.CopyFrom(spec)
         workload.submitted_at, workload.held = self._now, spec.hold
         workload.awaits_dependencies = bool(spec.dependencies)
         settle(workload, self._now)
@@ -208,7 +210,7 @@ def _members(array: Workload) -> list[Workload]:
 def _chosen(environment: Environment) -> tuple[str, dict[str, str]]:
     """What is inherited differs from shell to shell, which makes no other workload of it."""
     folder = environment.working_dir if environment.working_dir_required else ""
-    return folder, dict(sorted(environment.variables.items()))
+    return folder, dict(sorted(variables.items())) if (variables := environment.variables) else {}
 
 
 def _digest(submissions: Submissions) -> bytes:

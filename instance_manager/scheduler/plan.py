@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from instance_manager.state.bookings import claim_of
+from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
+
 from instance_manager.v1.workload_pb2 import Replica
 
 Stop = tuple[str, Replica.StopCause.ValueType]  # an attempt's id, and why
@@ -23,11 +24,23 @@ class Placement(NamedTuple):
     scores: tuple[tuple[str, float], ...] = ()
 
 
-def replica_of(placement: Placement) -> Replica:
-    replica = Replica(index=placement.replica_index, gpu_layers=placement.gpu_layers)
-    replica.scores.update(dict(placement.scores))
+def add_replica(
+    replicas: RepeatedCompositeFieldContainer[Replica], placement: Placement
+) -> Replica:
+    # Setting fields one by one takes half the time that keywords do.
+    replica = replicas.add()
+    replica.index = placement.replica_index
+    if placement.gpu_layers is not None:
+        replica.gpu_layers = placement.gpu_layers
+    for scorer, points in placement.scores:
+        replica.scores[scorer] = points
     for node, cpu_milli, memory_bytes, gpus in placement.parts:
-        replica.parts.add(node=node, claim=claim_of(cpu_milli, memory_bytes, gpus))
+        part = replica.parts.add()
+        part.node, claim = node, part.claim
+        claim.cpu_milli, claim.memory_bytes = cpu_milli, memory_bytes
+        for uuid, size in gpus:
+            gpu = claim.gpus.add()
+            gpu.uuid, gpu.memory_bytes = uuid, size
     return replica
 
 

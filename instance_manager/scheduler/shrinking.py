@@ -23,6 +23,7 @@ def shrink(
         rooms = rooms_without(ledger, lambda c: bookings_on(snapshot, ledger.names[c]), gone)
         with with_rooms(ledger, rooms):
             rest = Workload(spec=workload.spec, earlier_specs=workload.earlier_specs, replicas=kept)
+            rest.revision = workload.revision
             candidates = existing(ledger, rest, kept)
             worst = kept[first_highest(-scoring.worth_keeping(candidates))]
         kept = [replica for replica in kept if replica.index != worst.index]

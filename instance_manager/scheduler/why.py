@@ -9,7 +9,7 @@ from typing import Final
 from instance_manager.scheduler.explain import shortfall, trouble_with_parts
 from instance_manager.scheduler.needs import Needs, needs_of
 from instance_manager.scheduler.placing import Placer
-from instance_manager.scheduler.plan import Placement, replica_of
+from instance_manager.scheduler.plan import Placement, add_replica
 from instance_manager.scheduler.policy import Account
 from instance_manager.scheduler.queue import Waiting, waiting_of
 from instance_manager.scheduler.round import Round
@@ -61,7 +61,8 @@ class Explainer:
         if not waiting:
             return reply
         if not reply.causes:
-            reply.preview.extend(map(replica_of, self._start_now(waiting)))
+            for placement in self._start_now(waiting):
+                add_replica(reply.preview, placement)
             return reply
         if victims := self._round.displacer.victims_for(waiting, is_settled=False):
             ids = ", ".join(sorted({victim.workload.id for victim in victims}))

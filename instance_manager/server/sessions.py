@@ -11,8 +11,16 @@ from instance_manager.controller.assignments import assignments_for
 from instance_manager.controller.loop import ControlLoop
 from instance_manager.controller.tokens import digest
 from instance_manager.server.feed import Feed
-from instance_manager.state.snapshot import Snapshot, changes_between
-from instance_manager.v1.agent_pb2 import Assignments, Hello, Report, ServerMessage, Welcome
+from instance_manager.state.snapshot import Snapshot, bookings_on, changes_between, guard_of
+from instance_manager.state.tables import version_of
+from instance_manager.v1.agent_pb2 import (
+    Assignment,
+    Assignments,
+    Hello,
+    Report,
+    ServerMessage,
+    Welcome,
+)
 from instance_manager.v1.node_pb2 import GpuUsage
 from storage import StorageError
 
@@ -31,10 +39,25 @@ class Session:
         self._assignments: Assignments | None = None
         self._others: deque[ServerMessage] = deque()
         self._news = asyncio.Event()
+        self._has_waiting = True  # until it has had a set
 
     def assign(self, assignments: Assignments) -> None:
         self._assignments = assignments
+        self._has_waiting = any(a.action == Assignment.WAIT for a in assignments.assignments[:])
         self._news.set()
+
+    def is_up_to_date(self, delivered: Snapshot | None, snapshot: Snapshot) -> bool:
+        """Whether a new set would only confirm that attempts have started, which needs no word."""
+
+        def orders(view: Snapshot) -> object:
+            claims = [(b.attempt_id, b.ends_by) for b in bookings_on(view, self.name)]
+            return version_of(guard_of(view, self.name)), claims
+
+        return (
+            not self._has_waiting
+            and delivered is not None
+            and orders(delivered) == orders(snapshot)
+        )
 
     def send(self, message: ServerMessage) -> None:
         self._others.append(message)
@@ -127,7 +150,12 @@ class Sessions:
         snapshot = self._cluster.snapshots.get()
         changes = changes_between(delivered, snapshot)
         due = new.union(changes.booked if changes else snapshot.nodes)
-        connected = [name for name in due if name in self._by_name and name in snapshot.nodes]
+        connected = [
+            name
+            for name in due
+            if (session := self.get(name)) and name in snapshot.nodes
+            if not (changes and name not in new and session.is_up_to_date(delivered, snapshot))
+        ]
         return snapshot, assignments_for(
             self._cluster.storage, snapshot, connected, self._loop.config.strict_pools
         )

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from rpds import HashTrieMap
 
 from instance_manager.state.specs import longest_run, spec_at
-from instance_manager.v1.workload_pb2 import Claim, Part, Replica, Workload, WorkloadSpec
+from instance_manager.v1.agent_pb2 import AttemptStatus
+from instance_manager.v1.workload_pb2 import Part, Replica, Workload, WorkloadSpec
 
 
 class Booking(NamedTuple):
@@ -25,11 +26,17 @@ class Booking(NamedTuple):
     ends_by: float
     # A service's, which does not end by itself.
     is_lasting: bool
+    is_steady: bool = False
+
+
+def is_steady(part: Part | AttemptStatus) -> bool:
+    """Running and ready, with nothing to remark."""
+    return part.state == Part.RUNNING and part.ready and not (part.detail or part.over_claim)
 
 
 def booking_of(workload: Workload, replica: Replica, rank: int, part: Part) -> Booking:
     claim, spec = part.claim, spec_at(workload, replica.revision)
-    gpus = tuple([(gpu.uuid, gpu.memory_bytes) for gpu in claim.gpus])
+    gpus = tuple([(gpu.uuid, gpu.memory_bytes) for gpu in claim.gpus[:]])
     is_stopping = bool(replica.stop_cause)
     return Booking(
         workload.id,
@@ -40,14 +47,8 @@ def booking_of(workload: Workload, replica: Replica, rank: int, part: Part) -> B
         not rank,
         0 if is_stopping else replica.placed_at + longest_run(spec),
         spec.kind == WorkloadSpec.SERVICE and not is_stopping,
+        is_steady(part),
     )
-
-
-def claim_of(cpu_milli: int, memory_bytes: int, gpus: Iterable[tuple[str, int]]) -> Claim:
-    claim = Claim(cpu_milli=cpu_milli, memory_bytes=memory_bytes)
-    for uuid, size in gpus:
-        claim.gpus.add(uuid=uuid, memory_bytes=size)
-    return claim
 
 
 def rebook(
@@ -58,17 +59,17 @@ def rebook(
     dropped: defaultdict[str, set[str]] = defaultdict(set)
     added: defaultdict[str, list[Booking]] = defaultdict(list)
     for old, new in edits:
-        before: dict[str, Replica] = {r.attempt_id: r for r in old.replicas} if old else {}
+        before: dict[str, Replica] = {r.attempt_id: r for r in old.replicas[:]} if old else {}
         if new is not None:
-            for replica in new.replicas:
+            for replica in new.replicas[:]:
                 if before.get(replica.attempt_id) == replica:
                     del before[replica.attempt_id]
                     continue
-                for rank, part in enumerate(replica.parts):
+                for rank, part in enumerate(replica.parts[:]):
                     if part.state != Part.ENDED:
                         added[part.node].append(booking_of(new, replica, rank, part))
         for attempt_id, replica in before.items():
-            for part in replica.parts:
+            for part in replica.parts[:]:
                 dropped[part.node].add(attempt_id)
     touched = dropped.keys() | added.keys()
     for node in touched:

@@ -6,7 +6,7 @@ therefore guards these records too.
 """
 
 import contextlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Final, NamedTuple
 
@@ -46,8 +46,11 @@ def learn(storage: Storage, last_id: int, specs: Sequence[WorkloadSpec]) -> Step
     if not specs:
         return Step()
     arrived = RequestMix()
+    weights: Counter[bytes] = Counter()
     for spec in specs:
-        arrived.entries.add(resources=spec.resources, weight=max(1, spec.replicas * spec.nodes))
+        weights[spec.resources.SerializeToString()] += max(1, spec.replicas * spec.nodes)
+    for need, weight in weights.items():
+        arrived.entries.add(resources=Resources.FromString(need), weight=weight)
     new_id = last_id + len(specs)
     is_early = last_id < FOLD_EVERY and any(last_id < fold <= new_id for fold in _EARLY_FOLDS)
     if not is_early and last_id // FOLD_EVERY == new_id // FOLD_EVERY:

@@ -22,6 +22,7 @@ MAX_AMOUNT: Final = 2**50
 MAX_LEASE_SECONDS: Final = 86_400
 DEFAULT_GRACE_SECONDS: Final = 10.0
 DEFAULT_LEASE_SECONDS: Final = 30.0
+_KINDS: Final = frozenset(WorkloadSpec.Kind.values())
 
 # Changing these leaves running replicas as they are.
 _FIELDS_WITHOUT_RESTART: Final = (
@@ -45,7 +46,7 @@ def _amounts(spec: WorkloadSpec) -> tuple[int, ...]:
 # Each rule: what is wrong, and what to tell the user.
 _RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
     (lambda s: s.ByteSize() > MAX_SPEC_BYTES, f"the spec is over {MAX_SPEC_BYTES >> 10} KiB"),
-    (lambda s: s.kind not in WorkloadSpec.Kind.values(), "the kind is unknown"),
+    (lambda s: s.kind not in _KINDS, "the kind is unknown"),
     (
         lambda s: s.kind != WorkloadSpec.LEASE and not any(s.command[:1]),
         "there is no command; give the program to run",
@@ -68,19 +69,22 @@ _RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
         "only a service has a readiness check; set `kind: service`",
     ),
     (
-        lambda s: not re.fullmatch(r"(/[!-~]*)?", s.readiness.http_path),
+        lambda s: s.port and not re.fullmatch(r"(/[!-~]*)?", s.readiness.http_path),
         "the readiness path must start with / and hold no spaces; percent-encode it",
     ),
-    (lambda s: any("\0" in word for word in s.command), "the command holds a NUL character"),
+    (lambda s: "\0" in "".join(s.command[:]), "the command holds a NUL character"),
     (lambda s: s.kind == WorkloadSpec.SERVICE and not s.name, "a service needs a name"),
     (
         lambda s: max(len(s.name), len(s.project)) > MAX_NAME_LENGTH,
         f"a name or project may have at most {MAX_NAME_LENGTH} characters",
     ),
     (lambda s: "\0" in s.name + s.project, "a name or project holds a NUL character"),
-    (lambda s: is_workload_id(s.name), "the name would be taken for an id; put a letter in it"),
     (
-        lambda s: not all(0 <= amount <= MAX_AMOUNT for amount in _amounts(s)),
+        lambda s: s.name and is_workload_id(s.name),
+        "the name would be taken for an id; put a letter in it",
+    ),
+    (
+        lambda s: not 0 <= min(amounts := _amounts(s)) <= max(amounts) <= MAX_AMOUNT,
         "an amount of CPU or memory is negative or absurdly large",
     ),
     (
@@ -97,7 +101,7 @@ _RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
         "GPU models are named but no GPU is asked for; set `gpus`",
     ),
     (
-        lambda s: 0 < len(set(s.resources.gpu_uuids)) < s.resources.gpus * s.nodes,
+        lambda s: 0 < len(set(s.resources.gpu_uuids[:])) < s.resources.gpus * s.nodes,
         "more GPUs are asked for than `gpu_uuids` names; name more, or ask for fewer",
     ),
     (lambda s: s.array and s.kind != WorkloadSpec.JOB, "only a job can be an array"),
@@ -139,6 +143,7 @@ def is_workload_id(reference: str) -> bool:
 def checked_spec(given: WorkloadSpec) -> WorkloadSpec:
     """A copy with the defaults filled in. Raises InvalidInput if it breaks a rule."""
     spec = copy_of(given)
+    # While this is held, each rule finds it ready rather than wrapping the field anew.
     need = spec.resources
     if not spec.HasField("replicas"):
         spec.replicas = spec.min_replicas or 1
@@ -163,7 +168,7 @@ def checked_spec(given: WorkloadSpec) -> WorkloadSpec:
 def check_environment(environment: Environment) -> None:
     if environment.ByteSize() > MAX_ENVIRONMENT_BYTES:
         raise InvalidInput(f"the environment is over {MAX_ENVIRONMENT_BYTES >> 20} MiB")
-    for name, value in environment.variables.items():
+    for name, value in environment.variables.items() if environment.variables else ():
         if not name or "=" in name or "\0" in name + value:
             raise InvalidInput(f"{name!r} cannot be an environment variable, or its value cannot")
 
@@ -194,4 +199,5 @@ def gpu_milli_of(spec: WorkloadSpec) -> int:
 
 
 def spec_at(workload: Workload, revision: int) -> WorkloadSpec:
-    return workload.earlier_specs.get(revision) or workload.spec
+    is_latest = revision == workload.revision
+    return workload.spec if is_latest else workload.earlier_specs.get(revision) or workload.spec

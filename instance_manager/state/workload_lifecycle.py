@@ -1,6 +1,10 @@
-"""The life of a workload. Functions here edit a draft; `settle` then draws the consequences."""
+"""The life of a workload. Functions here edit a draft; `settle` then draws the consequences.
 
-from collections.abc import Mapping
+They run several times for each job, so repeated fields are read as slices: iterating over one
+directly takes three times as long.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Final
 
 from instance_manager.state.events import SYSTEM, event
@@ -14,7 +18,6 @@ from instance_manager.state.tables import (
     SERVICE_NAMES,
     WORKLOADS,
     Record,
-    copy_of,
     environment_key,
     finished_in,
 )
@@ -53,7 +56,7 @@ def has_succeeded(replica: Replica) -> bool:
 
 def latest_attempts(workload: Workload) -> dict[int, Replica]:
     """For each index, the attempt that was placed last, whether or not it has ended."""
-    attempts = sorted((*workload.ended, *workload.replicas), key=lambda r: r.placed_at)
+    attempts = sorted(workload.ended[:] + workload.replicas[:], key=lambda r: r.placed_at)
     return {replica.index: replica for replica in attempts}
 
 
@@ -61,21 +64,21 @@ def describe_exit(exit: Exit) -> str:
     return exit.reason or f"exited with code {exit.code}"
 
 
-def reported(part: Part, status: AttemptStatus) -> Part:
-    """The part as its agent's report leaves it."""
-    if status.state not in _PART_TRANSITIONS[part.state]:
-        return part
-    after = copy_of(part)
-    after.state = status.state
-    after.ready = status.ready and status.state == Part.RUNNING
-    after.ports[:] = status.ports[:2] or part.ports
-    after.started_at = status.started_at or part.started_at
-    after.detail = status.detail[:_MAX_TEXT]
-    after.over_claim = part.over_claim or status.over_claim
-    if status.state == Part.ENDED:
-        after.exit.CopyFrom(status.exit)
-        after.exit.reason = status.exit.reason[:_MAX_TEXT]
-    return after
+def take_report(part: Part, status: AttemptStatus) -> bool:
+    """Make the part as its agent says. Returns whether that changed it."""
+    if (state := status.state) not in _PART_TRANSITIONS[part.state]:
+        return False
+    before = part.SerializeToString()
+    part.state, part.ready = state, status.ready and state == Part.RUNNING
+    if ports := status.ports:
+        part.ports[:] = ports[:2]
+    part.started_at = status.started_at or part.started_at
+    part.detail = status.detail[:_MAX_TEXT]
+    part.over_claim = part.over_claim or status.over_claim
+    if state == Part.ENDED:
+        part.exit.CopyFrom(status.exit)
+        part.exit.reason = status.exit.reason[:_MAX_TEXT]
+    return part.SerializeToString() != before
 
 
 def stop(replica: Replica, cause: Replica.StopCause.ValueType) -> None:
@@ -97,46 +100,49 @@ def conclude(workload: Workload, outcome: Workload.State.ValueType, reason: str)
 
 def settle(workload: Workload, now: float) -> None:
     """Bring everything that follows from the parts' states up to date."""
-    for replica in workload.replicas:
-        if is_active(replica):
-            _notice_failure(workload, replica, now)
-        if not is_active(replica) or not all(part.ready for part in replica.parts):
+    spec, replicas, has_exits = workload.spec, workload.replicas[:], False
+    for replica in replicas:
+        parts = replica.parts[:]
+        if exits := [part.exit for part in parts if part.state == Part.ENDED]:
+            has_exits = True
+            if is_active(replica):
+                _notice_failure(workload, replica, exits, now)
+        if not is_active(replica) or not all(part.ready for part in parts):
             replica.ready_at = 0
         elif not replica.ready_at:
             replica.ready_at = now
-    if is_lease(workload) and not all(map(is_active, workload.replicas)):
+    if spec.kind == WorkloadSpec.LEASE and not all(map(is_active, replicas)):
         # Its holder knows only these GPUs, so it cannot be placed again.
         conclude(workload, Workload.FAILED, "it was preempted, or its node was drained or removed")
-    _retire_ended(workload, now)
-    if (
-        not is_service(workload)
-        and sum(map(has_succeeded, workload.ended)) == workload.spec.replicas
-    ):
-        conclude(workload, Workload.SUCCEEDED, "")
-        workload.exit_code = 0
-    workload.ready_replicas = len({r.index for r in workload.replicas if r.ready_at})
-    workload.state = derive_state(workload)
-    if workload.state in FINAL_STATES and not workload.finished_at:
+    if has_exits:
+        _retire_ended(workload, now)
+        replicas, succeeded = workload.replicas[:], sum(map(has_succeeded, workload.ended[:]))
+        if spec.kind != WorkloadSpec.SERVICE and succeeded == spec.replicas:
+            conclude(workload, Workload.SUCCEEDED, "")
+            workload.exit_code = 0
+    workload.ready_replicas = len({r.index for r in replicas if r.ready_at})
+    workload.state = state = derive_state(workload, replicas)
+    if state in FINAL_STATES and not workload.finished_at:
         workload.finished_at = now
 
 
-def derive_state(workload: Workload) -> Workload.State.ValueType:
+def derive_state(workload: Workload, replicas: Sequence[Replica]) -> Workload.State.ValueType:
     if workload.HasField("outcome"):
         # Nobody should wait for a lost node, though its claims stay until it answers.
-        remaining = any(replica.stop_cause != Replica.NODE_LOST for replica in workload.replicas)
+        remaining = any(replica.stop_cause != Replica.NODE_LOST for replica in replicas)
         return Workload.STOPPING if remaining else workload.outcome
-    if not workload.spec.replicas:
+    spec = workload.spec
+    if not spec.replicas:
         return Workload.IDLE
-    enough = minimum_replicas(workload.spec) if is_service(workload) else 1
-    if workload.ready_replicas >= enough:
+    service = spec.kind == WorkloadSpec.SERVICE
+    if workload.ready_replicas >= (minimum_replicas(spec) if service else 1):
         return Workload.RUNNING
-    active = list(filter(is_active, workload.replicas))
-    if not active:
+    if not (active := list(filter(is_active, replicas))):
         return Workload.HELD if workload.held else Workload.QUEUED
-    started = all(part.state != Part.ASSIGNED for replica in active for part in replica.parts)
-    if is_service(workload):
+    if service:
         return Workload.DEGRADED if workload.ready_replicas == len(active) else Workload.STARTING
-    return Workload.RUNNING if started else Workload.STARTING
+    states = [part.state for replica in active for part in replica.parts[:]]
+    return Workload.STARTING if Part.ASSIGNED in states else Workload.RUNNING
 
 
 def environment_key_of(workload: Workload, revision: int) -> str:
@@ -153,23 +159,23 @@ def save(record: Record[Workload], draft: Workload, now: float) -> Step:
     """Settle the draft and store it over the record. Finished work leaves the live table."""
     before = record.value
     settle(draft, now)
-    in_use = {replica.revision for replica in draft.replicas}
-    unused = [revision for revision in draft.earlier_specs if revision not in in_use]
-    for revision in unused:
-        del draft.earlier_specs[revision]
-    writes = [ENVIRONMENTS.delete(environment_key(draft.id, revision)) for revision in unused]
-    if draft.state in FINAL_STATES and not draft.replicas:
+    replicas, writes = draft.replicas[:], []
+    if earlier := draft.earlier_specs:
+        for revision in sorted(set(earlier) - {replica.revision for replica in replicas}):
+            del earlier[revision]
+            writes.append(ENVIRONMENTS.delete(environment_key(draft.id, revision)))
+    if draft.state in FINAL_STATES and not replicas:
         listed = finished_in(int(now // HOUR_SECONDS))
         writes += (WORKLOADS.delete(draft.id), FINISHED.put(draft.id, draft))
         writes.append(listed.put(draft.id, f"{draft.owner}/{draft.spec.project}"))
     else:
         writes.append(WORKLOADS.put(draft.id, draft))
     # A cancelled service's name is free at once, while its processes are still stopping.
-    if is_service(draft) and draft.HasField("outcome") and not before.HasField("outcome"):
+    if draft.HasField("outcome") and is_service(draft) and not before.HasField("outcome"):
         writes.append(SERVICE_NAMES.delete(draft.spec.name))
     # An attempt is charged as it ends, or as its node is given up for lost.
-    charged = {r.attempt_id for r in draft.replicas if r.stop_cause != Replica.NODE_LOST}
-    for replica in before.replicas:
+    charged = {r.attempt_id for r in replicas if r.stop_cause != Replica.NODE_LOST}
+    for replica in before.replicas[:]:
         is_due = replica.attempt_id not in charged and replica.stop_cause != Replica.NODE_LOST
         if is_due and (charge := charge_for(before, replica, now)).gpu_seconds:
             writes.append(CHARGES.put(replica.attempt_id, charge))
@@ -192,9 +198,8 @@ def _is_clean(exit: Exit) -> bool:
     return exit.HasField("code") and exit.code == 0 and not exit.timed_out and not exit.reason
 
 
-def _notice_failure(workload: Workload, replica: Replica, now: float) -> None:
+def _notice_failure(workload: Workload, replica: Replica, exits: list[Exit], now: float) -> None:
     """One part's failure stops its whole replica. Only a job is meant to end by itself."""
-    exits = [part.exit for part in replica.parts if part.state == Part.ENDED]
     failed = [e for e in exits if workload.spec.kind != WorkloadSpec.JOB or not _is_clean(e)]
     if not failed:
         return

@@ -2,20 +2,16 @@
 
 import asyncio
 import contextlib
-import errno
 import logging
-import os
 import signal
-import time
 from collections.abc import Callable
 from typing import Final
 
-from instance_manager.agent import children, handover, processes, readiness
 from instance_manager.agent.handover import CANNOT_START, Order, Outcome, Start
-from instance_manager.agent.launcher import Launcher
 from instance_manager.agent.machine import Machine
 from instance_manager.agent.occupancy import Holder
-from instance_manager.agent.records import Record, Records
+from instance_manager.agent.records import Record
+from instance_manager.agent.system import Control, System
 from instance_manager.common.errors import GimError
 from instance_manager.v1.agent_pb2 import AttemptStatus
 from instance_manager.v1.workload_pb2 import GpuClaim, Part
@@ -26,19 +22,18 @@ _SURVIVOR_POLL_SECONDS: Final = 0.1
 
 class Attempt:
     def __init__(
-        self, record: Record, records: Records, machine: Machine, on_change: Callable[[], None]
+        self, record: Record, system: System, machine: Machine, on_change: Callable[[], None]
     ) -> None:
         self.record = record
         self.ended = asyncio.Event()
         # Set once the status can be trusted: an adopted service is checked before it is reported.
         self.known = asyncio.Event()
-        self._records = records
-        self._folder = records.folder(record.attempt_id)
+        self._system, self._records, self._clock = system, system.records, system.clock
         self._machine = machine
         self._on_change = on_change
         self._running = False
         self._start: Start | None = None
-        self._control: int | None = None
+        self._control: Control | None = None
         self._stop_wanted = asyncio.Event()
         self._stop_reason = ""
         self._not_ready = "" if record.readiness_path is None else "not ready: not checked yet"
@@ -60,7 +55,7 @@ class Attempt:
         )
 
     def holder(self) -> Holder:
-        return Holder(self.record, self._folder.start)
+        return Holder(self.record, self._records.folder(self.record.attempt_id).start)
 
     def stop(self, failure: str = "") -> None:
         """Ask the processes to end. With a `failure`, the attempt fails for that reason."""
@@ -81,9 +76,7 @@ class Attempt:
                 with contextlib.suppress(OSError):
                     await asyncio.to_thread(self._records.save, self.record)
 
-    async def start(
-        self, launcher: Launcher, make_order: Callable[[], Order | None]
-    ) -> AttemptStatus:
+    async def start(self, make_order: Callable[[], Order | None]) -> AttemptStatus:
         """Write the attempt down, run it to its end, and return its last status."""
 
         def prepare() -> Order | None:
@@ -95,7 +88,7 @@ class Attempt:
             order = await asyncio.to_thread(prepare)
             if self._stop_wanted.is_set():
                 return await self._finish("it was stopped before it started")
-            began = order is None or await launcher.launch(order)
+            began = order is None or await self._system.launch(order)
         except GimError as error:
             return await self._finish(str(error), CANNOT_START)
         except OSError as error:
@@ -104,10 +97,10 @@ class Attempt:
 
     async def adopt(self) -> AttemptStatus | None:
         """Follow an attempt of an earlier run of the agent. None if it never ran."""
-        if self.record.boot_id != processes.boot_id():
+        if self.record.boot_id != self._system.boot_id:
             return await self._finish("the machine restarted while it ran")
         if not self.record.is_lease:
-            self._control = self._open_control()
+            self._control = self._system.open_control(self.record.attempt_id)
             if self._control is None and not self._records.has_run(self.record.attempt_id):
                 await asyncio.to_thread(self._records.forget, self.record.attempt_id)
                 return None
@@ -117,32 +110,23 @@ class Attempt:
         if self.record.is_lease:
             await self._hold_lease()
             return await self._finish("", 0)
-        self._start = handover.load(self._folder.start, Start)
+        self._start = self._records.start_of(self.record.attempt_id)
         self._running = began
         await self._until_supervisor_exits()
-        if self._folder.outcome.exists():
+        if self._records.has_outcome(self.record.attempt_id):
             return await self._finish("its exit code cannot be read")
-        if not self._folder.start.exists():
+        if not self._records.has_run(self.record.attempt_id):
             return await self._finish("its supervisor died before starting it", CANNOT_START)
         await self._stop_survivors()
         return await self._finish("its supervisor died, so its exit code is unknown")
 
-    def _open_control(self) -> int | None:
-        try:
-            return os.open(self._folder.control, os.O_WRONLY | os.O_NONBLOCK)
-        except OSError as error:
-            if error.errno in (errno.ENXIO, errno.ENOENT):
-                return None
-            raise
-
     def _send_stop(self) -> None:
         if self._control is not None and self._stop_wanted.is_set():
-            with contextlib.suppress(BrokenPipeError):
-                os.write(self._control, f"{self._stop_reason}\n".encode())
+            self._control.ask_to_stop(self._stop_reason)
 
     async def _until_supervisor_exits(self) -> None:
         if self._control is None:
-            self._control = self._open_control()
+            self._control = self._system.open_control(self.record.attempt_id)
         if self._control is None:
             return
         try:
@@ -150,16 +134,16 @@ class Attempt:
             self._on_change()
             async with asyncio.TaskGroup() as tasks:
                 checks = tasks.create_task(self._check_readiness())
-                await children.until_readable(self._control)
+                await self._control.until_exit()
                 checks.cancel()
         finally:
-            os.close(self._control)
+            self._control.close()
             self._control = None
 
     async def _check_readiness(self) -> None:
         if (path := self.record.readiness_path) is not None:
             address = self._machine.inventory.address
-            async for problem in readiness.verdicts(address, self.record.ports[0], path):
+            async for problem in self._system.readiness(address, self.record.ports[0], path):
                 self.known.set()
                 if problem != self._not_ready:
                     self._not_ready = problem
@@ -170,21 +154,21 @@ class Attempt:
         """With the supervisor went their output and time limit, so they are not left to run."""
         self._stop_wanted.set()
         self._say("its supervisor died; stopping the processes that remain")
-        start = handover.load(self._folder.start, Start)
+        start = self._records.start_of(self.record.attempt_id)
         first = (start.command[0], start.command[1]) if start else None
-        deadline = time.monotonic() + self.record.grace_seconds
+        deadline = self._clock.monotonic() + self.record.grace_seconds
         warned: set[tuple[int, int]] = set()
         # A process that forks and exits during one search can hide its child from that search.
         empty_searches = 0
         while empty_searches < 2:
-            survivors = await asyncio.to_thread(processes.marked, self.record.mark, first)
+            survivors = await asyncio.to_thread(self._system.marked, self.record.mark, first)
             empty_searches = 0 if survivors else empty_searches + 1
             for process in survivors:
                 if process[:2] not in warned:
                     warned.add(process[:2])
-                    processes.send(process, signal.SIGTERM, signal.SIGCONT)
-                elif time.monotonic() >= deadline:
-                    processes.send(process, signal.SIGKILL)
+                    self._system.send(process, signal.SIGTERM, signal.SIGCONT)
+                elif self._clock.monotonic() >= deadline:
+                    self._system.send(process, signal.SIGKILL)
             await asyncio.sleep(_SURVIVOR_POLL_SECONDS if survivors else 0)
 
     async def _hold_lease(self) -> None:
@@ -202,7 +186,7 @@ class Attempt:
         self._on_change()
 
     async def _finish(self, reason: str, code: int | None = None) -> AttemptStatus:
-        outcome = Outcome(time.time(), code, reason)
+        outcome = Outcome(self._clock.time(), code, reason)
         async with self._filing:
             status = await asyncio.to_thread(self._records.finish, self.record.attempt_id, outcome)
             self.ended.set()

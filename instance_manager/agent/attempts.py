@@ -4,18 +4,17 @@ import asyncio
 import functools
 import logging
 import secrets
-import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Final
 
-from instance_manager.agent import orders, processes
+from instance_manager.agent import orders
 from instance_manager.agent.attempt import Attempt
 from instance_manager.agent.handover import CANNOT_START, Order, Outcome
-from instance_manager.agent.launcher import Launcher
 from instance_manager.agent.machine import Machine
 from instance_manager.agent.occupancy import Holder, blocker
-from instance_manager.agent.records import Record, Records, ended, is_attempt_id
+from instance_manager.agent.records import Record, ended, is_attempt_id
 from instance_manager.agent.settings import AgentSettings
+from instance_manager.agent.system import System
 from instance_manager.common.errors import GimError
 from instance_manager.v1.agent_pb2 import Assignment, Assignments, AttemptStatus, Report
 from instance_manager.v1.workload_pb2 import Part
@@ -36,17 +35,16 @@ class Attempts:
         self,
         settings: AgentSettings,
         machine: Machine,
-        launcher: Launcher,
+        system: System,
         tasks: asyncio.TaskGroup,
         on_change: Callable[[], None],
     ) -> None:
-        self.records = Records(settings.data_dir)
+        self.records = system.records
         self._settings = settings
         self._machine = machine
-        self._launcher = launcher
+        self._system, self._clock = system, system.clock
         self._tasks = tasks
         self._on_change = on_change
-        self._boot_id = processes.boot_id()
         self._cluster_id = ""
         self._applied_version = 0
         # After a restart the last set is unknown, but none older than this can be the latest.
@@ -108,8 +106,8 @@ class Attempts:
             if attempt_id not in assigned or assigned[attempt_id].action == Assignment.STOP:
                 attempt.stop()
         self._start_what_can()
-        if time.monotonic() > self._cleaned_at + _CLEAN_UP_SECONDS:
-            self._cleaned_at = time.monotonic()
+        if self._clock.monotonic() > self._cleaned_at + _CLEAN_UP_SECONDS:
+            self._cleaned_at = self._clock.monotonic()
             self._tasks.create_task(self._clean_up())
 
     def report(self) -> Report:
@@ -144,11 +142,11 @@ class Attempts:
             attempt_id = assignment.attempt_id
             may_start = assignment.action in (Assignment.START, Assignment.WAIT)
             if not is_attempt_id(attempt_id):
-                refusal = Outcome(time.time(), CANNOT_START, "its id is not a plain name")
+                refusal = Outcome(self._clock.time(), CANNOT_START, "its id is not a plain name")
                 statuses[attempt_id] = ended(attempt_id, refusal)
             elif not may_start or self.records.has_run(attempt_id):
                 reason = _NO_OUTCOME.get(assignment.action, "the agent is too old for its action")
-                outcome = Outcome(time.time(), reason=reason)
+                outcome = Outcome(self._clock.time(), reason=reason)
                 statuses[attempt_id] = self.records.finish(attempt_id, outcome)
         return statuses
 
@@ -173,14 +171,14 @@ class Attempts:
     def _start(self, assignment: Assignment) -> None:
         promised = {port for each in self._unfinished.values() for port in each.record.ports}
         gpus = {claim.uuid: claim.memory_bytes for claim in assignment.claim.gpus}
-        ports = orders.free_ports(len(assignment.port_variables), promised)
+        ports = self._system.free_ports(len(assignment.port_variables), promised)
         checked = assignment.HasField("readiness") and ports and assignment.command
         record = Record(
             attempt_id=assignment.attempt_id,
             cluster_id=self._cluster_id,
             version=self._applied_version,
-            boot_id=self._boot_id,
-            created_at=time.time(),
+            boot_id=self._system.boot_id,
+            created_at=self._clock.time(),
             mark=2**61 + secrets.randbits(61),
             gpus=gpus,
             ports=ports,
@@ -192,7 +190,7 @@ class Attempts:
         )
         attempt = self._track(record)
         make_order = functools.partial(self._make_order, assignment, record)
-        run = functools.partial(attempt.start, self._launcher, make_order)
+        run = functools.partial(attempt.start, make_order)
         self._tasks.create_task(self._see_through(attempt, run))
 
     def _make_order(self, assignment: Assignment, record: Record) -> Order | None:
@@ -205,10 +203,10 @@ class Attempts:
             return None
         folder = self.records.folder(record.attempt_id).path
         indexes = self._machine.cuda_indexes
-        return orders.make_order(assignment, record, folder, indexes, self._settings)
+        return self._system.make_order(assignment, record, folder, indexes, self._settings)
 
     def _track(self, record: Record) -> Attempt:
-        attempt = Attempt(record, self.records, self._machine, self._on_change)
+        attempt = Attempt(record, self._system, self._machine, self._on_change)
         self._unfinished[record.attempt_id] = attempt
         return attempt
 

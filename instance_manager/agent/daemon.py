@@ -11,7 +11,9 @@ from instance_manager.agent.connection import Connection, read_credentials
 from instance_manager.agent.launcher import Launcher
 from instance_manager.agent.machine import Machine
 from instance_manager.agent.origin import check_not_copied
+from instance_manager.agent.records import Records
 from instance_manager.agent.settings import AgentSettings
+from instance_manager.agent.system import System
 from instance_manager.common.errors import GimError
 from instance_manager.common.files import lock_data_dir, write_private
 from instance_manager.v1.node_pb2 import Inventory
@@ -37,7 +39,8 @@ async def run_agent(
             stack.push_async_callback(launcher.close)
             await launcher.start()
             tasks = await stack.enter_async_context(asyncio.TaskGroup())
-            attempts = Attempts(settings, machine, launcher, tasks, changed.set)
+            system = System(Records(settings.data_dir), launcher)
+            attempts = Attempts(settings, machine, system, tasks, changed.set)
             await attempts.recover()
             await machine.start(tasks, attempts.holders, attempts.flag_over_claim)
             connection = Connection(settings, node_key, machine, attempts, changed, on_joined)

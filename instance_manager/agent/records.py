@@ -98,7 +98,7 @@ class Records:
                 handover.save(folder.outcome, fallback)
             folder.control.unlink(missing_ok=True)
             self._path(attempt_id).replace(folder.record)
-        start = handover.load(folder.start, Start)
+        start = self.start_of(attempt_id)
         status = ended(attempt_id, outcome or fallback)
         if record := handover.load(folder.record, Record):
             status.ports.extend(record.ports)
@@ -109,9 +109,14 @@ class Records:
         status.log_tail_offset, status.log_tail = output.tail(folder.path, _TAIL_BYTES)
         return status
 
+    def start_of(self, attempt_id: str) -> Start | None:
+        return handover.load(self.folder(attempt_id).start, Start)
+
+    def has_outcome(self, attempt_id: str) -> bool:
+        return self.folder(attempt_id).outcome.exists()
+
     def has_run(self, attempt_id: str) -> bool:
-        folder = self.folder(attempt_id)
-        return folder.outcome.exists() or folder.start.exists()
+        return self.has_outcome(attempt_id) or self.folder(attempt_id).start.exists()
 
     def has_output(self, attempt_id: str) -> bool:
         """Whether all that was kept of the attempt's output is still here, if it had any."""

@@ -98,6 +98,8 @@ def needs_of(snapshot: Snapshot, workload: Workload, now: float) -> Needs:
         for replica in active
         if replica.revision != workload.revision
         or (is_service(workload) and _must_move(snapshot, replica))
+        # It has a successor, though its reason to move, such as a drain, may have passed.
+        or (is_active(last := latest[replica.index]) and last.attempt_id != replica.attempt_id)
     ]
     # A successor may have to start while the service is short of its minimum.
     return _replace(workload, outgoing, needs._replace(at_least=1), now) if outgoing else needs

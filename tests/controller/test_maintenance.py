@@ -57,6 +57,18 @@ def test_a_drain_stops_a_replica_only_once_its_replacement_is_ready(world):
     assert (world.nodes_of(service), world.nodes_of(job)) == (["b", "b"], ["a"])
 
 
+def test_a_move_that_has_begun_is_finished_even_if_the_drain_is_undone(world):
+    world.add_node("a", 1)
+    service = world.serve(gpus=1)
+    world.add_node("b", 1)
+    drain(world, "a")
+
+    world.loop.fleet.cordon("a", False)
+    world.advance(3)
+
+    assert world.nodes_of(service) == ["b"]
+
+
 def test_with_no_room_a_drain_waits_for_its_deadline_and_then_requeues(world):
     world.add_node("a", 2)
     service, job = world.serve(gpus=1), world.submit(gpus=1)

@@ -133,11 +133,12 @@ class Draft:
         if move.status in FINAL:
             return remove_node(self.snapshot, name, self.now)
         after = copy_of(node)
-        after.cordoned = move.status != Instance.RUNNING
         if move.status == Instance.RUNNING and instance.status == Instance.STOP_REQUESTED:
             after.ClearField("drain")
         elif move.status in DRAINING and not after.drain.HasField("deadline"):
             after.drain.deadline = self.now + self.config.timeouts.drain
+        # An operator may have drained it while it was starting.
+        after.cordoned = move.status != Instance.RUNNING or after.HasField("drain")
         return save_node(self.snapshot, after)
 
     def _remember(self, instance: Instance, move: Move, node: Node | None) -> bool:

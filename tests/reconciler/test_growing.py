@@ -3,7 +3,7 @@ import pytest
 from instance_manager import NoCapacity, ProviderError, Workload
 from instance_manager.reconciler.status import PoolWatcher
 from tests.support.cloud import CloudWorld, pool
-from tests.support.world import ADMIN, submission
+from tests.support.world import ADMIN, KEY, inventory, submission
 
 
 def outlook(world, job):
@@ -251,3 +251,19 @@ def test_a_program_can_ask_for_machines_and_withdraw():
     world.loop.fleet.request_capacity("burst", 0)
     world.advance(5)
     assert world.cloud.machines == {}
+
+
+def test_a_machine_drained_while_it_starts_stays_closed():
+    """Opened with its drain, it would be given work and evict it again without end."""
+    world = CloudWorld(pool(max_machines=1))
+    world.boots = False
+    job = world.submit(gpus=1)
+    (name,) = world.cloud.launches
+    world.loop.join(name, KEY, inventory(name, 2))
+    world.attempts[name] = {}
+
+    world.loop.fleet.drain(name, 0)
+    world.advance(3)
+
+    assert world.statuses() == {"RUNNING": 1}
+    assert world.snapshot.nodes[name].value.cordoned and not world.get(job).ended

@@ -1,0 +1,146 @@
+"""One run of an agent: the real Attempts, on a fake machine and a fake connection."""
+
+import asyncio
+import itertools
+import signal
+from pathlib import Path
+
+from instance_manager.agent.attempts import Attempts
+from instance_manager.agent.settings import AgentSettings
+from instance_manager.v1.agent_pb2 import Welcome
+from tests.chaos.machines import Process
+from tests.chaos.network import End
+from tests.chaos.tasks import EventLoop
+from tests.chaos.timeline import Clock
+
+HEARTBEAT = "heartbeat"
+_WELCOME_SECONDS = 4
+_SETTINGS = AgentSettings(Path(), Path(), allow_users=True)
+
+
+class Control:
+    def __init__(self, process, loop):
+        self._process, self._loop = process, loop
+
+    def ask_to_stop(self, reason):
+        if self._process.is_supervised:
+            self._process.stop(reason)
+
+    async def until_exit(self):
+        if self._process.is_supervised:
+            self._process.on_exit.append(future := self._loop.create_future())
+            await future
+
+    def close(self):
+        pass
+
+
+class FakeSystem:
+    """Stands in for the agent's System, and for its view of the hardware."""
+
+    def __init__(self, machine, loop, after_launch):
+        self._machine, self._loop, self._after_launch = machine, loop, after_launch
+        self.records, self.clock = machine.disk, Clock(machine.timeline)
+        self.boot_id = str(machine.boots)
+        self.inventory, self.cuda_indexes = machine.inventory, {}
+
+    def free_ports(self, count, promised):
+        return list(itertools.islice((p for p in range(9000, 9999) if p not in promised), count))
+
+    def make_order(self, assignment, record, *_):
+        return assignment, record.mark
+
+    async def launch(self, order):
+        self._machine.processes.append(process := Process(self._machine, *order))
+        process.on_begin.append(began := self._loop.create_future())
+        self._machine.timeline.after(0, self._after_launch, on=self._loop.thread)
+        return await began
+
+    def open_control(self, attempt_id):
+        ours = (p for p in self._machine.processes if p.attempt_id == attempt_id)
+        return next((Control(p, self._loop) for p in ours if p.is_supervised), None)
+
+    async def readiness(self, address, port, path):
+        yield "not ready: starting"
+        await asyncio.sleep(self._machine.timeline.dice.uniform(0, 2))
+        yield ""
+
+    def marked(self, mark, first):
+        return [(p.attempt_id, 0, p) for p in self._machine.processes if p.mark == mark]
+
+    def send(self, found, *signals):
+        if (process := found[2]) in self._machine.processes:
+            process.exit(137) if signal.SIGKILL in signals else process.stop()
+
+
+class Agent:
+    def __init__(self, world, machine):
+        self._world, self._timeline, self.machine = world, world.timeline, machine
+        self._loop = EventLoop(world.timeline, self._report, self._reach)
+        self._attempts = None
+        self.end = None  # of the present stream
+        self._is_welcome, self._has_changed, self._reported = False, False, None
+        self._main = self._loop.create_task(self._run())
+        self._main.add_done_callback(lambda task: task.cancelled() or task.result())
+
+    def crash(self, silently=False):
+        self.machine.agent = None
+        if self.end:
+            self.end.cut() if silently else self.end.hang_up()
+        self._loop.kill(self._main)
+
+    def _reach(self):
+        self._world.faults.spring("an agent's step", self.machine)
+
+    def _changed(self):
+        self._has_changed = True
+
+    async def _run(self):
+        system = FakeSystem(self.machine, self._loop, self._reach)
+        async with asyncio.TaskGroup() as tasks:
+            self._attempts = Attempts(_SETTINGS, system, system, tasks, self._changed)
+            await self._attempts.recover()
+            if self.machine.disk.records:
+                self._timeline.note("attempts recovered", self.machine.name)
+            while True:
+                for name in list(self._world.servers):
+                    if server := self._world.servers.get(name):
+                        await self._converse(server)
+                await asyncio.sleep(self._timeline.dice.uniform(0.5, 2))
+
+    async def _converse(self, server):
+        inbox, attempts = asyncio.Queue(), self._attempts
+        self.end = end = End(self._world, self._loop.thread, inbox.put_nowait)
+        server.accept(self.machine, end, attempts.last_seen[1])
+        if self._timeline.now < self.machine.cut_off_until:
+            end.cut()
+        self._timeline.after(_WELCOME_SECONDS, self._give_up, end, on=self._loop.thread)
+        while (message := await inbox.get()) is not None:
+            if isinstance(message, Welcome):
+                attempts.join(message.cluster_id)
+                self._is_welcome, self._has_changed, self._reported = True, True, None
+                self._beat(end, message.heartbeat_seconds)
+            else:
+                if message.version < attempts.last_seen[1]:
+                    self._timeline.note("old set received", self.machine.name)
+                await attempts.apply(message)
+        self._is_welcome = False
+        attempts.leave()
+
+    def _give_up(self, end):
+        if not self._is_welcome:
+            end.hang_up()
+
+    def _beat(self, end, seconds):
+        if end.is_open:
+            end.send(HEARTBEAT, in_order=True)
+            self._timeline.after(seconds, self._beat, end, seconds, on=self._loop.thread)
+
+    def _report(self):
+        if self._is_welcome and self._has_changed:
+            self._has_changed = False
+            if (report := self._attempts.report()) != self._reported:
+                self._reported = report
+                self.end.send(report)
+                if any(" to leave " in status.detail for status in report.attempts):
+                    self._timeline.note("start held back by an agent", self.machine.name)

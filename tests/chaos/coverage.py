@@ -1,0 +1,31 @@
+"""What must have occurred for a run of many seeds to mean anything."""
+
+_POINTS = ("before a commit", "after a commit", "before a provider call", "after a provider call")
+
+# Even the quick set of seeds must meet all of these.
+COMMON = (
+    *("server crash before a commit", "server crash after a commit", "server stopped"),
+    *("server frozen before a commit", "old leader refused", "term ended", "loop with no lease"),
+    *("conflict", "agent crash at an agent's step", "attempts recovered", "supervisor crash"),
+    *("machine rebooted", "own machine lost", "partition", "node lost", "message duplicated"),
+    *("message late", "old set received", "reply lost", "store failover", "listing lagged"),
+    *("server cut off from the store", "outcome unknown, applied", "provider error, dropped"),
+    *(f"{kind} acknowledged" for kind in ("job", "gang", "array", "service", "cancel", "drain")),
+    *("job succeeded", "job failed", "replica stopped, replaced", "machine launched"),
+    *("instance terminated", "placement overtaken", "work settled", "fleet emptied"),
+)
+ALL = (
+    *COMMON,
+    *(f"server {fault} {point}" for fault in ("crash", "frozen") for point in _POINTS),
+    *(f"outcome unknown, {fate}" for fate in ("dropped", "applied late")),
+    *(f"provider error, {fate}" for fate in ("applied", "applied late", "refused")),
+    *(f"replica stopped, {why}" for why in ("preempted", "evicted", "node_lost", "scaled_down")),
+    *(f"instance {end}" for end in ("allocation_failed", "allocation_timeout")),
+    *("store outage", "answer lost in a failover", "start held back by an agent"),
+    *("launched machine hung", "launched machine vanished", "machine without a record"),
+    *("instance termination_failed", "pool edited", "scale acknowledged", "job cancelled"),
+)
+
+
+def missing(counts, expected=ALL):
+    return [kind for kind in dict.fromkeys(expected) if not counts[kind]]

@@ -1,0 +1,140 @@
+"""A machine's disk and processes: the truth about what runs on which GPU."""
+
+import math
+from pathlib import Path
+
+from instance_manager.agent.handover import AttemptFolder, Outcome, Start
+from instance_manager.agent.records import ended
+from tests.chaos.timeline import Thread
+from tests.support.world import inventory
+
+_NOWHERE = AttemptFolder(Path())
+
+
+class Disk:
+    """Stands in for the agent's Records. It outlasts agents and reboots."""
+
+    def __init__(self):
+        self.records, self.starts, self.outcomes = {}, {}, {}
+
+    def folder(self, attempt_id):
+        return _NOWHERE
+
+    def unfinished(self):
+        return list(self.records.values())
+
+    def save(self, record):
+        self.records[record.attempt_id] = record
+
+    def forget(self, attempt_id):
+        del self.records[attempt_id]
+
+    def finish(self, attempt_id, fallback):
+        self.records.pop(attempt_id, None)
+        return ended(attempt_id, self.outcomes.setdefault(attempt_id, fallback))
+
+    def start_of(self, attempt_id):
+        return self.starts.get(attempt_id)
+
+    def has_outcome(self, attempt_id):
+        return attempt_id in self.outcomes
+
+    def has_run(self, attempt_id):
+        return attempt_id in self.outcomes or attempt_id in self.starts
+
+    def clean_up(self, keep):
+        pass  # No run lasts the days after which ids are forgotten.
+
+
+class Process:
+    """An attempt's supervisor, and the command `work SECONDS EXIT_CODE ...` under it."""
+
+    def __init__(self, machine, assignment, mark):
+        self.attempt_id, self.mark, self.command = assignment.attempt_id, mark, assignment.command
+        self.name = assignment.environment.variables["GIM_WORKLOAD_NAME"]
+        self.gpus = {gpu.uuid: gpu.memory_bytes for gpu in assignment.claim.gpus}
+        self.is_supervised, self.has_begun, self._is_stopping = True, False, False
+        # Told whether the command began, and that the supervisor has gone.
+        self.on_begin, self.on_exit = [], []
+        self._machine, self._timeline, self._assignment = machine, machine.timeline, assignment
+        self.thread = Thread()
+        self._timeline.within(0.01, 0.2, self._begin, on=self.thread)
+
+    def stop(self, reason=""):
+        if not self._is_stopping:
+            self._is_stopping = True
+            # Later than it begins, as a supervisor reads its FIFO only then.
+            grace = self._assignment.grace_seconds
+            self._timeline.within(0.2, grace, self.exit, 143, reason, on=self.thread)
+
+    def exit(self, code, reason="", timed_out=False):
+        machine = self._machine
+        self.thread.is_gone = True
+        machine.processes.remove(self)
+        machine.promises.exited(machine, self, code)
+        if self.is_supervised:
+            outcome = Outcome(self._timeline.now, code, reason, timed_out)
+            machine.disk.outcomes[self.attempt_id] = outcome
+            self._lose_supervisor()
+
+    def kill_supervisor(self):
+        self._machine.promises.harmed.add(self.attempt_id)
+        if not self.has_begun:
+            self.thread.is_gone = True
+            self._machine.processes.remove(self)
+        self._lose_supervisor()
+
+    def _lose_supervisor(self):
+        self.is_supervised = False
+        self._tell(self.on_begin)
+        self._tell(self.on_exit)
+
+    def _tell(self, futures):
+        while futures:
+            if not (future := futures.pop()).done():
+                future.set_result(self.has_begun)
+
+    def _begin(self):
+        machine, timeline = self._machine, self._timeline
+        machine.disk.starts[self.attempt_id] = Start(timeline.now, (0, 0), (0, 0))
+        self.has_begun = True
+        machine.promises.began(machine, self)
+        self._tell(self.on_begin)
+        seconds, code = float(self.command[1]), int(self.command[2])
+        if seconds > (limit := self._assignment.time_limit_seconds or math.inf):
+            timeline.after(limit, self._time_out, on=self.thread)
+        elif seconds < math.inf:
+            timeline.after(seconds, self._finish, code, on=self.thread)
+
+    def _finish(self, code):
+        if code:
+            self._machine.promises.harmed.add(self.attempt_id)
+        self.exit(code)
+
+    def _time_out(self):
+        self._machine.promises.harmed.add(self.attempt_id)
+        self.exit(143, "it reached its time limit", timed_out=True)
+
+
+class Machine:
+    def __init__(self, world, name, gpus, is_launched=False):
+        self.timeline, self.promises = world.timeline, world.promises
+        self.name, self.is_launched = name, is_launched
+        self.inventory = inventory(name, gpus)
+        self.disk, self.processes = Disk(), []
+        self.boots, self.is_on, self.is_gone = 0, False, False
+        self.agent = None
+        self.cut_off_until = 0
+
+    def running(self):
+        return [process for process in self.processes if process.has_begun]
+
+    def power_off(self):
+        self.is_on = False
+        if self.agent:
+            self.agent.crash(silently=True)
+        # The agent cannot know whether those that it had written down began.
+        self.promises.harmed.update(self.disk.records)
+        for process in self.processes:
+            process.thread.is_gone = True
+        self.processes = []

@@ -1,0 +1,204 @@
+"""One run of a server: the real Leadership, ControlLoop and Provisioner, without gRPC."""
+
+import contextlib
+import functools
+from pathlib import Path
+
+from instance_manager.common.credentials import Credentials
+from instance_manager.common.errors import GimError
+from instance_manager.controller.assignments import assignments_for
+from instance_manager.controller.cluster import Cluster
+from instance_manager.controller.fleet import launched_as
+from instance_manager.controller.leadership import Leadership, NotLeader
+from instance_manager.controller.loop import ControlLoop
+from instance_manager.controller.provisioner import Provisioner
+from instance_manager.controller.tokens import find_token, instance_token
+from instance_manager.state.snapshot import changes_between
+from instance_manager.v1.agent_pb2 import Report, Welcome
+from storage import StorageError
+from tests.chaos.network import LATENCY, End, connect
+from tests.chaos.store import Link
+from tests.chaos.timeline import Clock, Thread
+from tests.support.world import KEY
+
+_NOT_READY_AFTER, _LOST_AFTER = 10, 18
+_WHEREABOUTS = Credentials(("server:1",), "")
+
+
+class Crash(BaseException):
+    """Unwinds a call of a server that has been killed."""
+
+
+class Server:
+    def __init__(self, world, name):
+        self._world, self._timeline, self.name = world, world.timeline, name
+        self.link, self.clock = Link(world, self), Clock(world.timeline, world.dice.uniform(-1, 1))
+        self.threads = [Thread() for _ in range(5)]
+        self.lease, self.passes, self.calls, self.streams, self.provider_calls = self.threads
+        self.leader, self.ends = None, []
+        self._leadership = None
+        self.soon(self.lease, self._tick)
+
+    @property
+    def is_gone(self):
+        return self.lease.is_gone
+
+    def soon(self, thread, call, *arguments, delay=LATENCY):
+        self._timeline.within(*delay, self._run, call, arguments, on=thread)
+
+    def reach(self, point):
+        self._world.faults.spring(point, self)
+        if self.is_gone:
+            raise Crash
+
+    def crash(self):
+        for thread in self.threads:
+            thread.is_gone = True
+        self._step_down()
+
+    def stop(self):
+        """As on SIGTERM."""
+        if self._leadership:
+            with contextlib.suppress(StorageError):
+                self._leadership.resign()
+        self.crash()
+
+    def accept(self, machine, agents_end, seen_version):
+        end = End(self._world, self.streams, lambda message: None)
+        connect(end, agents_end)
+        self.ends = [*(each for each in self.ends if each.is_open), end]
+        self.soon(self.calls, self._greet, machine, end, seen_version)
+
+    def acting_leader(self):
+        leader = self.leader
+        return leader if leader and not (leader.term and leader.term.is_over) else None
+
+    def _greet(self, machine, end, seen_version):
+        try:
+            if not (leader := self.acting_leader()):
+                raise NotLeader
+            leader.greet(machine, end, seen_version)
+        except (StorageError, GimError):
+            end.hang_up()
+
+    def _run(self, call, arguments):
+        try:
+            call(*arguments)
+        except NotLeader:
+            self._timeline.note("old leader refused", self.name)
+        except (Crash, StorageError):
+            pass  # As in the server, the next tick tries again.
+
+    def _tick(self):
+        self.soon(self.lease, self._tick, delay=(2, 3.5) if self._world.is_calm else (1, 2.5))
+        term = None
+        if self._world.has_lease:
+            self._leadership = self._leadership or Leadership(
+                Cluster(self.link, self.clock), self.name
+            )
+            self._leadership.tick()
+            term = self._leadership.term
+            if self.leader and self.leader.term is not term:
+                self._timeline.note("term ended", self.name)
+                self._step_down()
+        elif self.leader and self.leader.failovers != self._world.store.failovers:
+            self._step_down()  # As a term would end, so that agents join again.
+        if not self.leader and (term or not self._world.has_lease):
+            self.leader = Leader(self._world, self, term)
+            self._timeline.note("term began" if term else "loop with no lease", self.name)
+        if self.leader:
+            self.leader.wake()
+
+    def _step_down(self):
+        self.leader = None
+        for end in self.ends:
+            end.hang_up()
+
+
+class Leader:
+    """What a server runs during one term. With no term, nothing fences it."""
+
+    def __init__(self, world, server, term):
+        self._world, self._server, self.term = world, server, term
+        self.failovers = world.store.failovers
+        self.loop = loop = ControlLoop(
+            term or server.link,
+            clock=server.clock,
+            not_ready_after=_NOT_READY_AFTER,
+            lost_after=_LOST_AFTER,
+        )
+        loop.configure(world.config)
+        spawn = functools.partial(server.soon, server.provider_calls)
+        make = functools.partial(world.cloud.provider_for, server)
+        loop.provisioner = Provisioner(
+            loop.cluster, Path(), lambda: _WHEREABOUTS, self.wake, spawn, make
+        )
+        self.reports, self._ends = {}, {}  # by node
+        self._delivered, self._new = None, {}
+        self._is_woken = False
+
+    def wake(self):
+        if not self._is_woken:
+            self._is_woken = True
+            self._server.soon(self._server.passes, self._pass, delay=(0, self._world.pass_delay))
+
+    def greet(self, machine, end, seen_version):
+        """As AgentService.Connect does."""
+        cluster, name = self.loop.cluster, machine.name
+        snapshot = cluster.snapshots.get()
+        if snapshot.version < seen_version:
+            raise GimError("the store is an old copy")
+        if machine.is_launched and not (
+            launched_as(snapshot, name)
+            and find_token(cluster, snapshot, instance_token(cluster, name))
+        ):
+            raise GimError("its token is unknown")
+        self.loop.join(name, KEY, machine.inventory)
+        earlier, self._ends[name] = self._ends.get(name), end
+        if earlier:
+            earlier.hang_up()
+        end.receive = functools.partial(self._receive, name, end)
+        seconds = self.loop.heartbeat_seconds(snapshot)
+        end.send(Welcome(cluster_id=cluster.id, heartbeat_seconds=seconds), in_order=True)
+        self._new[name] = end
+        self.wake()
+        if not end.is_open:
+            end.receive(None)
+
+    def _receive(self, name, end, message):
+        if message is not None:
+            # Loops with no lease all hear every agent, or each would call the other's nodes lost.
+            for leader in [self] if self.term else self._world.leaders():
+                leader._hear(name, message)
+        elif self._ends.get(name) is end:
+            del self._ends[name]
+            self.reports.pop(name, None)
+            self.loop.hung_up(name)
+            self.wake()
+
+    def _hear(self, name, message):
+        self.loop.heard(name)
+        if isinstance(message, Report):
+            self.reports[name] = message
+            self.loop.report(name, message)
+            self.wake()
+
+    def _pass(self):
+        self._is_woken = False
+        if self._server.leader is self:
+            if self.loop.run_once():
+                self.wake()
+            self._deliver()
+
+    def _deliver(self):
+        """As Sessions does: to each node that has just connected, or whose bookings changed."""
+        cluster, new = self.loop.cluster, dict(self._new)
+        snapshot = cluster.snapshots.get()
+        changes = changes_between(self._delivered, snapshot)
+        due = {*new, *(changes.booked if changes else snapshot.nodes)}
+        if nodes := sorted(name for name in due if name in self._ends and name in snapshot.nodes):
+            for name, assignments in assignments_for(cluster.storage, snapshot, nodes).items():
+                if end := self._ends.get(name):
+                    end.send(assignments)
+        self._delivered = snapshot
+        self._new = {name: end for name, end in self._new.items() if new.get(name) is not end}

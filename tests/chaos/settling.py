@@ -1,0 +1,106 @@
+"""Once the faults have stopped, everything must come to rest."""
+
+from collections import Counter
+
+from instance_manager.controller.checking import findings
+from instance_manager.v1.instance_pb2 import Instance
+from instance_manager.v1.workload_pb2 import Workload, WorkloadSpec
+from storage import StorageError
+from tests.chaos.records import ENDED
+from tests.chaos.timeline import Broken
+from tests.chaos.world import MOST_MACHINES
+
+# A pool's longest rest after the failures of one run fits in this.
+_PATIENCE = 2_000
+_LOOK_SECONDS = 3
+_FINAL = (Workload.SUCCEEDED, Workload.FAILED, Workload.CANCELLED)
+
+
+def settle(world):
+    world.timeline.note("faults stopped")
+    world.is_calm = True
+    world.faults.stop()
+    world.configure(MOST_MACHINES, world.gpus_launched)
+    if not world.has_lease and (second := world.servers.pop("b")):
+        second.crash()
+    _wait(world, _unfinished_work)
+    world.timeline.note("work settled")
+    for workload in _live(world):
+        world.users.cancel(workload.id)
+    _wait(world, _leftovers)
+    world.timeline.note("fleet emptied")
+
+
+def _wait(world, problems):
+    for _ in range(_PATIENCE // _LOOK_SECONDS):
+        world.timeline.run_for(_LOOK_SECONDS)
+        _tidy(world)
+        if not (problem := next(problems(world), "") or next(_disagreements(world), "")):
+            return
+    raise Broken(f"it never came to rest: {problem}")
+
+
+def _tidy(world):
+    """All that the manual leaves to an operator: ending drains, and removing machines that died."""
+    if world.users.unanswered:
+        return
+    machines = {machine.name for machine in world.machines}
+    for name, node in sorted(world.promises.records.nodes.items()):
+        instance = world.promises.records.instances.get(node.instance_id)
+        if name.startswith("own") and name not in machines:
+            world.users.ask("removal", name, lambda loop, name=name: loop.fleet.remove(name))
+        elif node.cordoned and instance and instance.status == Instance.RUNNING:
+            world.users.ask("uncordon", name, lambda loop, n=name: loop.fleet.cordon(n, False))
+
+
+def _live(world):
+    return [w for w in world.promises.records.workloads.values() if w.state not in _FINAL]
+
+
+def _unfinished_work(world):
+    wanted = Counter()
+    for workload in _live(world):
+        spec = workload.spec
+        if spec.kind != WorkloadSpec.SERVICE or workload.HasField("outcome"):
+            yield f"{spec.name} is {Workload.State.Name(workload.state)}"
+        elif workload.ready_replicas != spec.replicas:
+            yield f"{spec.name} has {workload.ready_replicas} of {spec.replicas} replicas ready"
+        wanted[spec.name, *spec.command] += spec.replicas
+    running = Counter((p.name, *p.command) for m in world.machines for p in m.processes)
+    if running != wanted:
+        yield f"the processes are {dict(running)}, and should be {dict(+wanted)}"
+
+
+def _leftovers(world):
+    yield from _unfinished_work(world)
+    yield from (f"{workload.spec.name} is still live" for workload in _live(world))
+    if len(world.cloud.machines) > world.least_machines:
+        yield f"the idle pool keeps the machines {sorted(world.cloud.machines)}"
+    instances = world.promises.records.instances
+    for key, instance in instances.items():
+        if instance.status not in (Instance.RUNNING, *ENDED):
+            yield f"instance {key} is {Instance.InstanceStatus.Name(instance.status)}"
+    nodes, machines = set(world.promises.records.nodes), {m.name for m in world.machines}
+    if nodes != machines:
+        yield f"the nodes are {sorted(nodes)}, and the machines {sorted(machines)}"
+
+
+def _disagreements(world):
+    if world.users.unanswered:
+        yield "a call is unanswered"
+    leaders = [s.acting_leader() for s in world.servers.values() if s and s.acting_leader()]
+    if len(leaders) != 1:
+        yield f"{len(leaders)} servers lead"
+    else:
+        yield from _findings(leaders[0], world.config)
+
+
+def _findings(leader, config):
+    """What `gim check` would print."""
+    try:
+        snapshot = leader.loop.cluster.snapshots.get()
+    except StorageError as error:
+        return [str(error)]
+    listings = leader.loop.provisioner.list_now(snapshot, config)
+    found = findings(snapshot, leader.reports, listings)
+    return sorted(f"{finding.subject}: {finding.detail}" for finding in found)

@@ -1,0 +1,93 @@
+"""One seeded run: work and faults for a while, and then rest."""
+
+import contextlib
+import hashlib
+import logging
+import random
+import secrets
+import traceback
+from collections import Counter
+from typing import NamedTuple
+from unittest import mock
+
+from tests.chaos.settling import settle
+from tests.chaos.timeline import Broken, Clock
+from tests.chaos.world import World
+
+_STORM_SECONDS = 30
+_ACTS, _FAULTS = 6, 8
+
+
+class Result(NamedTuple):
+    seed: int
+    failure: str
+    counts: Counter
+    trace: list
+
+    def lines(self):
+        return [f"{at:9.3f} {kind} {' '.join(map(str, more))}" for at, kind, more in self.trace]
+
+    def digest(self):
+        return hashlib.sha256(repr(self.trace).encode()).hexdigest()[:16]
+
+    def complaint(self):
+        replay = f"python -m tools.chaos --seeds {self.seed} --trace"
+        return f"seed {self.seed}: {self.failure}\n  replay it with: {replay}"
+
+
+def simulate(seed, faults=(), has_lease=None):
+    """`faults` and `has_lease` fix what the seed would otherwise choose."""
+    world, failure = World(seed, faults, has_lease), ""
+    with _seeded(seed, world.timeline), _errors_fail(world.timeline):
+        try:
+            _storm(world)
+            settle(world)
+            world.timeline.check()
+        except Broken as broken:
+            failure = str(broken)
+        except Exception:
+            failure = traceback.format_exc()
+        for machine in world.machines:
+            machine.power_off()
+    return Result(seed, failure, world.timeline.counts, world.timeline.trace)
+
+
+def _storm(world):
+    timeline = world.timeline
+    world.start()
+    for _ in range(_ACTS):
+        # Early, so that the faults have work to strike.
+        timeline.after(world.dice.triangular(0, _STORM_SECONDS, 0), world.users.act)
+    for _ in range(_FAULTS):
+        timeline.within(2, _STORM_SECONDS, world.faults.strike)
+    timeline.run_for(_STORM_SECONDS)
+
+
+@contextlib.contextmanager
+def _seeded(seed, timeline):
+    """The product's ids, and the clock to which a store's version jumps."""
+    ids = random.Random(f"ids {seed}")
+    with (
+        mock.patch.object(secrets, "token_bytes", ids.randbytes),
+        mock.patch.object(secrets, "randbits", ids.getrandbits),
+        mock.patch("storage._history.time", Clock(timeline)),
+    ):
+        yield
+
+
+class _Errors(logging.Handler):
+    def __init__(self, timeline):
+        super().__init__(logging.ERROR)
+        self._timeline = timeline
+
+    def emit(self, record):
+        if not (message := record.getMessage()).startswith("cannot list the machines"):
+            self._timeline.fail(f"the server logged an error: {message}")
+
+
+@contextlib.contextmanager
+def _errors_fail(timeline):
+    """The loop passes over a record that makes it raise, and only logs that."""
+    log = logging.getLogger("instance_manager")
+    with mock.patch.multiple(log, handlers=[_Errors(timeline)], propagate=False):
+        yield

@@ -1,0 +1,93 @@
+"""The real in-memory store, with outages, failovers, and a link to it for each server."""
+
+from collections import defaultdict
+
+from instance_manager.state.tables import GUARDS, LEADER, WORKLOADS
+from instance_manager.state.wrapping import WrappedStorage
+from storage import InMemoryStorage, OutcomeUnknown, StoreUnavailable, VersionedValue
+
+
+class Store:
+    def __init__(self, world):
+        self._world = world
+        self.storage = InMemoryStorage()
+        # A copy for the checks, which trust no snapshot.
+        self.tables = defaultdict(dict)
+        self.failovers = 0
+        self.down_until = 0
+        self._undo = []  # since the last failover: each commit's time, and what it overwrote
+
+    def commit(self, server, writes, size, conditions):
+        result = self.storage._commit(writes, size, conditions)
+        if not result.success:
+            self._world.timeline.note("conflict", server.name)
+            return result
+        self._world.promises.check_writer(server, writes)
+        before = [(table, key, self.tables[table].get(key)) for table, key, _ in writes]
+        self._undo.append((self._world.timeline.now, before))
+        for table, key, value in writes:
+            self._set(table, key, None if value is None else VersionedValue(value, result.version))
+        self._world.promises.committed(server, [write[:2] for write in writes])
+        return result
+
+    def fail_over(self, lag):
+        """To a replica that is this many seconds behind. As on Redis, the version jumps."""
+        timeline, lost = self._world.timeline, []
+        while self._undo and self._undo[-1][0] > timeline.now - lag:
+            for table, key, entry in self._undo.pop()[1]:
+                lost.append((table, key, self.tables[table].get(key)))
+                self._set(table, key, entry)
+        self._undo, self.failovers = [], self.failovers + 1
+        tables = {name: dict(entries) for name, entries in self.tables.items()}
+        version, self.storage = self.storage.get_version(), InMemoryStorage()
+        self.storage._restore(tables, version, ())
+        timeline.note("store failover", f"{lag:.1f}s behind")
+        self._world.promises.lost(lost)
+
+    def _set(self, table, key, entry):
+        if entry is None:
+            self.tables[table].pop(key, None)
+        else:
+            self.tables[table][key] = entry
+
+
+class Link(WrappedStorage):
+    """Each call is a point at which a fault can strike the server."""
+
+    def __init__(self, world, server):
+        self._world, self._store, self._server = world, world.store, server
+        self.down_until = 0
+
+    @property
+    def _inner(self):
+        return self._store.storage
+
+    def _call(self, operation, method, *arguments):
+        self._check_up()
+        result = method(*arguments)
+        self._server.reach("after a read")
+        return result
+
+    def _commit(self, writes, size, conditions):
+        world, server = self._world, self._server
+        what = "beat" if writes and writes[0][0] == LEADER.name else "commit"
+        if {GUARDS.name, WORKLOADS.name} <= {table for table, _, _ in writes}:
+            server.reach("before a placement")
+        server.reach(f"before a {what}")
+        self._check_up()
+        commit = self._store.commit, server, writes, size, conditions
+        if world.faults.spring(f"reply to a {what}", server):
+            fate = world.dice.choice(["applied", "dropped", "applied late"])
+            world.timeline.note(f"outcome unknown, {fate}", server.name)
+            if fate == "applied":
+                commit[0](*commit[1:])
+            elif fate == "applied late":
+                world.timeline.within(0, 3, *commit)
+            raise OutcomeUnknown("the store did not answer")
+        result = commit[0](*commit[1:])
+        server.reach(f"after a {what}")
+        return result
+
+    def _check_up(self):
+        if self._world.timeline.now < max(self.down_until, self._store.down_until):
+            raise StoreUnavailable("the store is down")

@@ -1,0 +1,97 @@
+"""The simulation must catch each of these bugs, and for the right reason."""
+
+import re
+
+import pytest
+
+from instance_manager.agent import attempts
+from instance_manager.controller import decisions
+from instance_manager.controller.cluster import Cluster
+from instance_manager.controller.leadership import Term
+from instance_manager.controller.submitting import Submit
+from instance_manager.reconciler import tracking
+from instance_manager.state import workload_lifecycle
+from instance_manager.state.steps import Step
+from instance_manager.state.wrapping import WrappedStorage
+from instance_manager.v1.workload_pb2 import Part
+from tests.chaos.simulation import simulate
+
+# Far more than any of them needs, so that a change of scheduling cannot fail a test by luck.
+SEEDS = range(200)
+
+
+def assert_caught(complaint, faults, has_lease=True):
+    """The faults that bring the bug out are chosen, which only shortens the search."""
+    assert any(re.search(complaint, simulate(seed, faults, has_lease).failure) for seed in SEEDS)
+
+
+def test_a_removed_booking_guard_is_caught(monkeypatch):
+    bump = decisions.bump_guard
+    monkeypatch.setattr(decisions, "bump_guard", lambda *given: Step(bump(*given).writes))
+
+    assert_caught("booked twice", ["race"], has_lease=False)
+
+
+def test_a_removed_leader_fence_is_caught(monkeypatch):
+    monkeypatch.setattr(Term, "_commit", WrappedStorage._commit)
+
+    assert_caught("does not lead", ["freeze"])
+
+
+def test_a_submit_acknowledged_before_its_commit_is_caught(monkeypatch):
+    monkeypatch.setattr(Cluster, "change", lambda self, decide: decide(self.snapshots.get())[1])
+
+    assert_caught("was acknowledged, and is not in the store", ["server_crash"])
+
+
+def test_a_submit_that_ignores_its_key_is_caught(monkeypatch):
+    decide = Submit.decide
+    monkeypatch.setattr(Submit, "decide", lambda *given: decide(*given[:-1], ""))
+
+    assert_caught("submitted once, and stored as", ["lost_replies"])
+
+
+def test_an_agent_that_forgets_what_it_started_is_caught(monkeypatch):
+    async def recover(self):
+        pass
+
+    monkeypatch.setattr(attempts.Attempts, "recover", recover)
+
+    assert_caught("with no claim|nothing harmed it", ["agent_crash"])
+
+
+def test_an_agent_that_starts_work_on_held_memory_is_caught(monkeypatch):
+    monkeypatch.setattr(attempts, "blocker", lambda *_: "")
+
+    assert_caught("is used twice", ["store_failover"])
+
+
+def test_an_agent_that_obeys_an_old_set_is_caught(monkeypatch):
+    apply = attempts.Attempts.apply
+
+    async def apply_any(self, wanted):
+        self._oldest_version = 0
+        await apply(self, wanted)
+
+    monkeypatch.setattr(attempts.Attempts, "apply", apply_any)
+
+    assert_caught("nothing harmed it", ["disorder"])
+
+
+def test_a_claim_released_before_its_process_has_gone_is_caught(monkeypatch):
+    def stop_and_release(replica, cause):
+        replica.stop_cause = cause
+        for part in replica.parts:
+            part.state = Part.ENDED
+
+    for module in (workload_lifecycle, decisions):
+        monkeypatch.setattr(module, "stop", stop_and_release)
+
+    assert_caught("with no claim", ["partition"])
+
+
+@pytest.mark.parametrize("fault", ["provider_errors", "store_failover"])
+def test_a_reconciler_that_overlooks_stray_machines_is_caught(monkeypatch, fault):
+    monkeypatch.setattr(tracking.Tracker, "account_for_strays", lambda *_: None)
+
+    assert_caught("is leaked", [fault])

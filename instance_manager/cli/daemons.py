@@ -27,6 +27,14 @@ Store = Annotated[
     ),
 ]
 _Listen = Annotated[str, Option(metavar="HOST:PORT", help="TLS is used off loopback.")]
+_Web = Annotated[
+    str,
+    Option(
+        metavar="HOST:PORT",
+        show_default=False,
+        help="Serve the web page and /metrics here. TLS is used off loopback. [default: off]",
+    ),
+]
 _Config = Annotated[Path | None, Option(metavar="FILE", help="The server's config file.")]
 _LogJson = Annotated[bool, Option("--log-json", help="Log a JSON object to a line.")]
 _Credentials = Annotated[
@@ -77,6 +85,7 @@ def up(
     listen: _Listen = DEFAULT_ADDRESS,
     store: Store = "",
     config: _Config = None,
+    web: _Web = "",
     log_json: _LogJson = False,
     **flags: Any,
 ) -> None:
@@ -85,7 +94,8 @@ def up(
     from instance_manager.cli.agent_flags import agent_settings
 
     agent = agent_settings(data_dir, None, flags)
-    foreground.run(foreground.server_settings(data_dir, listen, store, config), agent, log_json)
+    settings = foreground.server_settings(data_dir, listen, store, config, web)
+    foreground.run(settings, agent, log_json)
 
 
 @app.command()
@@ -94,12 +104,13 @@ def server(
     listen: _Listen = DEFAULT_ADDRESS,
     store: Store = "",
     config: _Config = None,
+    web: _Web = "",
     log_json: _LogJson = False,
 ) -> None:
     """Run a server. It writes admin.yaml and agent.yaml into its data folder."""
     from instance_manager.cli import foreground
 
-    foreground.run(foreground.server_settings(data_dir, listen, store, config), None, log_json)
+    foreground.run(foreground.server_settings(data_dir, listen, store, config, web), None, log_json)
 
 
 @app.command()

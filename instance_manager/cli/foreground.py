@@ -26,12 +26,12 @@ log = logging.getLogger(__name__)
 
 
 def server_settings(
-    data_dir: Path | None, listen: str, store: str, config: Path | None
+    data_dir: Path | None, listen: str, store: str, config: Path | None, web: str
 ) -> "ServerSettings":
     # An agent alone should not carry the server's libraries in its memory.
     from instance_manager.server.server import ServerSettings
 
-    return ServerSettings(data_folder(data_dir), listen, store, config)
+    return ServerSettings(data_folder(data_dir), listen, store, config, web=web)
 
 
 def run(server: "ServerSettings | None", agent: AgentSettings | None, log_json: bool) -> None:
@@ -55,6 +55,8 @@ async def _run(server: "ServerSettings | None", agent: AgentSettings | None) -> 
 
             serving = await stack.enter_async_context(serve(server))
             running.append(serving.failure)
+            if serving.web_url:
+                log.info("the web page is at %s", serving.web_url)
             log.info("listening on %s%s", serving.address, " with TLS" * serving.uses_tls)
             if server.data_dir != data_folder():
                 admin = shlex.quote(str(server.data_dir / "admin.yaml"))

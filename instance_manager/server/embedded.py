@@ -16,7 +16,8 @@ from instance_manager.server.server import ServerSettings, serve
 class Server:
     """What `gim server` runs, in a thread of its own for the length of a `with` block.
 
-    `scorers` are added to the built-in ones when a replica is placed.
+    `scorers` are added to the built-in ones when a replica is placed. With `web`, a HOST:PORT,
+    it serves the web page and the metrics, and `web_url` says where once the block has begun.
     """
 
     def __init__(
@@ -27,9 +28,11 @@ class Server:
         store: str = "",
         config: str | os.PathLike[str] | None = None,
         scorers: Iterable[Scorer] = (),
+        web: str = "",
     ) -> None:
         folder, file = Path(data_dir).absolute(), Path(config) if config else None
-        self._settings = ServerSettings(folder, listen, store, file, tuple(scorers))
+        self._settings = ServerSettings(folder, listen, store, file, tuple(scorers), web)
+        self.web_url = ""
         self.admin_credentials = folder / "admin.yaml"
         self.agent_credentials = folder / "agent.yaml"
 
@@ -48,6 +51,7 @@ class Server:
     async def _serve(self, started: Future[None]) -> None:
         try:
             async with serve(self._settings) as serving:
+                self.web_url = serving.web_url
                 started.set_result(None)
                 await first_of(asyncio.wait([asyncio.wrap_future(self._stop)]), serving.failure)
         except Exception as error:

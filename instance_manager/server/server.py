@@ -8,7 +8,7 @@ import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Final, NamedTuple
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 import grpc
 from grpc_health.v1 import health_pb2
@@ -46,6 +46,9 @@ from instance_manager.v1 import (
 )
 from storage import open_storage
 
+if TYPE_CHECKING:
+    from instance_manager.server.web.site import Site
+
 log = logging.getLogger(__name__)
 
 _SERVICES: Final = {
@@ -69,6 +72,7 @@ class ServerSettings:
     store: str = field(default="", repr=False)  # it may hold a password
     config: Path | None = None
     scorers: tuple[Scorer, ...] = ()
+    web: str = ""  # where to serve the page and the metrics, if anywhere
 
 
 class Serving(NamedTuple):
@@ -76,6 +80,7 @@ class Serving(NamedTuple):
     uses_tls: bool
     # Ends only if the server breaks.
     failure: Awaitable[None]
+    web_url: str
 
 
 @contextlib.asynccontextmanager
@@ -84,13 +89,14 @@ async def serve(settings: ServerSettings) -> AsyncIterator[Serving]:
     reloader, metrics, folder = Reloader(settings.config), Metrics(), settings.data_dir
     config = reloader.first
     host, port = split_address(settings.listen)
-    identity = None
+    given = None
     if config.tls and settings.config:
-        identity = identity_from_files(config.tls, settings.config.parent)
+        given = identity_from_files(config.tls, settings.config.parent)
 
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(lock_data_dir(folder, "server"))
         check_can_listen(host, port)
+        site = stack.enter_context(_web_site(settings)) if settings.web else None
         storage = stack.enter_context(open_storage(settings.store or default_store(folder)))
         remember_store(folder, settings.store)
         if is_paused(storage):
@@ -100,10 +106,13 @@ async def serve(settings: ServerSettings) -> AsyncIterator[Serving]:
         cluster = Cluster(ObservedStorage(storage, metrics))
         hosts = reachable_hosts(host)
         advertised = [split_address(address)[0] for address in config.advertise]
-        if not identity and not all(map(is_loopback, [host, *advertised])):
-            local = ["localhost", "127.0.0.1", "::1", socket.gethostname()]
-            identity = identity_from_cluster(cluster, [*hosts, *advertised, *local])
 
+        def identity_for(names: list[str]) -> Identity:
+            local = ["localhost", "127.0.0.1", "::1", socket.gethostname()]
+            return given or identity_from_cluster(cluster, [*names, *advertised, *local])
+
+        is_local = all(map(is_loopback, [host, *advertised]))
+        identity = given if is_local else identity_for(hosts)
         server = grpc.aio.server(options=SERVER_OPTIONS)
         port = _listen(server, joined(host, port), identity)
         addresses = config.advertise or tuple(joined(name, port) for name in hosts)
@@ -121,11 +130,21 @@ async def serve(settings: ServerSettings) -> AsyncIterator[Serving]:
         stack.push_async_callback(server.stop, None)
         failure = await stack.enter_async_context(duty.on_call())
         await server.start()
+        url = ""
+        if site:
+            url = await stack.enter_async_context(site.serve(duty, metrics.registry, identity_for))
         stack.callback(peers.leave)
         # Last, so that a script which waits for these files finds the server answering.
         files.write()
         await stack.enter_async_context(in_thread(files.follow))
-        yield Serving(joined(host, port), identity is not None, asyncio.shield(failure))
+        yield Serving(joined(host, port), identity is not None, asyncio.shield(failure), url)
+
+
+def _web_site(settings: ServerSettings) -> "contextlib.closing[Site]":
+    # A server without a page should not carry aiohttp in its memory.
+    from instance_manager.server.web.site import Site
+
+    return contextlib.closing(Site(settings.web, settings.data_dir))
 
 
 def _listen(server: grpc.aio.Server, address: str, identity: Identity | None) -> int:

@@ -1,0 +1,82 @@
+"""Every GPU with its holders and its health."""
+
+import heapq
+import zlib
+from collections import defaultdict
+from typing import Final
+
+from instance_manager.common.nodes import gpu_trouble, pool_of, quarantine_of
+from instance_manager.server.web.words import Row, clipped, title, to_json
+from instance_manager.state.snapshot import Snapshot, bookings_on, changes_between
+from instance_manager.v1.node_pb2 import Gpu, Node
+
+_MAX_NODES: Final = 5_000
+_MAX_CLAIMS: Final = 20  # listed for one GPU
+
+# The bytes held, or 0 for all of them, and the workload's id.
+_Claim = tuple[int, str]
+
+
+class GpuMap:
+    """Keeps each node's JSON until the node or its bookings change."""
+
+    def __init__(self) -> None:
+        self._snapshot: Snapshot | None = None
+        self._nodes: dict[str, str] = {}
+
+    def json(self, snapshot: Snapshot) -> str:
+        changes = changes_between(self._snapshot, snapshot)
+        stale = changes.nodes | changes.booked if changes else self._nodes.keys()
+        kept = {name: text for name, text in self._nodes.items() if name not in stale}
+        names = heapq.nsmallest(_MAX_NODES, snapshot.nodes)
+        self._nodes = {name: kept.get(name) or to_json(_node(snapshot, name)) for name in names}
+        self._snapshot = snapshot
+        return f"[{','.join(self._nodes.values())}]"
+
+
+def _node(snapshot: Snapshot, name: str) -> Row:
+    node = snapshot.nodes[name].value
+    claims: defaultdict[str, list[_Claim]] = defaultdict(list)
+    for booking in bookings_on(snapshot, name):
+        for uuid, size in booking.gpus:
+            claims[uuid].append((size, booking.workload_id))
+    row: Row = {
+        "name": name,
+        "pool": pool_of(node.inventory),
+        "states": _states(node),
+        "note": clipped(node.inventory.no_gpu_reason),
+        "gpus": [_gpu(snapshot, node, gpu, claims[gpu.uuid]) for gpu in node.inventory.gpus],
+    }
+    # The page redraws a node only when this differs.
+    return row | {"stamp": zlib.crc32(to_json(row).encode())}
+
+
+def _states(node: Node) -> list[str]:
+    """Why it takes no new work."""
+    silent = [] if node.state == Node.READY else [Node.State.Name(node.state)]
+    closed = ["draining"] if node.HasField("drain") else ["cordoned"] * node.cordoned
+    return [word.lower().replace("_", "-") for word in (*silent, *closed)]
+
+
+def _gpu(snapshot: Snapshot, node: Node, gpu: Gpu, claims: list[_Claim]) -> Row:
+    trouble = gpu_trouble(node, gpu)
+    optional = {
+        "bytes": gpu.memory_bytes,
+        "fake": gpu.fake,
+        "claims": [_claim(snapshot, *claim) for claim in heapq.nlargest(_MAX_CLAIMS, claims)],
+        "unlisted": max(0, len(claims) - _MAX_CLAIMS),
+        "foreign": len(gpu.foreign_pids),
+        "foreignBytes": gpu.foreign_bytes,
+        "trouble": clipped(trouble),
+        "quarantined": bool(quarantine_of(node, gpu.uuid)),
+        # UUIDs do not compress, so they are sent only where an operator will need one.
+        "uuid": trouble and clipped(gpu.uuid),
+    }
+    return {"index": gpu.index, "model": clipped(gpu.model)} | {
+        key: value for key, value in optional.items() if value
+    }
+
+
+def _claim(snapshot: Snapshot, size: int, workload_id: str) -> Row:
+    workload = snapshot.workloads[workload_id].value
+    return {"id": workload_id, "name": title(workload), "owner": workload.owner, "bytes": size}

@@ -1,0 +1,47 @@
+"""One computed answer for all who ask at about the same time."""
+
+import asyncio
+import gzip
+import hashlib
+import time
+from collections.abc import Awaitable, Callable
+from typing import Final, NamedTuple, Self
+
+# After each computation it rests this many times as long, so that however many ask, answering
+# takes about a tenth of a core at most.
+_REST: Final = 9
+# One that was slow for another reason, such as a frozen store, must not be kept for minutes.
+_LONGEST_REST_SECONDS: Final = 5.0
+
+
+class Body(NamedTuple):
+    plain: bytes
+    gzipped: bytes
+    tag: str
+
+    @classmethod
+    def of(cls, plain: bytes) -> Self:
+        tag = hashlib.blake2b(plain, digest_size=16).hexdigest()
+        return cls(plain, gzip.compress(plain, compresslevel=3), f'W/"{tag}"')
+
+
+class Shared:
+    """`compute` never runs twice at once, and runs only when somebody asks."""
+
+    def __init__(self, compute: Callable[[], Awaitable[Body]]) -> None:
+        self._compute = compute
+        self._task: asyncio.Task[Body] | None = None
+        self._stale_at = 0.0
+
+    async def get(self) -> Body:
+        if not self._task or (self._task.done() and time.monotonic() >= self._stale_at):
+            self._task = asyncio.create_task(self._timed())
+        # A caller whose token is revoked meanwhile leaves alone.
+        return await asyncio.shield(self._task)
+
+    async def _timed(self) -> Body:
+        began = time.monotonic()
+        body = await self._compute()
+        ended = time.monotonic()
+        self._stale_at = ended + min(_REST * (ended - began), _LONGEST_REST_SECONDS)
+        return body

@@ -1,0 +1,74 @@
+"""The web server's socket, its TLS, and its life."""
+
+import contextlib
+import logging
+import socket
+import ssl
+import tempfile
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Final
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from prometheus_client import CollectorRegistry
+
+from instance_manager.common.channels import is_loopback, split_address
+from instance_manager.common.errors import GimError
+from instance_manager.common.nodes import joined
+from instance_manager.server.addresses import reachable_hosts
+from instance_manager.server.duty import Duty
+from instance_manager.server.tls import Identity
+from instance_manager.server.web.routes import application
+
+log = logging.getLogger(__name__)
+# aiohttp's report of a malformed request quotes it, and so perhaps a token.
+log.addFilter(lambda r: not (r.exc_info and isinstance(r.exc_info[1], HttpProcessingError)))
+
+_SHUTDOWN_SECONDS: Final = 1.0
+
+
+class Site:
+    def __init__(self, address: str, data_dir: Path) -> None:
+        """Takes the port at once, so that a bad address is refused before anything is stored."""
+        self._host, port = split_address(address)
+        self._folder = data_dir
+        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
+        try:
+            self._socket = socket.create_server((self._host, port), family=family)
+        except OSError as error:
+            cause = str(error.strerror).partition(" (while")[0]
+            raise GimError(
+                f"cannot listen on {address}: {cause}; choose another address with --web"
+            ) from None
+
+    def close(self) -> None:
+        self._socket.close()
+
+    @contextlib.asynccontextmanager
+    async def serve(
+        self, duty: Duty, registry: CollectorRegistry, identity_for: Callable[[list[str]], Identity]
+    ) -> AsyncIterator[str]:
+        """Yields the page's URL."""
+        hosts, port = reachable_hosts(self._host), self._socket.getsockname()[1]
+        tls = None if is_loopback(self._host) else self._tls(identity_for(hosts))
+        app = application(duty, registry)
+        runner = web.AppRunner(app, access_log=None, logger=log, shutdown_timeout=_SHUTDOWN_SECONDS)
+        await runner.setup()
+        try:
+            await web.SockSite(runner, self._socket, ssl_context=tls).start()
+            yield f"{'https' if tls else 'http'}://{joined(hosts[0], port)}/"
+        finally:
+            await runner.cleanup()
+
+    def _tls(self, identity: Identity) -> ssl.SSLContext:
+        if identity.ca:
+            # Browsers and Prometheus cannot take it from a credentials file.
+            (self._folder / "web-ca.pem").write_bytes(identity.ca)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        # `ssl` takes a key only from a file. This one has mode 0600.
+        with tempfile.NamedTemporaryFile(dir=self._folder) as file:
+            file.write(identity.key + b"\n" + identity.certificate)
+            file.flush()
+            context.load_cert_chain(file.name)
+        return context

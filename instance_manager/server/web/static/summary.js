@@ -1,0 +1,92 @@
+// The totals at the top, and the legend, whose entries set the filter.
+
+import { byId, element, setText, sync } from "./dom.js";
+import { claimsOf, kindsOf, partOf } from "./gpus.js";
+import { lookOf, swatch } from "./owners.js";
+import { listed, naturally, number, plural } from "./words.js";
+
+const MAX_OWNERS = 16;
+const GPU_KINDS = {
+  free: "free",
+  shared: "shared",
+  foreign: "foreign use",
+  quarantined: "quarantined",
+  unavailable: "unavailable",
+  closed: "idle on a closed node",
+  fake: "fake",
+};
+const NODE_KINDS = {
+  cordoned: "cordoned",
+  draining: "draining",
+  "not-ready": "not ready",
+  lost: "lost",
+};
+
+const add = (counts, key, amount = 1) => counts.set(key, (counts.get(key) ?? 0) + amount);
+
+function count(nodes) {
+  const [kinds, owners] = [new Map(), new Map()];
+  for (const node of nodes) {
+    for (const state of node.states) add(kinds, state);
+    if (!node.states.length) add(kinds, "open");
+    for (const gpu of node.gpus) {
+      add(kinds, "all");
+      for (const kind of kindsOf(node, gpu)) add(kinds, kind);
+      for (const claim of claimsOf(gpu)) add(owners, claim.owner, partOf(gpu, claim));
+    }
+  }
+  return [(kind) => kinds.get(kind) ?? 0, owners];
+}
+
+function showTotals(view, of) {
+  const used = of("claimed") + of("shared");
+  const percent = of("all") && `${Math.round((100 * used) / of("all"))}%`;
+  const held = view.held && `${number(view.held)} held`;
+  const totals = [
+    ["GPUs claimed", used, listed(`of ${number(of("all"))}`, percent)],
+    ["GPUs free", of("free"), ""],
+    ["GPUs faulty", of("quarantined") + of("unavailable"), ""],
+    ["Nodes open to work", of("open"), `of ${number(view.nodes.length)}`],
+    ["Running", view.running, ""],
+    ["Queued", view.queued, listed(`for ${plural(view.requestedGpus, "GPU")}`, held)],
+  ];
+  const draw = ([name, value, note]) => {
+    const figure = element("dd", "", element("b", "", number(value)), ` ${note}`);
+    return element("div", "card", element("dt", "", name), figure);
+  };
+  sync(byId("totals"), totals, String, draw);
+}
+
+// Counts change in place, so that an entry keeps the focus and can be clicked at any moment.
+function showLegend(legend, entries) {
+  const draw = ({ word, label, sample }) => {
+    const entry = element("button", "", sample(), label, element("span", "quiet"));
+    entry.value = word;
+    return entry;
+  };
+  sync(legend, entries, ({ word }) => word, draw);
+  entries.forEach(({ amount }, at) => setText(legend.children[at].lastChild, number(amount)));
+}
+
+export function showSummary(view) {
+  const [of, owners] = count(view.nodes);
+  showTotals(view, of);
+  const largest = [...owners].sort((a, b) => b[1] - a[1]).slice(0, MAX_OWNERS);
+  // The largest get the most distinct colours.
+  for (const [owner] of largest) lookOf(owner);
+  const ownerEntries = largest
+    .sort((a, b) => naturally(a[0], b[0]))
+    .map(([label, amount]) => {
+      return { word: `owner:${label}`, label, amount, sample: () => swatch(label) };
+    });
+  showLegend(byId("owners"), ownerEntries);
+  byId("owners").dataset.more =
+    owners.size > MAX_OWNERS ? `and ${plural(owners.size - MAX_OWNERS, "smaller owner")}` : "";
+  const entries = (kinds, shape) =>
+    Object.entries(kinds).map(([kind, label]) => {
+      const sample = () => element("span", `${shape} ${kind}`);
+      return { word: `is:${kind}`, label, amount: of(kind), sample };
+    });
+  const present = [...entries(GPU_KINDS, "gpu"), ...entries(NODE_KINDS, "node")];
+  showLegend(byId("kinds"), present.filter(({ amount }) => amount));
+}

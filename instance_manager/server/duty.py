@@ -99,11 +99,7 @@ class Duty:
 
     async def _lead_when_elected(self) -> None:
         while True:
-            if not self._leadership.term:
-                log.info("standing by")
-                self._settled.set()
-            while not (term := self._leadership.term):
-                await self._next_change()
+            term = self._leadership.term or await self._stand_by()
             try:
                 leader = await asyncio.to_thread(Leader, term, self._outfit, self._event_loop)
             except StorageError:
@@ -111,6 +107,15 @@ class Duty:
                 await asyncio.sleep(_TICK_SECONDS)  # The campaign's thread reports it.
                 continue
             await self._lead(leader)
+
+    async def _stand_by(self) -> Term:
+        log.info("standing by")
+        self._settled.set()
+        # With the config that we started on, we would retire the machines of pools added since.
+        async with in_thread(lambda stop: self._outfit.reloader.follow(stop, lambda _: None)):
+            while not (term := self._leadership.term):
+                await self._next_change()
+            return term
 
     async def _lead(self, leader: Leader) -> None:
         try:

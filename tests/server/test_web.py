@@ -82,7 +82,7 @@ class Browser:
             "--disable-dev-shm-usage",
             # The browser's own pages, which it would load unseen, cost more than ours.
             "--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,PreloadTopChromeWebUI",
-            "--window-size=1400,1000",
+            "--window-size=900,600",
         ]
         flags += [f"--user-data-dir={profile}", *["--no-sandbox"] * (os.geteuid() == 0)]
         options = {"binary": shutil.which("chromium"), "args": flags}
@@ -106,9 +106,16 @@ class Browser:
         return self.run(script, selector)
 
     def wait_for(self, selector, text=""):
+        # Waiting inside the page costs far less than asking again and again.
+        script = """const [selector, text, done] = arguments;
+            const fits = (found) => found.checkVisibility() && found.textContent.includes(text);
+            const look = () => [...document.querySelectorAll(selector)].some(fits)
+                ? done(true) : setTimeout(look, 10);
+            look()"""
+
         def is_there():
             with contextlib.suppress(RuntimeError):  # The page may be loading anew.
-                return any(text in found for found in self.texts(selector))
+                return self.call("/execute/async", script=script, args=[selector, text])
 
         wait_until(is_there)
 
@@ -120,15 +127,16 @@ class Browser:
 
     def open(self, url):
         """Signed out, and with no earlier errors."""
-        self.call("/url", url=f"{url}icon.svg")
-        self.run("sessionStorage.clear()")
-        self.errors()
-        self.call("/url", url=url)
+        if self.run("return location.href") != url:
+            self.call("/url", url=url)
+        if self.texts("#sign-out"):
+            self.click("#sign-out")
         self.wait_for("#sign-in")
+        self.errors()
 
     def sign_in(self, url, token):
         self.open(url)
-        self.type("#token", f"{token}\n")
+        self.run("token.value = arguments[0]; token.form.requestSubmit()", token)
 
     def errors(self):
         return [entry["message"] for entry in self.call("/se/log", type="browser")]
@@ -186,9 +194,12 @@ def fleet(tmp_path_factory):
 
 @pytest.fixture
 def page(browser, fleet):
-    browser.sign_in(fleet.url, fleet.secret)
+    """Signed in. Loading it is most of a test's cost, so it is kept from one to the next."""
+    if browser.run("return location.href") != fleet.url or not browser.texts("#fleet"):
+        browser.sign_in(fleet.url, fleet.secret)
     browser.wait_for("#map .gpu")
     yield browser
+    browser.run("details.close(); filter.value = ''; filter.dispatchEvent(new Event('input'))")
     # A breach of the Content-Security-Policy would be among them.
     assert browser.errors() == []
 
@@ -229,7 +240,8 @@ def test_the_page_follows_changes_and_leaves_the_rest_in_place(page, fleet):
 
 
 def test_a_wrong_token_is_refused_and_forgotten(browser, fleet):
-    browser.sign_in(fleet.url, "gim_wrong")
+    browser.open(fleet.url)
+    browser.type("#token", "gim_wrong\n")
     browser.wait_for("#refusal", "does not know this token")
     assert browser.run("return sessionStorage.length") == 0
 

@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint protos
+.PHONY: demo test bench lint protos
 
 demo: $(VENV)/installed
 	$(BIN)/python tools/demo.py
 
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+
+bench: $(VENV)/installed-test $(VENV)/installed-ray
+	$(BIN)/python -m tools.bench $(if $(QUICK),--quick)
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

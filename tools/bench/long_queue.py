@@ -6,12 +6,10 @@ measured on a real server on the same store, over gRPC.
 """
 
 import compileall
-import contextlib
 import itertools
 import random
 import statistics
 import subprocess
-import tempfile
 import time
 from pathlib import Path
 
@@ -21,19 +19,20 @@ import instance_manager
 from instance_manager import open_storage
 from instance_manager.common.folders import default_store
 from instance_manager.controller.finding import Caller
+from instance_manager.controller.joining import Join
 from instance_manager.state.snapshot import bookings_on
 from instance_manager.v1.agent_pb2 import AttemptStatus, Report
 from instance_manager.v1.workload_pb2 import Exit, Part
-from tests.support.processes import GIM, Site
+from tests.support.processes import GIM
 from tests.support.world import KEY, World, inventory, submission
 from tools.bench.report import Row, at_most, main
+from tools.bench.sites import scratch_site
 
 NODES, WAITING, USERS = 1_000, 100_000, 50
 
 
 def fill(world):
-    for number in range(NODES):
-        world.loop.join(f"n{number:04}", KEY, inventory(f"n{number:04}", 8))
+    world.loop.join_all([Join(f"n{n:04}", KEY, inventory(f"n{n:04}", 8)) for n in range(NODES)])
     draw, limits = random.Random(0), ("1h", "4h", "1d")
     kinds = itertools.product((0.25, 0.5, 1, 2, 4, 8), (1, 2, 4), range(1, 6), limits)
     specs = [submission(gpus=g, cpus=c, memory=f"{m}G", time=t) for g, c, m, t in kinds]
@@ -72,7 +71,7 @@ def median_ms(action, rounds):
 
 def measure(quick: bool) -> list[Row]:
     rounds = 15 if quick else 60
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Site(Path(folder))) as site:
+    with scratch_site() as site:
         site.data.mkdir()
         with open_storage(default_store(site.data)) as storage:
             fill(world := World(storage))

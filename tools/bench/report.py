@@ -1,9 +1,10 @@
 """The table that every benchmark prints."""
 
 import argparse
+import json
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,10 @@ def main(measure: Callable[[bool], list[Row]]) -> None:
     """Run a benchmark from the command line, and exit with 1 if it misses a target."""
     parser = argparse.ArgumentParser(description=sys.modules[measure.__module__].__doc__)
     parser.add_argument("--quick", action="store_true", help="a shorter, less exact run")
-    rows = measure(parser.parse_args().quick)
-    print(format_table(rows))
+    parser.add_argument("--json", action="store_true", help="print the rows as JSON")
+    flags = parser.parse_args()
+    rows = measure(flags.quick)
+    print(json.dumps([asdict(row) for row in rows]) if flags.json else format_table(rows))
     sys.exit(0 if all(row.met for row in rows) else 1)
 
 

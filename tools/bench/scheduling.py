@@ -28,7 +28,7 @@ from instance_manager.simulation.trace import WHOLE, Arrival, TraceNode, capacit
 from instance_manager.state.steps import commit_steps
 from storage import InMemoryStorage
 from tools.bench.packing import arrival_sequence, read_trace
-from tools.bench.report import Row, main
+from tools.bench.report import Row, at_least, faster, main
 
 BATCH = 100
 RATE_GOAL = 8_000
@@ -132,10 +132,7 @@ def measure(quick: bool) -> list[Row]:
     for copies in (1,) if quick else (1, 10):
         rate = statistics.median(placements_per_second(copies, BATCH) for _ in turns)
         name = f"pack on {len(read_trace('default')[0]) * copies:,} nodes, batches of {BATCH}"
-        ratio = rate / RATE_GOAL
-        rows.append(
-            Row(name, rate, "the target", RATE_GOAL, "/s", ratio, "at least 1x", ratio >= 1)
-        )
+        rows.append(at_least(name, rate, "target", RATE_GOAL, "/s"))
     singly = placements_per_second(1, 1)
     print(f"With a plan for each arrival, on one fleet: {singly:,.0f} /s", file=sys.stderr)
 
@@ -143,9 +140,8 @@ def measure(quick: bool) -> list[Row]:
     ours = {s: statistics.median(our_seconds(s, requests) for _ in turns) for s in STRATEGIES}
     ray = ray_seconds(requests)
     for strategy, seconds in ours.items():
-        name, ratio = f"{strategy}, {len(requests):,} requests", ray / seconds
-        goal = f"at least {RAY_GOAL}x", ratio >= RAY_GOAL
-        rows.append(Row(name, seconds * 1000, "Ray", ray * 1000, "ms", ratio, *goal))
+        name = f"{strategy}, {len(requests):,} requests"
+        rows.append(faster(name, seconds * 1000, ray * 1000, RAY_GOAL))
     return rows
 
 

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import resource
 import shlex
 import signal
+import sys
 from collections.abc import Awaitable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -36,12 +38,21 @@ def server_settings(
 
 def run(server: "ServerSettings | None", agent: AgentSettings | None, log_json: bool) -> None:
     start_logging(log_json)
+    if server:
+        _tune_interpreter()
     if not agent:
         # Each agent takes a file. Jobs would inherit the higher limit, so `gim up` leaves it.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     asyncio.run(_run(server, agent))
     log.info("stopped; any work that was running is still running")
+
+
+def _tune_interpreter() -> None:
+    # A snapshot is millions of objects with no cycles, which the collector would keep walking.
+    gc.set_threshold(20_000)
+    # Each message or row gives up the interpreter's lock, and would wait 5 ms to get it back.
+    sys.setswitchinterval(0.001)
 
 
 async def _run(server: "ServerSettings | None", agent: AgentSettings | None) -> None:

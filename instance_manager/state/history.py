@@ -53,7 +53,7 @@ def forget_finished(storage: Storage, now: float, keep_seconds: float) -> list[S
     oldest = COUNTERS.get(storage, OLDEST_HOUR)
     hour = first = int(oldest.value) if oldest else int(now // HOUR_SECONDS)
     due: list[str] = []
-    while hour * HOUR_SECONDS <= now - keep_seconds and not due:
+    while hour * HOUR_SECONDS <= now - keep_seconds and not due and hour < first + _PAGE:
         entries, _ = storage.get_all(finished_in(hour).name)
         due = sorted(entries, key=lambda key: entries[key].version)[:_PAGE]
         if not due and (hour + 1) * HOUR_SECONDS > now - keep_seconds:

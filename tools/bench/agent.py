@@ -1,17 +1,14 @@
 """How quickly work starts, and what an idle agent costs: a real server on SQLite, a real agent,
 and eight GPUs from the stand-in for NVML."""
 
-import contextlib
 import statistics
-import tempfile
 import time
-from pathlib import Path
 
 import psutil
 
 from tests.agent.stand_in import StandIn
-from tests.support.processes import Site
 from tools.bench.report import Row, at_most, main
+from tools.bench.sites import scratch_site
 
 
 def start_delay_ms(client):
@@ -42,7 +39,7 @@ def idle_percent(processes, seconds):
 
 
 def measure(quick: bool) -> list[Row]:
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Site(Path(folder))) as site:
+    with scratch_site() as site:
         site.env |= StandIn(folder, cards=8).variables
         site.server()
         agent, client = psutil.Process(site.agent("a", gpus="").pid), site.client()

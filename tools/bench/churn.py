@@ -4,8 +4,8 @@ Forty named jobs a second run for one to five seconds on 100 simulated agents, o
 cancelled, a service is scaled and rolled over, and someone keeps asking why. One watcher never
 reads. Finished work is kept for a minute, so that its deletion is part of the run.
 
-The first third of the time fills the feed and the events to their bounds. The last third is then
-compared with the middle one. It takes too long for `make bench`; --quick runs for three minutes,
+The first half of the time fills the feed and the events to their bounds. The last quarter is then
+compared with the one before. It takes too long for `make bench`; --quick runs for three minutes,
 which shows only that the run works.
 """
 
@@ -86,13 +86,15 @@ def measure(quick: bool) -> list[Row]:
             unread.cancel()
             if findings := client.check().findings:
                 sys.exit(f"gim check: {findings[0]}")
-    third = len(samples) // 3
+    quarter = len(samples) // 4
 
     def mean(name, part):
-        return statistics.fmean(each[name] for each in samples[part * third : (part + 1) * third])
+        return statistics.fmean(
+            each[name] for each in samples[part * quarter : (part + 1) * quarter]
+        )
 
     return [
-        at_most(f"{name}, last third", mean(name, 2), "middle third", mean(name, 1), unit, 1.05)
+        at_most(f"{name}, last quarter", mean(name, 3), "the one before", mean(name, 2), unit, 1.05)
         for name, unit in UNITS.items()
     ]
 

@@ -32,6 +32,7 @@ NODES, WAITING, USERS = 1_000, 100_000, 50
 
 
 def fill(world):
+    world.clock.now = time.time()
     world.loop.join_all([Join(f"n{n:04}", KEY, inventory(f"n{n:04}", 8)) for n in range(NODES)])
     draw, limits = random.Random(0), ("1h", "4h", "1d")
     kinds = itertools.product((0.25, 0.5, 1, 2, 4, 8), (1, 2, 4), range(1, 6), limits)

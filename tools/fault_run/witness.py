@@ -1,0 +1,45 @@
+"""The job. It trusts nothing of gim's: the kernel's file locks say whether it has its GPUs alone.
+
+Run as `python witness.py FOLDER SECONDS`. It adds lines to FOLDER/ledger, each with what happened,
+the job's name, its attempt and the time.
+"""
+
+import fcntl
+import os
+import signal
+import sys
+import time
+
+# Told to stop, it keeps its GPUs this long, so that a successor which starts too early is caught.
+LINGER_SECONDS = 3.0
+
+
+def note(folder, what):
+    job, attempt = os.environ["GIM_WORKLOAD_NAME"], os.environ["GIM_ATTEMPT_ID"]
+    ledger = os.open(f"{folder}/ledger", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    os.write(ledger, f"{what} {job} {attempt} {time.time()}\n".encode())
+
+
+def linger(*_):
+    time.sleep(LINGER_SECONDS)
+    sys.exit(143)
+
+
+def main(folder, seconds):
+    signal.signal(signal.SIGTERM, linger)
+    try:
+        os.open(f"{folder}/attempt-{os.environ['GIM_ATTEMPT_ID']}", os.O_CREAT | os.O_EXCL)
+    except FileExistsError:
+        note(folder, "repeated")
+    for uuid in os.environ["CUDA_VISIBLE_DEVICES"].split(","):
+        try:
+            fcntl.flock(os.open(f"{folder}/{uuid}", os.O_CREAT), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            note(folder, "shared")
+    note(folder, "started")
+    time.sleep(float(seconds))
+    note(folder, "finished")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

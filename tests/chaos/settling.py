@@ -3,6 +3,7 @@
 from collections import Counter
 
 from instance_manager.controller.checking import findings
+from instance_manager.reconciler.pools import account_of
 from instance_manager.v1.instance_pb2 import Instance
 from instance_manager.v1.workload_pb2 import Workload, WorkloadSpec
 from storage import StorageError
@@ -92,15 +93,16 @@ def _disagreements(world):
     if len(leaders) != 1:
         yield f"{len(leaders)} servers lead"
     else:
-        yield from _findings(leaders[0], world.config)
+        yield from _findings(world, leaders[0])
 
 
-def _findings(leader, config):
+def _findings(world, leader):
     """What `gim check` would print."""
     try:
         snapshot = leader.loop.cluster.snapshots.get()
     except StorageError as error:
         return [str(error)]
-    listings = leader.loop.provisioner.list_now(snapshot, config)
+    machines = [machine for _, _, machine in world.cloud.machines.values()]
+    listings = {account_of(pool.launch): machines for pool in world.config.pools.values()}
     found = findings(snapshot, leader.reports, listings)
     return sorted(f"{finding.subject}: {finding.detail}" for finding in found)

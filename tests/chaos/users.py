@@ -93,7 +93,11 @@ class Users:
 
     def _job(self, kind="job", **options):
         dice, name = self._dice, f"job{next(self._numbers)}"
-        self._jobs.append((name, caller := dice.choice(_CALLERS)))
+        caller = dice.choice(_CALLERS)
+        if self._jobs and self._timeline.chance(0.15):
+            earlier, caller = self._jobs[-1]
+            options[dice.choice(["after", "after_any"])] = [earlier]
+        self._jobs.append((name, caller))
         usual = {
             "command": ["work", str(dice.choice([1, 3, 8, 20])), dice.choice("0000001")],
             "gpus": dice.choice([0.3, 0.6, 1, 1, 2, 2]),

@@ -7,7 +7,7 @@ from instance_manager.common.errors import InvalidInput, NotFound, WrongState
 from instance_manager.common.nodes import quarantine_of
 from instance_manager.common.units import format_duration, plural
 from instance_manager.controller.cluster import Cluster
-from instance_manager.reconciler.census import LEAVING
+from instance_manager.reconciler.census import LEAVING, STARTING
 from instance_manager.state.events import SYSTEM, event
 from instance_manager.state.instance_lifecycle import apply_event
 from instance_manager.state.node_steps import remove_node, save_node
@@ -55,7 +55,9 @@ class Fleet:
     def cordon(self, name: str, cordoned: bool, actor: str = SYSTEM, reason: str = "") -> Node:
         def edit(node: Node) -> None:
             instance = launched_as(self._cluster.snapshots.get(), name)
-            if not cordoned and instance and instance.status != Instance.RUNNING:
+            # A starting machine is opened once it is accepted, which would undo a cordon.
+            refused = STARTING if cordoned else (*STARTING, *LEAVING)
+            if instance and instance.status in refused:
                 raise WrongState(f"machine {name} is starting or leaving; see `gim instances`")
             node.cordoned = cordoned
             if not cordoned:

@@ -1,6 +1,6 @@
 import pytest
 
-from instance_manager import NoCapacity, ProviderError, Workload
+from instance_manager import NoCapacity, ProviderError, Workload, WrongState
 from instance_manager.reconciler.status import PoolWatcher
 from tests.support.cloud import CloudWorld, pool
 from tests.support.world import ADMIN, KEY, inventory, submission
@@ -253,14 +253,26 @@ def test_a_program_can_ask_for_machines_and_withdraw():
     assert world.cloud.machines == {}
 
 
-def test_a_machine_drained_while_it_starts_stays_closed():
-    """Opened with its drain, it would be given work and evict it again without end."""
+def with_a_starting_machine():
     world = CloudWorld(pool(max_machines=1))
     world.boots = False
     job = world.submit(gpus=1)
     (name,) = world.cloud.launches
     world.loop.join(name, KEY, inventory(name, 2))
     world.attempts[name] = {}
+    return world, name, job
+
+
+def test_a_starting_machine_cannot_be_cordoned_as_that_would_not_last():
+    world, name, _ = with_a_starting_machine()
+
+    with pytest.raises(WrongState, match="starting"):
+        world.loop.fleet.cordon(name, True)
+
+
+def test_a_machine_drained_while_it_starts_stays_closed():
+    """Opened with its drain, it would be given work and evict it again without end."""
+    world, name, job = with_a_starting_machine()
 
     world.loop.fleet.drain(name, 0)
     world.advance(3)

@@ -1,7 +1,6 @@
 """One seeded run: work and faults for a while, and then rest."""
 
 import contextlib
-import hashlib
 import logging
 import random
 import secrets
@@ -26,9 +25,6 @@ class Result(NamedTuple):
 
     def lines(self):
         return [f"{at:9.3f} {kind} {' '.join(map(str, more))}" for at, kind, more in self.trace]
-
-    def digest(self):
-        return hashlib.sha256(repr(self.trace).encode()).hexdigest()[:16]
 
     def complaint(self):
         replay = f"python -m tools.chaos --seeds {self.seed} --trace"

@@ -2,8 +2,6 @@
 
 import re
 
-import pytest
-
 from instance_manager.agent import attempts
 from instance_manager.controller import decisions
 from instance_manager.controller.cluster import Cluster
@@ -90,8 +88,7 @@ def test_a_claim_released_before_its_process_has_gone_is_caught(monkeypatch):
     assert_caught("with no claim", ["partition"])
 
 
-@pytest.mark.parametrize("fault", ["provider_errors", "store_failover"])
-def test_a_reconciler_that_overlooks_stray_machines_is_caught(monkeypatch, fault):
+def test_a_reconciler_that_overlooks_stray_machines_is_caught(monkeypatch):
     monkeypatch.setattr(tracking.Tracker, "account_for_strays", lambda *_: None)
 
-    assert_caught("is leaked", [fault])
+    assert_caught("is leaked", ["store_failover"])

@@ -1,0 +1,12 @@
+import gc
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def rare_garbage_collection():
+    """At its usual pace, it takes a quarter of a run's time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(50_000)
+    yield
+    gc.set_threshold(*thresholds)

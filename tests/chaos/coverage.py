@@ -8,7 +8,7 @@ COMMON = (
     *("server frozen before a commit", "old leader refused", "term ended", "loop with no lease"),
     *("conflict", "agent crash at an agent's step", "attempts recovered", "supervisor crash"),
     *("machine rebooted", "own machine lost", "partition", "node lost", "message duplicated"),
-    *("message late", "old set received", "reply lost", "store failover", "listing lagged"),
+    *("message late", "old set received", "reply lost", "store failover"),
     *("server cut off from the store", "outcome unknown, applied", "provider error, dropped"),
     *(f"{kind} acknowledged" for kind in ("job", "gang", "array", "service", "cancel", "drain")),
     *("job succeeded", "job failed", "replica stopped, replaced", "machine launched"),
@@ -16,6 +16,7 @@ COMMON = (
 )
 ALL = (
     *COMMON,
+    "listing lagged",
     *(f"server {fault} {point}" for fault in ("crash", "frozen") for point in _POINTS),
     *(f"outcome unknown, {fate}" for fate in ("dropped", "applied late")),
     *(f"provider error, {fate}" for fate in ("applied", "applied late", "refused")),

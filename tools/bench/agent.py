@@ -40,7 +40,7 @@ def idle_percent(processes, seconds):
 
 def measure(quick: bool) -> list[Row]:
     with scratch_site() as site:
-        site.env |= StandIn(folder, cards=8).variables
+        site.env |= StandIn(site.folder, cards=8).variables
         site.server()
         agent, client = psutil.Process(site.agent("a", gpus="").pid), site.client()
         delay = statistics.median(start_delay_ms(client) for _ in range(20 if quick else 100))
@@ -49,7 +49,7 @@ def measure(quick: bool) -> list[Row]:
         # The agent with its probe, and the process that forks supervisors.
         family = [agent, *agent.children(recursive=True)]
         idle, memory = idle_percent(family, 15 if quick else 60), megabytes(family)
-        job = client.submit(["sh", "-c", "echo $PPID; exec sleep 60"], working_dir=folder)
+        job = client.submit(["sh", "-c", "echo $PPID; exec sleep 60"], working_dir=site.folder)
         supervisor = megabytes([psutil.Process(int(next(client.logs(job, follow=True))))])
     return [
         at_most("Submit acknowledged to process running, median", delay, "limit", 100, "ms"),

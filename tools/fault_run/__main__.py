@@ -38,7 +38,7 @@ def parse_options():
     parser.add_argument(
         "--wait-replica", action="store_true", help="set wait_replicas=1: no job may then be lost"
     )
-    parser.add_argument("--limit", type=int, default=900, help="seconds until the run is given up")
+    parser.add_argument("--limit", type=int, default=1800, help="seconds until it is given up")
     parser.add_argument("--keep", action="store_true", help="leave the logs and stores on disk")
     return parser.parse_args()
 

@@ -17,6 +17,10 @@ _LOOK_SECONDS = 3
 _FINAL = (Workload.SUCCEEDED, Workload.FAILED, Workload.CANCELLED)
 
 
+class Restless(Broken):
+    pass
+
+
 def settle(world):
     world.timeline.note("faults stopped")
     world.is_calm = True
@@ -24,7 +28,14 @@ def settle(world):
     world.configure(MOST_MACHINES, world.gpus_launched)
     if not world.has_lease and (second := world.servers.pop("b")):
         second.crash()
-    _wait(world, _unfinished_work)
+    try:
+        _wait(world, _unfinished_work)
+    except Restless:
+        if not _services_fill_the_pool(world):
+            raise
+        # No service is moved to make room, so a gang that needs whole machines needs one more.
+        world.configure(MOST_MACHINES + 1, world.gpus_launched)
+        _wait(world, _unfinished_work)
     world.timeline.note("work settled")
     for workload in _live(world):
         world.users.cancel(workload.id)
@@ -38,7 +49,11 @@ def _wait(world, problems):
         _tidy(world)
         if not (problem := next(problems(world), "") or next(_disagreements(world), "")):
             return
-    raise Broken(f"it never came to rest: {problem}")
+    raise Restless(f"it never came to rest: {problem}")
+
+
+def _services_fill_the_pool(world):
+    return sum(m.is_launched and bool(m.processes) for m in world.machines) == MOST_MACHINES
 
 
 def _tidy(world):

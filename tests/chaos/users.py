@@ -10,7 +10,7 @@ from instance_manager.controller.finding import Caller
 from tests.support.world import ADMIN, submission
 
 _CALLERS = (ADMIN, Caller("ann", is_admin=True))
-# Together they leave room for any job, so that all work can finish.
+# Few enough to leave room for jobs, so that all work can finish.
 _MOST_REPLICAS = {"web": 3, "api": 1}
 
 

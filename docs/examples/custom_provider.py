@@ -10,8 +10,7 @@ import fcntl
 import json
 from pathlib import Path
 
-from instance_manager.common.errors import InvalidInput
-from instance_manager.providers.base import Machine, NoCapacity, Provider, ProviderError
+from instance_manager import InvalidInput, Machine, NoCapacity, Provider, ProviderError
 
 
 class RackProvider(Provider):

@@ -26,7 +26,9 @@ import grpc
 
 _log: Final = logging.getLogger(__name__)
 
-WELCOME_SECONDS: Final = 10
+# Long, as a whole fleet may be joining: to give up is to go to the back of that queue. A server
+# that is frozen is noticed sooner, by the channel.
+_WELCOME_SECONDS: Final = 60
 # Answers that trying again will not change. They are fatal until the agent has once joined.
 _REFUSALS: Final = frozenset(
     {
@@ -160,7 +162,7 @@ class Connection:
             run_id=self._run_id,
         )
         try:
-            async with asyncio.timeout(WELCOME_SECONDS):
+            async with asyncio.timeout(_WELCOME_SECONDS):
                 with contextlib.suppress(*_CALL_ENDED):
                     await call.write(AgentMessage(hello=hello))
                 welcome: Welcome = (await _read(call)).welcome

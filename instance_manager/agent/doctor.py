@@ -5,9 +5,10 @@ import os
 from asyncio.subprocess import DEVNULL, PIPE
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Final
 
 from instance_manager.agent import children, orders
-from instance_manager.agent.connection import WELCOME_SECONDS, read_credentials
+from instance_manager.agent.connection import read_credentials
 from instance_manager.agent.daemon import saved_node_key
 from instance_manager.agent.machine import Machine
 from instance_manager.agent.occupancy import Holder
@@ -23,6 +24,8 @@ from instance_manager.v1.node_pb2 import Gpu, GpuUsage, Inventory
 
 # isort: split
 import grpc
+
+_ANSWER_SECONDS: Final = 10
 
 
 @dataclass(frozen=True)
@@ -126,7 +129,7 @@ def _server(credentials: Credentials, address: str, pinned_cluster: str) -> Chec
             answers = AgentServiceStub(channel).Connect(
                 iter([AgentMessage(hello=Hello())]),
                 metadata=channels.call_metadata(credentials),
-                timeout=WELCOME_SECONDS,
+                timeout=_ANSWER_SECONDS,
             )
             cluster_id = next((answer.welcome.cluster_id for answer in answers), "")
     except grpc.RpcError as error:

@@ -70,7 +70,10 @@ def print_workload(workload: Workload) -> None:
             part.node,
             words.part_state(replica, part),
             words.gpus_held(part.claim),
-            part.exit.reason or part.detail or "over its claim of GPU memory" * part.over_claim,
+            part.exit.reason
+            or part.detail
+            or "over its claim of GPU memory" * part.over_claim
+            or f"runs revision {replica.revision}" * (replica.revision != workload.revision),
         )
         for replica in sorted((*workload.replicas, *ended), key=lambda replica: replica.index)
         for rank, part in enumerate(replica.parts)

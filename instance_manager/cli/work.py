@@ -259,13 +259,15 @@ def cancel(workloads: Workloads, reason: Reason = "") -> None:
 def logs(
     workload: OneWorkload,
     follow: Annotated[bool, Option("-f", "--follow", help="Go on until it finishes.")] = False,
-    replica: Annotated[int, Option(min=0, max=2**31, metavar="N", help="Which replica.")] = 0,
+    replica: Annotated[
+        int | None, Option(min=0, max=2**31, metavar="N", help="Which replica.")
+    ] = None,
     part: Annotated[int, Option(min=0, max=2**31, metavar="N", help="Which of its nodes.")] = 0,
 ) -> None:
     """Print a workload's output."""
     with connect() as client:
         found = client.show(workload)
-        if not (follow or found.replicas or found.ended):
+        if not (follow or found.replicas or found.ended or found.members):
             say(f"workload {found.id} has not started: {found.reason}")
         for data in client.logs(found, follow=follow, replica=replica, part=part):
             sys.stdout.buffer.write(data)

@@ -193,14 +193,21 @@ class Client:
         return scaled
 
     def logs(
-        self, workload: Reference, *, follow: bool = False, replica: int = 0, part: int = 0
+        self,
+        workload: Reference,
+        *,
+        follow: bool = False,
+        replica: int | None = None,
+        part: int = 0,
     ) -> Iterator[bytes]:
         """Standard output and error, interleaved. `follow` goes on until the workload has
-        finished, and resumes where it left off if the server or the node goes away."""
-        workload_id = (workload if isinstance(workload, Workload) else self.show(workload)).id
-        request = api.ReadLogRequest(
-            workload=workload_id, follow=follow, replica=replica, part=part
-        )
+        finished, and resumes where it left off if the server or the node goes away. The default
+        replica is a job's first, or the first that a service still runs."""
+        found = workload if isinstance(workload, Workload) else self.show(workload)
+        if replica is None:
+            is_service = found.spec.kind == found.spec.SERVICE
+            replica = min((r.index for r in found.replicas if is_service), default=0)
+        request = api.ReadLogRequest(workload=found.id, follow=follow, replica=replica, part=part)
         patience = Patience()
         while True:
             try:

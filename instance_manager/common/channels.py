@@ -45,6 +45,8 @@ CHANNEL_OPTIONS: Final[_Options] = (
     *_both_ends(10_000, 5_000),
     # A proxy meant for the internet must not be handed our tokens.
     ("grpc.enable_http_proxy", 0),
+    # Despite its name, the time allowed for connecting.
+    ("grpc.min_reconnect_backoff_ms", 10_000),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 2_000),
     ("grpc.use_local_subchannel_pool", 1),

@@ -73,6 +73,18 @@ class _Loader(yaml.BaseLoader):
     """Keeps every value as it was typed. YAML's own guesses turn 1:30:00 into 5400, 010 into 8
     and `no` into False."""
 
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """A password that starts with one of YAML's signs would be lost, or quoted in an error."""
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        if isinstance(event, yaml.AliasEvent):
+            is_misread = event.anchor not in self.anchors
+        elif is_misread := isinstance(event, yaml.ScalarEvent):
+            is_misread = (event.tag or "").startswith("!") or bool(event.anchor and not event.value)
+        if is_misread:
+            problem = "a value starts with !, & or *; put it in quotes"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+        return super().compose_node(parent, index)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         mapping = _unique(self.construct_pairs(node, deep=True))
         return {**mapping.pop("<<", {}), **mapping}

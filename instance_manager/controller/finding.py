@@ -28,7 +28,8 @@ class Caller(NamedTuple):
 
 
 def check_owner(caller: Caller, workload: Workload) -> None:
-    if not caller.is_admin and caller.name != workload.owner:
+    # A user's token may bear an admin's name, and must not reach work that runs as root.
+    if not caller.is_admin and (caller.name != workload.owner or workload.owner_is_admin):
         raise PermissionDenied(
             f"workload {workload.id} belongs to {workload.owner}; ask them or an admin"
         )
@@ -85,8 +86,10 @@ def summary(members: list[Workload]) -> Workload:
     whole = Workload(id=first.array_id, spec=first.spec, members=[member.id for member in members])
     whole.owner, whole.owner_is_admin = first.owner, first.owner_is_admin
     whole.submitted_at, whole.array_limit = first.submitted_at, first.array_limit
+    failed = [member.id for member in members if member.state == Workload.FAILED]
+    which = {Workload.FAILED: f" ({' '.join(failed[:10])}{' ...' * (len(failed) > 10)})"}
     whole.reason = ", ".join(
-        f"{n} {Workload.State.Name(s).lower()}" for s, n in sorted(states.items())
+        f"{n} {Workload.State.Name(s).lower()}{which.get(s, '')}" for s, n in sorted(states.items())
     )
     if live := states.keys() - FINAL_STATES:
         is_waiting = live <= {Workload.QUEUED, Workload.HELD}

@@ -10,7 +10,7 @@ from instance_manager.controller.cluster import Cluster
 from instance_manager.scheduler.shape import model_matches
 from instance_manager.state.events import SYSTEM, event
 from instance_manager.state.snapshot import Snapshot, bookings_on, reservations_of
-from instance_manager.state.specs import MAX_SECONDS
+from instance_manager.state.specs import MAX_NAME_LENGTH, MAX_SECONDS
 from instance_manager.state.steps import Step, bump_guard, merged
 from instance_manager.state.tables import COUNTERS, RESERVATIONS, version_of
 from instance_manager.v1.node_pb2 import Node
@@ -30,6 +30,8 @@ def reserve(
     wanted.end = start + request.duration_seconds
     if bool(request.user) == bool(request.project):
         raise InvalidInput("a reservation is for a user or for a project; give one of the two")
+    if len(request.user + request.project) > MAX_NAME_LENGTH:
+        raise InvalidInput(f"a user or project has at most {MAX_NAME_LENGTH} characters")
     if not request.gpus or not wanted.start < wanted.end <= now + MAX_SECONDS:
         raise InvalidInput(
             "a reservation needs GPUs, and a window that ends within the next 100 years"

@@ -16,6 +16,7 @@ from instance_manager.state.specs import (
     check_environment,
     checked_spec,
     needs_restart,
+    spec_at,
 )
 from instance_manager.state.steps import Step, merged
 from instance_manager.state.tables import (
@@ -38,6 +39,9 @@ from instance_manager.v1.workload_pb2 import Environment, Workload, WorkloadSpec
 from storage import ABSENT, Storage
 
 MAX_SUBMISSIONS: Final = 10_000  # an array's members count one each
+# Each member of an array has its own copy, and cancelling them all must fit one commit.
+MAX_SUBMIT_BYTES: Final = 32 * 2**20
+_EVENTS_PER_SUBMIT: Final = 100
 _LAST_ID: Final = "last_workload_id"
 
 Submissions = Sequence[tuple[WorkloadSpec, Environment]]
@@ -67,10 +71,21 @@ def checked(
             which = f"workload {position} of {len(submissions)}: " * (len(submissions) > 1)
             raise InvalidInput(f"{which}{error}") from None
         check_priority(spec.priority, caller, policy)
+    if sum(_stored_size(spec) for spec, _ in result) > MAX_SUBMIT_BYTES:
+        raise InvalidInput(
+            f"the specs, counting each member of an array, are over {MAX_SUBMIT_BYTES >> 20} MiB; "
+            "submit fewer at a time, or put a long command in a script"
+        )
     services = Counter(spec.name for spec, _ in result if spec.kind == WorkloadSpec.SERVICE)
     if repeated := [name for name, count in services.items() if count > 1]:
         raise InvalidInput(f"two services are named {repeated[0]!r}; rename one")
     return result
+
+
+def _stored_size(spec: WorkloadSpec) -> int:
+    if not (members := len(spec.array)):
+        return spec.ByteSize()
+    return members * (spec.ByteSize() - WorkloadSpec(array=spec.array).ByteSize())
 
 
 class Submit:
@@ -116,9 +131,12 @@ class Submit:
         if self.created and key:
             made = WorkloadIds(ids=[workload.id for workload in workloads], digest=digest)
             steps.append(Step((SUBMIT_KEYS.put(stored_key, made),)))
-        if made_now := [w.id for step, w in results if step.writes and int(w.id) >= self._first_id]:
-            more = f", with {len(made_now) - 1:,} more up to {made_now[-1]}" * (len(made_now) > 1)
-            steps.append(self._event(made_now[0], f"submitted{more}"))
+        new = [w.id for step, w in results if step.writes and int(w.id) >= self._first_id]
+        # One event for each of a large batch would push all the others out.
+        if len(new) > _EVENTS_PER_SUBMIT:
+            steps.append(self._event(new[0], f"submitted, with {len(new) - 1:,} more to {new[-1]}"))
+        else:
+            steps += (self._event(workload_id, "submitted") for workload_id in new)
         counted = Step(
             (COUNTERS.put(_LAST_ID, str(self._first_id + len(self.created) - 1)),),
             (COUNTERS.at(_LAST_ID, version_of(self._counter)),),
@@ -181,17 +199,32 @@ class Submit:
     ) -> tuple[Step, Workload]:
         check_owner(self._caller, record.value)
         draft, step = copy_of(record.value), Step()
-        stored = ENVIRONMENTS.get(self._storage, environment_key(draft.id, draft.revision))
-        before = stored.value if stored else Environment()
-        if needs_restart(draft.spec, spec) or _chosen(before) != _chosen(environment):
+
+        def differs(revision: int) -> bool:
+            chosen = _chosen(self._environment_of(draft, revision))
+            return needs_restart(spec_at(draft, revision), spec) or chosen != _chosen(environment)
+
+        if differs(draft.revision):
+            if self._caller.name != draft.owner:
+                # An admin's own shell is none of the owner's business.
+                own, environment = self._environment_of(draft, draft.revision), copy_of(environment)
+                environment.inherited[:] = own.inherited
+            # Going back to a version leaves alone the replicas that still run it.
+            same = {revision for revision in draft.earlier_specs if not differs(revision)}
             draft.earlier_specs[draft.revision].CopyFrom(draft.spec)
             draft.revision += 1
+            for replica in (r for r in draft.replicas if r.revision in same):
+                replica.revision = draft.revision
             step = Step((ENVIRONMENTS.put(environment_key(draft.id, draft.revision), environment),))
         draft.spec.CopyFrom(spec)
         if draft == record.value:
             return Step(), draft
         told = self._event(draft.id, f"applied, now at revision {draft.revision}")
         return merged([step, save(record, draft, self._now), told]), draft
+
+    def _environment_of(self, workload: Workload, revision: int) -> Environment:
+        stored = ENVIRONMENTS.get(self._storage, environment_key(workload.id, revision))
+        return stored.value if stored else Environment()
 
     def _event(self, workload_id: str, action: str) -> Step:
         return event(self._now, self._caller.name, "workload", workload_id, action)

@@ -4,6 +4,9 @@ from collections import Counter
 
 from instance_manager.common.errors import InvalidInput
 from instance_manager.state.snapshot import Snapshot, changes_between
+from instance_manager.v1.workload_pb2 import Workload
+
+_WAITING = (Workload.QUEUED, Workload.HELD)
 
 
 class WaitingCounts:
@@ -29,6 +32,6 @@ class WaitingCounts:
         for key in changes.workloads if changes else {*self._owners, *snapshot.workloads}:
             if key in self._owners:
                 self._counts[self._owners.pop(key)] -= 1
-            if (record := snapshot.workloads.get(key)) and not record.value.replicas:
+            if (record := snapshot.workloads.get(key)) and record.value.state in _WAITING:
                 self._owners[key] = owner = record.value.owner
                 self._counts[owner] += 1

@@ -91,7 +91,7 @@ class Workloads:
         found = find(self._storage, self._cluster.snapshots.get(), reference, caller)
         old, members = found.workload, [record.value for record in found.records]
         # The environment is its owner's secret, and the command would run as whoever asks.
-        check_owner(caller._replace(is_admin=False), old)
+        check_owner(caller._replace(is_admin=caller.is_admin and caller.name == old.owner), old)
         if old.state not in FINAL_STATES or is_lease(old):
             raise WrongState(f"workload {old.id} is not a job or service that has finished")
         spec = copy_of(old.spec)

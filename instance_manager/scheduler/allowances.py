@@ -1,8 +1,9 @@
 """What quotas leave each waiting workload in one pass."""
 
 import math
+from collections.abc import Callable
 
-from instance_manager.scheduler.policy import Account, QueuePolicy
+from instance_manager.scheduler.policy import Account
 from instance_manager.scheduler.queue import Turn, UsageOf, Waiting
 from instance_manager.scheduler.tally import Books
 from instance_manager.state.specs import gpu_milli_of
@@ -10,8 +11,8 @@ from instance_manager.v1.workload_pb2 import Workload
 
 
 class Allowances:
-    def __init__(self, books: Books, policy: QueuePolicy, usage_of: UsageOf) -> None:
-        self._books, self._policy, self._usage_of = books, policy, usage_of
+    def __init__(self, books: Books, usage_of: UsageOf) -> None:
+        self._books, self._usage_of = books, usage_of
         # By account: the first workload that needs more of its quota than is left, and its turn.
         # What is left is saved up for it, or smaller work of the account would starve it.
         self._saved_for: dict[Account, tuple[Turn, str]] = {}
@@ -28,13 +29,18 @@ class Allowances:
         is_new = waiting.workload.id not in self._books.tally.shares
         self._books.add(waiting.accounts, is_new, replicas * _replica_milli(waiting.workload))
 
-    def save_up(self, waiting: Waiting) -> None:
-        workload = waiting.workload
+    def save_up(self, waiting: Waiting, could_ever_fit: Callable[[Waiting], bool]) -> None:
+        """Unless it could not start even when all jobs have ended."""
+        workload, books = waiting.workload, self._books
         needed = waiting.needs.at_least * _replica_milli(workload)
-        for account in () if workload.replicas else self.exceeded(waiting):
-            quota = self._policy.quota_of(account)
-            if quota and 0 < needed <= quota.gpu_milli < math.inf:
-                self._saved_for.setdefault(account, (waiting.turn(self._usage_of), workload.id))
+        short = [
+            account
+            for account in (self.exceeded(waiting) if needed and not workload.replicas else ())
+            if account not in self._saved_for and books.beside_services(account) < math.inf
+        ]
+        is_allowed = short and all(needed <= books.beside_services(a) for a in waiting.accounts)
+        if is_allowed and could_ever_fit(waiting):
+            self._saved_for |= dict.fromkeys(short, (waiting.turn(self._usage_of), workload.id))
 
     def saved_from(self, waiting: Waiting, account: Account) -> str:
         """The workload ahead of it for which the account's GPUs are being saved, if any."""

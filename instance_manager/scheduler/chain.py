@@ -33,6 +33,8 @@ def total_scores(
     for scorer in kept:
         try:
             scores = np.asarray(scorer.score(candidates), float)
+            if scores.shape not in ((), total.shape):
+                raise ValueError(f"it gave {scores.size} scores for {len(total)} candidates")
             total += scorer.maximum * np.where(np.isfinite(scores), scores, 0)
         except Exception as error:
             problems.add(f"scorer {scorer.name!r} failed and counts 0: {error!r}")

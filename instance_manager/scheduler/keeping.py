@@ -113,6 +113,11 @@ class Keeper:
             hold.needed_at = -math.inf
         return hold
 
+    def could_ever_fit(self, waiting: Waiting) -> bool:
+        """Once everything but the services has ended."""
+        columns = self._future.best_columns(self._snapshot, waiting, (), (), {})
+        return len(columns) >= waiting.workload.spec.nodes
+
     def kept_from(self, turn: Turn, waiting: Waiting) -> list[Kept]:
         return self._reserved_from(waiting) + self.holds_against(turn, waiting.seconds)
 

@@ -87,9 +87,11 @@ def needs_of(snapshot: Snapshot, workload: Workload, now: float) -> Needs:
     starts = {index: _next_start(workload, latest.get(index)) for index in absent}
     missing = [index for index in absent if starts[index] <= now]
     delayed = [latest[index] for index in absent if starts[index] > now]
+    # A replica that stopped to make room for its successor gets one, even below the minimum.
+    is_owed = any(latest[i].stop_cause == Replica.REPLACED for i in missing if i in latest)
     needs = Needs(
         missing=missing,
-        at_least=max(1, minimum_replicas(spec) - len(present) - len(delayed)),
+        at_least=1 if is_owed else max(1, minimum_replicas(spec) - len(present) - len(delayed)),
         wake_at=_soonest([*starts.values(), *deadlines.values()], now),
         note=_delay_note(delayed[0]) if delayed else "",
     )

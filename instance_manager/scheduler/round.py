@@ -22,7 +22,7 @@ class Round:
         self.caches, self.snapshot, self._policy = caches, snapshot, policy
         self.books = Books(caches.tally, snapshot, policy, now)
         self.usage_of = functools.cache(self.books.usage)
-        self.allowances = Allowances(self.books, policy, self.usage_of)
+        self.allowances = Allowances(self.books, self.usage_of)
         self.keeper = Keeper(caches, snapshot, now)
         self.fitter = Fitter(caches, self.keeper, self.allowances, self.usage_of)
         self.displacer = Displacer(
@@ -83,7 +83,7 @@ class Round:
         if waiting.workload.promised_nodes:
             self.allowances.charge(waiting, needs.at_least)
         elif allowed < needs.at_least:
-            self.allowances.save_up(waiting)
+            self.allowances.save_up(waiting, self.keeper.could_ever_fit)
             return Verdict.LINE_BLOCKED
         self.keeper.did_not_fit(waiting.turn(self.usage_of), waiting)
         if fitted.kept:

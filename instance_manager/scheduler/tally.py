@@ -10,6 +10,7 @@ from instance_manager.scheduler.policy import Account, QueuePolicy, accounts_of
 from instance_manager.state.snapshot import Snapshot, usage_records
 from instance_manager.state.specs import gpu_milli_of, spec_at
 from instance_manager.state.usage import faded
+from instance_manager.state.workload_lifecycle import is_service
 from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.workload_pb2 import Part, Workload
 
@@ -21,6 +22,7 @@ class Share(NamedTuple):
     gpu_milli: int
     # The sum of each part's GPUs times the second at which it was placed.
     gpu_milli_starts: int
+    is_lasting: bool = False
 
 
 def share_of(snapshot: Snapshot, workload: Workload) -> Share | None:
@@ -34,7 +36,7 @@ def share_of(snapshot: Snapshot, workload: Workload) -> Share | None:
                 parts += 1
                 milli += each
                 starts += each * int(replica.placed_at)
-    return Share(accounts_of(workload), milli, starts) if parts else None
+    return Share(accounts_of(workload), milli, starts, is_service(workload)) if parts else None
 
 
 def quiet_share_of(ledger: Ledger, workload: Workload) -> Share | None:
@@ -56,7 +58,7 @@ def quiet_share_of(ledger: Ledger, workload: Workload) -> Share | None:
 class Tally:
     def __init__(self) -> None:
         self.shares: dict[str, Share] = {}
-        # By account: running workloads, GPUs in thousandths, and the sum of their starts.
+        # By account: running workloads, thousandths of GPUs, their starts, and services' GPUs.
         self._totals: dict[Account, list[int]] = {}
 
     def set(self, workload_id: str, share: Share | None) -> None:
@@ -69,15 +71,16 @@ class Tally:
     def _add(self, share: Share, sign: int) -> None:
         for account in share.accounts:
             if not (totals := self._totals.get(account)):
-                totals = self._totals[account] = [0, 0, 0]
+                totals = self._totals[account] = [0, 0, 0, 0]
             totals[0] += sign
             totals[1] += sign * share.gpu_milli
             totals[2] += sign * share.gpu_milli_starts
+            totals[3] += sign * share.gpu_milli * share.is_lasting
             if not totals[0]:
                 del self._totals[account]
 
     def totals(self, account: Account) -> list[int]:
-        return self._totals.get(account) or [0, 0, 0]
+        return self._totals.get(account) or [0, 0, 0, 0]
 
 
 class Books:
@@ -110,6 +113,11 @@ class Books:
             return math.inf
         return max(0, (quota.gpu_milli - milli) // replica_milli)
 
+    def beside_services(self, account: Account) -> float:
+        """The thousandths of GPUs that the account's quota leaves once its jobs have ended."""
+        quota = self._policy.quota_of(account)
+        return quota.gpu_milli - self.tally.totals(account)[3] if quota else math.inf
+
     def describe(self, account: Account) -> str:
         quota, (jobs, milli) = self._policy.quota_of(account), self._used(account)
         assert quota
@@ -126,9 +134,9 @@ class Books:
             for _, (entry, _version) in sorted(usage_records(self._snapshot).items()):
                 recent = faded(entry, self._now, self._policy.usage_half_life)
                 self._past[entry.user] += int(recent)
-        _, milli, starts = self.tally.totals(Account("user", user))
+        _, milli, starts, _ = self.tally.totals(Account("user", user))
         return self._past[user] + (milli * int(self._now) - starts) / 1000
 
     def _used(self, account: Account) -> tuple[int, int]:
-        jobs, milli, _ = self.tally.totals(account)
+        jobs, milli, *_ = self.tally.totals(account)
         return jobs + self._jobs[account], milli + self._gpu_milli[account]

@@ -17,6 +17,7 @@ from instance_manager.server.paging import DEFAULT_LIMIT, MAX_PAGE_SIZE
 from instance_manager.server.sessions import Sessions
 from instance_manager.state.events import latest_events
 from instance_manager.state.snapshot import bookings_on
+from instance_manager.state.specs import is_workload_id
 from instance_manager.v1 import cluster_service_pb2 as api
 from instance_manager.v1.cluster_pb2 import Event
 
@@ -59,11 +60,13 @@ class ClusterService:
     async def ListEvents(
         self, request: api.ListEventsRequest, caller: Caller
     ) -> api.ListEventsReply:
-        names = {request.name}
+        # What is done to an array is done to its members.
+        is_member = is_workload_id(request.name)
+        names = {request.name, request.name.partition("_")[0]} if is_member else {request.name}
 
         def is_wanted(event: Event) -> bool:
             return (
-                not names.isdisjoint(("", event.name, event.name.partition("_")[0]))
+                (event.name in names or request.name in ("", event.name.partition("_")[0]))
                 and request.actor in ("", event.actor)
                 and request.kind in ("", event.kind)
                 and (event.kind != "token" or caller.is_admin)

@@ -16,12 +16,13 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from instance_manager.common.channels import SERVER_OPTIONS, is_loopback, split_address
 from instance_manager.common.credentials import Credentials
-from instance_manager.common.errors import GimError
+from instance_manager.common.errors import GimError, InvalidInput, WrongState
 from instance_manager.common.files import lock_data_dir
 from instance_manager.common.folders import default_store, remember_store
 from instance_manager.common.nodes import joined
 from instance_manager.controller.cluster import Cluster
 from instance_manager.controller.provisioner import provider_folder
+from instance_manager.reconciler.census import ACTIVE
 from instance_manager.scheduler.chain import Scorer
 from instance_manager.server.addresses import check_can_listen, reachable_hosts
 from instance_manager.server.credential_files import CredentialFiles
@@ -35,6 +36,7 @@ from instance_manager.server.reloading import Reloader
 from instance_manager.server.rpc import service_handler
 from instance_manager.server.threads import in_thread
 from instance_manager.server.tls import Identity, identity_from_cluster, identity_from_files
+from instance_manager.state.instance_storage import InstanceStorage
 from instance_manager.state.restored import is_paused
 from instance_manager.v1 import (
     agent_pb2,
@@ -104,6 +106,8 @@ async def serve(settings: ServerSettings) -> AsyncIterator[Serving]:
                 "this store was restored: no machine is launched or terminated until `gim resume`"
             )
         cluster = Cluster(ObservedStorage(storage, metrics))
+        if not settings.config:
+            _check_no_pools(cluster)
         hosts = reachable_hosts(host)
         advertised = [split_address(address)[0] for address in config.advertise]
 
@@ -145,6 +149,18 @@ def _web_site(settings: ServerSettings) -> "contextlib.closing[Site]":
     from instance_manager.server.web.site import Site
 
     return contextlib.closing(Site(settings.web, settings.data_dir))
+
+
+def _check_no_pools(cluster: Cluster) -> None:
+    """With no config there is no pool, so a forgotten flag would terminate every machine."""
+    # A damaged record is reported, and left alone, once the server runs.
+    with contextlib.suppress(WrongState):
+        found, _ = InstanceStorage(cluster.id, cluster.storage).get_instances(status_filter=ACTIVE)
+        if pools := sorted({i.instance_type for i in found.values() if i.HasField("launch")}):
+            raise InvalidInput(
+                f"pool {pools[0]} has launched machines, and there is no --config; give the config "
+                "file, or one with `pools: []` to terminate them"
+            )
 
 
 def _listen(server: grpc.aio.Server, address: str, identity: Identity | None) -> int:

@@ -47,7 +47,7 @@ def check_plottable(path: Path) -> None:
     if path.suffix.lower() not in _PLOT_SUFFIXES:
         raise InvalidInput(f"cannot draw {path}; end its name with {', '.join(_PLOT_SUFFIXES)}")
     if not importlib.util.find_spec("matplotlib"):
-        raise GimError("--plot needs matplotlib; run `pip install 'gpu-instance-manager[plot]'`")
+        raise GimError("--plot needs matplotlib; run `pip install matplotlib`")
 
 
 def write_placements(path: Path, arrivals: Sequence[Arrival], spots: Sequence[Spot | None]) -> None:

@@ -170,7 +170,11 @@ def check_environment(environment: Environment) -> None:
         raise InvalidInput(f"the environment is over {MAX_ENVIRONMENT_BYTES >> 20} MiB")
     for name, value in environment.variables.items() if environment.variables else ():
         if not name or "=" in name or "\0" in name + value:
-            raise InvalidInput(f"{name!r} cannot be an environment variable, or its value cannot")
+            # What follows an equals sign may be a secret.
+            shown = name.partition("=")[0][:200]
+            raise InvalidInput(
+                f"the variable {shown!r} is malformed; write `NAME: VALUE`, with no NUL"
+            )
 
 
 def needs_restart(old: WorkloadSpec, new: WorkloadSpec) -> bool:

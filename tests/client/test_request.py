@@ -63,3 +63,12 @@ def test_arrays_as_slurm_writes_them():
     for wrong in ("", "5-1", "1-", "0-9%0", "a", "0-999999999"):
         with pytest.raises(InvalidInput, match="array"):
             parse_array(wrong)
+
+
+@pytest.mark.parametrize("value", ["!secret", "&secret", "*secret"])
+def test_a_value_that_yaml_would_swallow_is_refused_and_not_repeated(tmp_path, value):
+    (file := tmp_path / "job.yaml").write_text(f"command: x\nenv:\n  PASSWORD: {value}\n")
+
+    with pytest.raises(InvalidInput, match=r"line 3 .* put it in quotes$") as refused:
+        submissions_in(file)
+    assert "secret" not in str(refused.value).replace(str(file), "")

@@ -195,3 +195,28 @@ def test_a_user_may_have_only_so_many_workloads_waiting(world):
     assert world.submit(gpus=1, hold=True)
     world.exit(running)
     assert world.submit(gpus=1, caller=ada)
+
+
+def test_an_array_too_large_to_cancel_in_one_commit_is_refused(world):
+    with pytest.raises(InvalidInput, match="32 MiB"):
+        world.queue(command=["echo", "x" * 4000], array="0-9999")
+
+
+def test_a_users_token_with_an_admins_name_does_not_own_the_admins_work(world):
+    world.serve()
+
+    with pytest.raises(PermissionDenied):
+        world.serve(command=["mine"], caller=ADMIN._replace(is_admin=False))
+
+
+def test_an_admin_who_changes_a_users_service_passes_on_no_variable_of_their_shell(
+    world, monkeypatch
+):
+    monkeypatch.setenv("WHOSE", "the user's")
+    world.serve(inherit_env=True, caller=Caller("ada", is_admin=False))
+    monkeypatch.setenv("WHOSE", "the admin's")
+
+    world.serve(inherit_env=True, command=["v2"])
+
+    assert b"WHOSE=the user's" in world.starts[-1].environment.inherited
+    assert world.starts[-1].command == ["v2"]

@@ -106,3 +106,14 @@ def test_a_faulty_pool_is_named_at_start(site, pool, words):
     done = site.gim("server", "--data-dir", site.data, "--config", "gim.yaml")
 
     assert_one_line_error(done, "gim.yaml", *words)
+
+
+def test_a_server_without_its_config_refuses_to_start_rather_than_terminate_machines(site):
+    configure(site, f"pools: [{POOL.replace('max_machines', 'min_machines: 1, max_machines')}]")
+    server, client = site.server("--config", "gim.yaml"), site.client()
+    wait_until(client.instances)
+    server.crash()
+
+    refused = site.gim("server", "--data-dir", site.data, "--listen", site.address)
+
+    assert_one_line_error(refused, "pool burst", "--config")

@@ -386,3 +386,20 @@ def test_a_pool_grows_for_work_behind_a_job_that_its_machines_cannot_hold():
     world.advance(5)
 
     assert (running(world, large, small), len(world.cloud.machines)) == ([False, True], 1)
+
+
+@pytest.mark.parametrize(
+    ("holder", "large"),
+    [
+        ({}, {"gpus": 6, "caller": ADA}),
+        ({}, {"gpus": 6, "node_labels": {"no": "such"}}),
+        ({"kind": "service", "name": "web"}, {"gpus": 6}),
+    ],
+)
+def test_no_quota_is_saved_up_for_a_job_that_could_never_start(world, holder, large):
+    world.configure(project_quotas={"p": {"gpus": 8}}, user_quotas={"ada": {"gpus": 4}})
+    world.add_node("a", 16)
+    world.submit(gpus=4, project="p", **holder)
+    world.submit(project="p", priority=1, **large)
+
+    assert running(world, world.submit(gpus=1, project="p", caller=BOB)) == [True]

@@ -334,3 +334,24 @@ def test_a_version_that_never_becomes_ready_is_said_to_stall(world):
     world.clock.now += 601
 
     assert world.reason(service) == "roll-out stalled: the new replica 0 is not ready"
+
+
+def test_a_replica_that_stops_for_its_successor_gets_one_though_the_minimum_has_risen(world):
+    world.add_node("a", 8)
+    service = world.serve(gpus=8)
+
+    world.serve(gpus=8, replicas=2, command=["v2"])
+
+    assert (revisions(world, service), world.get(service).state) == ([1], Workload.DEGRADED)
+
+
+def test_going_back_after_a_bad_version_restarts_nothing(world):
+    fleet(world, "abc")
+    service = world.serve(gpus=1, replicas=2)
+    healthy = world.attempts_of(service)
+    world.serve(gpus=1, replicas=2, command=["never-ready"])
+
+    world.serve(gpus=1, replicas=2)
+    world.advance(10)
+
+    assert world.attempts_of(service) == healthy

@@ -51,7 +51,7 @@ class Agent:
         ) as channel:
             call = AgentServiceStub(channel).Connect(metadata=channels.call_metadata(credentials))
             hello = Hello(node_name=self.name, node_key=KEY, inventory=self.inventory, run_id="1")
-            async with asyncio.timeout(10):
+            async with asyncio.timeout(60):
                 await call.write(AgentMessage(hello=hello))
                 message = await call.read()
             if message is grpc.aio.EOF:

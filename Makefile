@@ -7,7 +7,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/installed
 	$(BIN)/python tools/demo.py
 
+# The tests start hundreds of processes, which would each compile the source if none may cache it.
 test: $(VENV)/installed-test
+	$(BIN)/python -m compileall -q instance_manager storage
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
 bench: $(VENV)/installed-test $(VENV)/installed-ray

@@ -39,6 +39,7 @@ SERVER_OPTIONS: Final[_Options] = (
     # The defaults cancel calls when thousands of agents reconnect at once.
     ("grpc.server.max_pending_requests", 50_000),
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
+    ("grpc.server_max_unrequested_time_in_server", 60),
 )
 CHANNEL_OPTIONS: Final[_Options] = (
     # An agent leaves a frozen leader before the next one finds its node not ready.

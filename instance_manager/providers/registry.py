@@ -26,7 +26,7 @@ def make_provider(
         provider = entry.load()
     except Exception as error:  # A plug-in's module can fail in any way.
         if isinstance(error, ModuleNotFoundError) and entry.extras and entry.dist:
-            advice = f"run: pip install '{entry.dist.name}[{','.join(entry.extras)}]'"
+            advice = f"install {entry.dist.name} again with its extra [{','.join(entry.extras)}]"
         else:
             advice = "reinstall its package"
         raise InvalidInput(f"the provider {name} cannot be loaded ({error!r}); {advice}") from error

@@ -25,7 +25,7 @@ from instance_manager.v1.agent_pb2 import (
 class AgentService:
     def __init__(self, loop: ControlLoop, sessions: Sessions, logs: LogRelay) -> None:
         self._loop, self._sessions, self._logs = loop, sessions, logs
-        self._joins = Joins(loop)
+        self._joins = Joins(loop, sessions.feed)
 
     async def Connect(
         self, messages: AsyncIterator[AgentMessage], caller: Caller

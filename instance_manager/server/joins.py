@@ -6,13 +6,18 @@ from typing import Final
 
 from instance_manager.controller.joining import Join
 from instance_manager.controller.loop import ControlLoop
+from instance_manager.server.feed import Feed
 
-_AT_ONCE: Final = 500
+_AT_ONCE: Final = 1_000
+# The pass that follows a join costs more in a larger fleet, and gRPC accepts few calls meanwhile.
+# Without a rest between batches, a crowd of agents would come in one by one, with a pass for each.
+_REST_SECONDS_PER_NODE: Final = 0.0005
+_LONGEST_REST_SECONDS: Final = 1.0
 
 
 class Joins:
-    def __init__(self, loop: ControlLoop) -> None:
-        self._loop = loop
+    def __init__(self, loop: ControlLoop, feed: Feed) -> None:
+        self._loop, self._feed = loop, feed
         self._waiting: deque[tuple[Join, asyncio.Future[Exception | None]]] = deque()
         self._worker: asyncio.Task[None] | None = None
 
@@ -36,3 +41,5 @@ class Joins:
             for (_, answer), refusal in zip(batch, refusals, strict=True):
                 if not answer.done():
                     answer.set_result(refusal)
+            nodes = len(self._feed.latest.nodes)
+            await asyncio.sleep(min(nodes * _REST_SECONDS_PER_NODE, _LONGEST_REST_SECONDS))

@@ -17,7 +17,7 @@ def test_an_unknown_provider_is_refused_with_the_known_ones(tmp_path):
 def test_without_boto3_ec2_says_how_to_install_it(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "boto3", None)
     monkeypatch.delitem(sys.modules, "instance_manager.providers.ec2", raising=False)
-    with pytest.raises(InvalidInput, match=r"pip install 'gpu-instance-manager\[ec2\]'"):
+    with pytest.raises(InvalidInput, match=r"again with its extra \[ec2\]"):
         make_provider("ec2", EC2, "ours", tmp_path)
 
 

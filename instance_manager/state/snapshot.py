@@ -42,7 +42,7 @@ from storage import Storage, TooFarBehind
 
 log = logging.getLogger(__name__)
 
-# A consumer that skips more refreshes than this starts afresh, which is slow but correct.
+# A consumer that skips more refreshes than this has every record compared.
 _REMEMBERED_REFRESHES: Final = 256
 
 _INTERNAL: Final[tuple[Table[Any], ...]] = (
@@ -158,13 +158,12 @@ def follows(older: Snapshot | None, newer: Snapshot) -> bool:
 
 def changes_between(older: Snapshot | None, newer: Snapshot) -> Changes | None:
     """None if that is not known, and the caller must look at everything."""
-    if older is None or not follows(older, newer):
+    if older is None or not follows(older, newer) or older.version > newer.version:
         return None
-    if (
-        older._unreadable != newer._unreadable
-        or not newer._horizon <= older.version <= newer.version
-    ):
+    if older._unreadable != newer._unreadable:
         return None
+    if older.version < newer._horizon:
+        return _compared(older, newer)
     total = Changes(set(), set(), set(), set())
     for reached, changes in reversed(newer._refreshes):
         if reached <= older.version:
@@ -172,6 +171,22 @@ def changes_between(older: Snapshot | None, newer: Snapshot) -> Changes | None:
         for keys, more in zip(total, changes, strict=True):
             keys |= more
     return total
+
+
+def _compared(older: Snapshot, newer: Snapshot) -> Changes:
+    """Within a lineage, a record that has not changed is the very same object."""
+
+    def differing(old: Mapping[str, object], new: Mapping[str, object]) -> set[str]:
+        before = dict(old.items())
+        return {key for key, now in new.items() if before.pop(key, None) is not now}.union(before)
+
+    return Changes(
+        differing(older.workloads, newer.workloads),
+        differing(older.nodes, newer.nodes),
+        differing(older.instances, newer.instances),
+        differing(older._bookings, newer._bookings)
+        | differing(older._internal[GUARDS.name], newer._internal[GUARDS.name]),
+    )
 
 
 def _advance(old: Snapshot, instances: InstanceTable, edits: _Edits, version: int) -> Snapshot:

@@ -53,3 +53,21 @@ def test_a_cache_that_fell_off_the_feed_loads_afresh(new_storage):
 
     assert len(cache.get().workloads) == 300
     assert changes_between(older, cache.get()) is None
+
+
+def test_changes_are_the_same_whether_they_are_remembered_or_found_by_comparing(monkeypatch):
+    def changes_in_a_new_world():
+        world = World()
+        for name in "abc":
+            world.add_node(name, 1)
+        _, cancelled = world.submit(gpus=1), world.submit(gpus=1)
+        before = world.snapshot
+        world.cancel(cancelled)
+        world.submit(hold=True)
+        world.loop.fleet.cordon("c", True)
+        return changes_between(before, world.snapshot)
+
+    remembered = changes_in_a_new_world()
+    monkeypatch.setattr("instance_manager.state.snapshot._REMEMBERED_REFRESHES", 1)
+
+    assert remembered == changes_in_a_new_world() == ({"2", "3"}, {"c"}, set(), {"b", "c"})

@@ -53,7 +53,8 @@ class WaitingList:
         return front + heapq.nsmallest(_MAX_ROWS - len(front), firsts)
 
     def _follow(self, snapshot: Snapshot) -> None:
-        edited, self._snapshot = _edited(self._snapshot, snapshot), snapshot
+        changes, self._snapshot = changes_between(self._snapshot, snapshot), snapshot
+        edited = changes.workloads if changes else {*self._lines, *snapshot.workloads}
         left = {self._lines.pop(key) for key in edited if key in self._lines}
         joined: defaultdict[_Line, list[str]] = defaultdict(list)
         for key in edited:
@@ -75,15 +76,6 @@ class WaitingList:
         lines.remove(line)
         if not lines:
             del self._by_owner[line.owner]
-
-
-def _edited(older: Snapshot | None, newer: Snapshot) -> set[str]:
-    if changes := changes_between(older, newer):
-        return changes.workloads
-    # A busy fleet outruns what snapshots remember. Comparing costs far less than reading anew.
-    versions = {key: record.version for key, record in older.workloads.items()} if older else {}
-    changed = {k for k, record in newer.workloads.items() if versions.pop(k, 0) != record.version}
-    return changed.union(versions)
 
 
 def _line_of(workload: Workload) -> _Line:

@@ -14,6 +14,7 @@ from tests.chaos.world import MOST_MACHINES
 # A pool's longest rest after the failures of one run fits in this.
 _PATIENCE = 2_000
 _LOOK_SECONDS = 3
+_GANG_NODES = 2
 _FINAL = (Workload.SUCCEEDED, Workload.FAILED, Workload.CANCELLED)
 
 
@@ -31,7 +32,7 @@ def settle(world):
     try:
         _wait(world, _unfinished_work)
     except Restless:
-        if not _services_fill_the_pool(world):
+        if not _services_crowd_out_gangs(world):
             raise
         # No service is moved to make room, so a gang that needs whole machines needs one more.
         world.configure(MOST_MACHINES + 1, world.gpus_launched)
@@ -52,8 +53,9 @@ def _wait(world, problems):
     raise Restless(f"it never came to rest: {problem}")
 
 
-def _services_fill_the_pool(world):
-    return sum(m.is_launched and bool(m.processes) for m in world.machines) == MOST_MACHINES
+def _services_crowd_out_gangs(world):
+    most = MOST_MACHINES + sum(not machine.is_launched for machine in world.machines)
+    return most - sum(bool(machine.processes) for machine in world.machines) < _GANG_NODES
 
 
 def _tidy(world):

@@ -103,7 +103,10 @@ class Attempts:
         self._applied_version = self._oldest_version = wanted.version
         self._ended = {key: status for key, status in self._ended.items() if key in assigned}
         for attempt_id, attempt in self._unfinished.items():
-            if attempt_id not in assigned or assigned[attempt_id].action == Assignment.STOP:
+            order = assigned.get(attempt_id)
+            if order and order.action == Assignment.STOP and order.linger_seconds:
+                asyncio.get_running_loop().call_later(order.linger_seconds, attempt.stop)
+            elif not order or order.action == Assignment.STOP:
                 attempt.stop()
         self._start_what_can()
         if self._clock.monotonic() > self._cleaned_at + _CLEAN_UP_SECONDS:

@@ -16,6 +16,9 @@ from storage import Storage
 
 # Of commands and environments in one set, which then fits gRPC's default limit on a message.
 _START_BYTES: Final = 2 * 2**20
+# Long enough for a load balancer that lists the endpoints each second to have dropped one.
+_LINGER_SECONDS: Final = 2.0
+_UNHURRIED: Final = (Replica.REPLACED, Replica.SCALED_DOWN)
 
 
 def assignments_for(
@@ -44,6 +47,8 @@ def assignments_for(
                     assignment.claim.CopyFrom(part.claim)
                     if action == Assignment.START:
                         starting.append((assignment, workload, replica, rank))
+                    elif replica.stop_cause in _UNHURRIED and _has_served(workload, replica):
+                        assignment.linger_seconds = _LINGER_SECONDS
 
     keys = [environment_key_of(workload, replica.revision) for _, workload, replica, _ in starting]
     stored = storage.read({ENVIRONMENTS.name: set(keys)})[0][ENVIRONMENTS.name] if keys else {}
@@ -67,6 +72,10 @@ def _action(replica: Replica, rank: int) -> Assignment.Action.ValueType:
         return Assignment.KEEP
     lead = replica.parts[0]
     return Assignment.WAIT if rank and lead.state == Part.ASSIGNED else Assignment.START
+
+
+def _has_served(workload: Workload, replica: Replica) -> bool:
+    return spec_at(workload, replica.revision).port and replica.parts[0].state == Part.RUNNING
 
 
 def _add_launch(

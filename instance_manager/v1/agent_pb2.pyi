@@ -222,6 +222,7 @@ class Assignment(google.protobuf.message.Message):
     WORKLOAD_ID_FIELD_NUMBER: builtins.int
     CLAIM_FIELD_NUMBER: builtins.int
     STOP_OVER_CLAIM_FIELD_NUMBER: builtins.int
+    LINGER_SECONDS_FIELD_NUMBER: builtins.int
     COMMAND_FIELD_NUMBER: builtins.int
     ENVIRONMENT_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
@@ -236,6 +237,8 @@ class Assignment(google.protobuf.message.Message):
     workload_id: builtins.str
     stop_over_claim: builtins.bool
     """Stop it, as a failure, if it uses more memory on a GPU than it claimed there."""
+    linger_seconds: builtins.float
+    """With STOP: leave it running this long first, as its callers may still have its address."""
     owner: builtins.str
     owner_is_admin: builtins.bool
     time_limit_seconds: builtins.float
@@ -273,6 +276,7 @@ class Assignment(google.protobuf.message.Message):
         workload_id: builtins.str = ...,
         claim: instance_manager.v1.workload_pb2.Claim | None = ...,
         stop_over_claim: builtins.bool = ...,
+        linger_seconds: builtins.float = ...,
         command: collections.abc.Iterable[builtins.str] | None = ...,
         environment: instance_manager.v1.workload_pb2.Environment | None = ...,
         owner: builtins.str = ...,
@@ -284,7 +288,7 @@ class Assignment(google.protobuf.message.Message):
         gpu_indexes: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["claim", b"claim", "environment", b"environment", "readiness", b"readiness"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["action", b"action", "attempt_id", b"attempt_id", "claim", b"claim", "command", b"command", "environment", b"environment", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "port_variables", b"port_variables", "readiness", b"readiness", "stop_over_claim", b"stop_over_claim", "time_limit_seconds", b"time_limit_seconds", "workload_id", b"workload_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["action", b"action", "attempt_id", b"attempt_id", "claim", b"claim", "command", b"command", "environment", b"environment", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "linger_seconds", b"linger_seconds", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "port_variables", b"port_variables", "readiness", b"readiness", "stop_over_claim", b"stop_over_claim", "time_limit_seconds", b"time_limit_seconds", "workload_id", b"workload_id"]) -> None: ...
 
 global___Assignment = Assignment
 

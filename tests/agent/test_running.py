@@ -250,3 +250,14 @@ def test_tcp_check_needs_only_a_listener(node):
     assert not status.ready
     with socket.create_server(("127.0.0.1", status.ports[0])):
         assert node.when("tcp", lambda status: status.ready).state == Part.RUNNING
+
+
+def test_an_attempt_that_is_to_linger_is_stopped_only_afterwards(node):
+    node.assign(job("a", "exec sleep 100"))
+    node.running("a")
+
+    node.assign(Assignment(attempt_id="a", action=Assignment.STOP, linger_seconds=100))
+    assert node.status("a").ready
+    node.assign(Assignment(attempt_id="a", action=Assignment.STOP, linger_seconds=0.01))
+
+    assert node.ended("a").exit.code == 143

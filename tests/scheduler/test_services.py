@@ -4,6 +4,7 @@ import pytest
 
 from instance_manager import Workload
 from instance_manager.common.units import GIB
+from instance_manager.controller.assignments import assignments_for, endpoints_of
 from instance_manager.scheduler.chain import Scorer
 from instance_manager.scheduler.scheduler import Scheduler
 from instance_manager.scheduler.scoring import Maxima
@@ -355,3 +356,17 @@ def test_going_back_after_a_bad_version_restarts_nothing(world):
     world.advance(10)
 
     assert world.attempts_of(service) == healthy
+
+
+def test_a_replica_that_is_scaled_away_is_unlisted_and_lingers_and_a_cancelled_one_does_not(world):
+    world.add_node("a")
+    service, world.obeys_stop = world.serve(replicas=2, port=True), False
+
+    def lingering():
+        (wanted,) = assignments_for(world.storage, world.snapshot, ["a"]).values()
+        return sorted(order.linger_seconds for order in wanted.assignments)
+
+    world.scale(service, 1)
+    assert (lingering(), len(endpoints_of(world.snapshot, world.get(service)))) == ([0, 2], 1)
+    world.cancel(service)
+    assert lingering() == [0, 2]

@@ -155,5 +155,5 @@ def test_the_plot_names_each_strategy(site, trace, flags):
 def test_plotting_without_matplotlib_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
 
-    with pytest.raises(GimError, match=r"gpu-instance-manager\[plot\]"):
+    with pytest.raises(GimError, match="pip install matplotlib"):
         check_plottable(tmp_path / "p.png")

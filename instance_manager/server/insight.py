@@ -23,6 +23,8 @@ from storage import StorageError
 
 # Following along in the background keeps the first question after a large submit quick.
 _FOLLOW_SECONDS: Final = 1.0
+# While work keeps changing, it is done only this often, which spares reading each passing state.
+_BUSY_FOLLOW_SECONDS: Final = 10.0
 
 
 class Insight:
@@ -42,10 +44,14 @@ class Insight:
             yield self._loop.cluster.snapshots.get()
 
     def follow(self, stop: threading.Event) -> None:
+        cluster, workloads, due = self._loop.cluster, None, 0.0
         while not stop.wait(_FOLLOW_SECONDS):
             with contextlib.suppress(StorageError), self.looking() as snapshot:
-                round_of(self._scheduler, snapshot, self._now())
-                self._gauge.follow(snapshot)
+                if snapshot.workloads is workloads or cluster.clock.monotonic() >= due:
+                    round_of(self._scheduler, snapshot, self._now())
+                    self._gauge.follow(snapshot)
+                    due = cluster.clock.monotonic() + _BUSY_FOLLOW_SECONDS
+                workloads = snapshot.workloads
 
     def pressure(self) -> Pressure:
         with self.looking() as snapshot:

@@ -1,6 +1,5 @@
 """The command line's entry point. Every failure leaves as one line and a non-zero exit."""
 
-import logging
 import os
 import signal
 import sys
@@ -47,10 +46,12 @@ def _top(
         raise typer.Exit
     if not context.invoked_subcommand:
         print(context.get_help())
+    import logging  # Not at the top, where it would add a tenth to the time of `gim --help`.
+
+    logging.basicConfig(format="gim: %(message)s")
 
 
 def main() -> None:
-    logging.basicConfig(format="gim: %(message)s")
     try:
         code = app(prog_name="gim", standalone_mode=False)
         sys.stdout.flush()

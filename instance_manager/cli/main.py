@@ -1,5 +1,6 @@
 """The command line's entry point. Every failure leaves as one line and a non-zero exit."""
 
+import gc
 import os
 import signal
 import sys
@@ -52,6 +53,7 @@ def _top(
 
 
 def main() -> None:
+    gc.freeze()  # What has been imported stays for good, and need not be walked again at exit.
     try:
         code = app(prog_name="gim", standalone_mode=False)
         sys.stdout.flush()

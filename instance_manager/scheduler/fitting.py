@@ -8,7 +8,7 @@ from instance_manager.scheduler.allowances import Allowances
 from instance_manager.scheduler.caches import Caches
 from instance_manager.scheduler.future import Kept, without
 from instance_manager.scheduler.keeping import Keeper
-from instance_manager.scheduler.placing import Placer, book_again
+from instance_manager.scheduler.placing import Placer, book, book_again
 from instance_manager.scheduler.plan import Placement
 from instance_manager.scheduler.queue import UsageOf, Waiting
 
@@ -36,8 +36,12 @@ class Fitter:
         """Book as many replicas as fit."""
         if len(indexes) < at_least:
             return Fitted()
-        if self._caches.refused_at.get(waiting.request) == self._ledger.gains:
+        refused_at = self._caches.refused_at
+        if refused_at and refused_at.get(waiting.request) == self._ledger.gains:
             return Fitted(no_room=True)
+        is_all_open = not self.skipped and self._keeper.keeps_nothing
+        if is_all_open and waiting.plain_strategy and (fitted := self._fit_plain(waiting)):
+            return fitted
         if (
             self._kept_out
             and (waiting.request, *(kept := self.kept_from(waiting))) in self._kept_out
@@ -46,7 +50,7 @@ class Fitter:
         placer = self._placer(waiting)
         if not (placed := placer.place(indexes, at_least)):
             return Fitted(no_room=not placer.gave_up)
-        if not self.skipped and self._keeper.keeps_nothing:
+        if is_all_open:
             return Fitted(placed)
         placer.undo()
         kept = self.kept_from(waiting)
@@ -55,6 +59,17 @@ class Fitter:
             self._kept_out.add((waiting.request, *kept))
         book_again(self._ledger, placed)
         return Fitted(placed, kept=kept)
+
+    def _fit_plain(self, waiting: Waiting) -> Fitted | None:
+        """Most workloads need none of a Placer's reckoning. None if this one does after all."""
+        scoring, shape = self._caches.scoring, waiting.shape
+        shortcut = scoring.shortcut(waiting.plain_strategy)
+        if not shortcut or (choice := shortcut(self._ledger, shape, None)) is True:
+            return None
+        if not choice:
+            return Fitted(no_room=True)
+        part, _ = book(self._ledger, shape, *choice, True)
+        return Fitted((Placement(waiting.needs.missing[0], (part,), None, scoring.full_score),))
 
     def around(
         self,

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Hashable
 from typing import Final
 
 import numpy as np
@@ -102,8 +102,6 @@ class Ledger:
         self._booked_in_pass: set[str] = set()
         self._likenesses: dict[Hashable, int] = {}
         self._numbers = itertools.count()
-        # By node: the bookings at the last sync, and the room that they left.
-        self._synced: dict[str, tuple[tuple[Booking, ...], Room]] = {}
         self._masks: dict[Hashable, Bools] = {}
 
     @property
@@ -139,30 +137,15 @@ class Ledger:
             self._load_machines(snapshot, edited)
         for name in edited | self._booked_in_pass | (changes.booked if changes else set()):
             if (column := self.columns.get(name)) is not None:
-                room = self._room_left(name, self.machines[column], bookings_on(snapshot, name))
+                machine, bookings = self.machines[column], bookings_on(snapshot, name)
+                counted = filter(self._counts, bookings) if self._counts else bookings
+                room = room_left(machine, counted) if bookings else machine.empty
                 if room != self.rooms[column]:
                     self.gains += _has_gained(self.rooms[column], room)
                     self.set_room(column, room)
         self._booked_in_pass.clear()
 
-    def _room_left(self, name: str, machine: Machine, bookings: tuple[Booking, ...]) -> Room:
-        """If bookings were only added, the earlier ones need not be gone through again."""
-        if self._counts:
-            bookings = tuple(filter(self._counts, bookings))
-        if not bookings:
-            self._synced.pop(name, None)
-            return machine.empty
-        before, room = self._synced.get(name) or ((), machine.empty)
-        added: Collection[Booking] = set(bookings).difference(before)
-        if len(before) + len(added) != len(bookings):
-            added, room = bookings, machine.empty
-        room = room_left(machine, added, room)
-        self._synced[name] = bookings, room
-        return room
-
     def _load_machines(self, snapshot: Snapshot, edited: set[str]) -> None:
-        for name in edited:
-            self._synced.pop(name, None)
         loaded = {
             name: machine_of(record.value, is_frozen(snapshot, name))
             for name in edited

@@ -46,12 +46,6 @@ class Placer:
     def place(self, indexes: Sequence[int], at_least: int) -> tuple[Placement, ...]:
         """As many as fit; or none, with nothing booked, if that is fewer than `at_least`."""
         spec = self._spec
-        if len(indexes) == at_least == spec.nodes == 1 and not spec.layers:
-            # Most workloads are one part, which needs none of the reckoning below.
-            if not (choice := self._choose(self._shape, self._allowed(len(self._booked), None))):
-                return ()
-            part = self._book(self._shape, *choice, True)
-            return (Placement(indexes[0], (part,), None, self._lead_scores),)
         several = at_least * spec.nodes > 1
         if several:
             indexes = indexes[: self.most_replicas(len(indexes))]
@@ -195,22 +189,32 @@ class Placer:
         return int(columns[best]), sorted(slots[best, : shape.gpus].tolist())
 
     def _book(self, shape: Shape, column: int, slots: Sequence[int], is_lead: bool) -> PlacedPart:
-        ledger = self._ledger
-        machine, room = ledger.machines[column], ledger.rooms[column]
-        if machine.links and len(slots) > 1:
-            free = np.flatnonzero(Fit(ledger, shape).free_gpus[:, column]).tolist()
-            models = () if shape.where.mix_models else machine.models
-            in_order = tuple(dict.fromkeys((*slots, *free)))
-            slots = best_connected(machine.links, in_order, len(slots), models)
-        gpus = [(slot, shape.bytes_on(machine.sizes[slot])) for slot in slots]
+        room = self._ledger.rooms[column]
+        part, slots = book(self._ledger, shape, column, slots, is_lead)
         if self._footprint:
             self._footprint.add(column, slots, is_lead)
         if is_lead:
             self._lead_scores = self._scoring.last_scores
         self._booked.append((column, room, slots, is_lead))
-        ledger.set_room(column, after_claim(machine, room, shape.cpu, shape.memory, gpus, is_lead))
-        claimed = tuple([(machine.uuids[slot], size) for slot, size in gpus])
-        return PlacedPart(ledger.names[column], shape.cpu, shape.memory, claimed)
+        return part
+
+
+def book(
+    ledger: Ledger, shape: Shape, column: int, slots: Sequence[int], is_lead: bool
+) -> tuple[PlacedPart, Sequence[int]]:
+    """Also returns the slots taken, which are others if those are better connected."""
+    machine, room = ledger.machines[column], ledger.rooms[column]
+    if machine.links and len(slots) > 1:
+        free = np.flatnonzero(Fit(ledger, shape).free_gpus[:, column]).tolist()
+        models = () if shape.where.mix_models else machine.models
+        in_order = tuple(dict.fromkeys((*slots, *free)))
+        slots = best_connected(machine.links, in_order, len(slots), models)
+    gpus, claimed = [], []
+    for slot in slots:
+        gpus.append((slot, size := shape.bytes_on(machine.sizes[slot])))
+        claimed.append((machine.uuids[slot], size))
+    ledger.set_room(column, after_claim(machine, room, shape.cpu, shape.memory, gpus, is_lead))
+    return PlacedPart(ledger.names[column], shape.cpu, shape.memory, tuple(claimed)), slots
 
 
 def after_part(machine: Machine, room: Room, part: PlacedPart, is_lead: bool = True) -> Room:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from instance_manager.scheduler.needs import Needs
 from instance_manager.scheduler.policy import Account, accounts_of
 from instance_manager.scheduler.shape import Shape, shape_of
+from instance_manager.scheduler.strategies import strategy_name
 from instance_manager.state.specs import longest_run
 from instance_manager.v1.workload_pb2 import Workload
 
@@ -21,6 +22,7 @@ UsageOf = Callable[[str], float]
 
 class Waiting(NamedTuple):
     rank: _Rank
+    id: str
     workload: Workload
     shape: Shape
     needs: Needs
@@ -29,6 +31,8 @@ class Waiting(NamedTuple):
     accounts: tuple[Account, ...]
     # The longest that it can hold its claims.
     seconds: float
+    # Its strategy, if it is a single part that has no more to it than its shape.
+    plain_strategy: str
 
     def turn(self, usage_of: UsageOf) -> Turn:
         unpromised, urgency, number, member = self.rank
@@ -36,15 +40,20 @@ class Waiting(NamedTuple):
 
 
 def waiting_of(workload: Workload, needs: Needs) -> Waiting:
-    spec = workload.spec
+    spec, key = workload.spec, workload.id
     shape, promised = shape_of(spec, workload.owner_is_admin), bool(workload.promised_nodes)
     # Ids rise with time, so they stand in for age.
-    rank = not promised, -spec.priority, int(workload.array_id or workload.id), workload.array_index
-    request: Hashable = workload.id
-    if not workload.replicas and not promised:
-        limit = spec.max_replicas_per_node
-        request = shape, spec.nodes, needs.at_least, limit, spec.layers, spec.min_gpu_layers
-    return Waiting(rank, workload, shape, needs, request, accounts_of(workload), longest_run(spec))
+    rank = not promised, -spec.priority, int(workload.array_id or key), workload.array_index
+    request: Hashable = key
+    strategy = ""
+    if not promised and not workload.replicas:
+        nodes, limit, layers = spec.nodes, spec.max_replicas_per_node, spec.layers
+        request = shape, nodes, needs.at_least, limit, layers, layers and spec.min_gpu_layers
+        is_one_part = nodes == len(needs.missing) == 1
+        if is_one_part and not (limit or layers or spec.artifact or spec.draft_artifact):
+            strategy = strategy_name(spec)
+    accounts, seconds = accounts_of(workload), longest_run(spec)
+    return Waiting(rank, key, workload, shape, needs, request, accounts, seconds, strategy)
 
 
 class Verdict(enum.Enum):
@@ -134,20 +143,36 @@ class Queue:
     """A pass costs what the number of different requests does, however many make each."""
 
     def __init__(self) -> None:
-        self.groups: dict[Hashable, _Group] = {}
         self.by_id: dict[str, Waiting] = {}
+        self.groups: dict[Hashable, _Group] = {}
+        # These are in no group yet. Where there is room, most start before they would need one.
+        self._newcomers: dict[str, Waiting] = {}
 
     def add(self, waiting: Waiting) -> None:
-        if not (group := self.groups.get(waiting.request)):
-            group = self.groups[waiting.request] = _Group()
-        group.add(waiting)
-        self.by_id[waiting.workload.id] = waiting
+        self.by_id[waiting.id] = self._newcomers[waiting.id] = waiting
 
     def discard(self, workload_id: str) -> None:
-        if waiting := self.by_id.pop(workload_id, None):
+        waiting = self.by_id.pop(workload_id, None)
+        if waiting and not self._newcomers.pop(workload_id, None):
             (group := self.groups[waiting.request]).remove(waiting)
             if not group.classes:
                 del self.groups[waiting.request]
+
+    def start_newcomers(self, usage_of: UsageOf, start: Callable[[Waiting], bool]) -> None:
+        """In turn, for as long as nobody is left waiting. The rest join their groups."""
+        for waiting in sorted(self._newcomers.values(), key=lambda one: one.turn(usage_of)):
+            if self.groups or not start(waiting):
+                self._group(waiting)
+
+    def group_newcomers(self) -> None:
+        """The methods below see only those that are in groups."""
+        for waiting in sorted(self._newcomers.values(), key=_rank):
+            self._group(waiting)
+
+    def _group(self, waiting: Waiting) -> None:
+        if not (group := self.groups.get(waiting.request)):
+            group = self.groups[waiting.request] = _Group()
+        group.add(self._newcomers.pop(waiting.id))
 
     def serve(
         self, requests: Iterable[Hashable], usage_of: UsageOf, offer: Callable[[Waiting], Verdict]

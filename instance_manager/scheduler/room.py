@@ -1,11 +1,24 @@
 """What one node offers, and what its claims leave of that."""
 
+import operator
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from instance_manager.common.nodes import gpu_trouble
 from instance_manager.state.bookings import Booking
 from instance_manager.v1.node_pb2 import Gpu, Node
+
+_FIELDS: Final = operator.attrgetter(
+    "uuid",
+    "model",
+    "memory_bytes",
+    "unified_memory",
+    "mig_parent",
+    "unavailable",
+    "foreign_bytes",
+    "foreign_pids",
+    "links",
+)
 
 
 class Room(NamedTuple):
@@ -37,20 +50,13 @@ class Machine(NamedTuple):
 def machine_of(node: Node, frozen: bool) -> Machine:
     inventory = node.inventory
     gpus = inventory.gpus[:]
-    rows = [
-        (
-            gpu.uuid,
-            gpu.model,
-            gpu.memory_bytes,
-            gpu.unified_memory,
-            bool(gpu.mig_parent),
-            *_offer(node, gpu),
-        )
-        for gpu in gpus
-    ]
-    uuids, models, sizes, unified, sliced, free, idle = (
-        zip(*rows, strict=True) if rows else [()] * 7
+    uuids, models, sizes, unified, parents, troubles, foreign, pids, links = (
+        zip(*map(_FIELDS, gpus), strict=True) if gpus else [()] * 9
     )
+    free, idle = sizes, (True,) * len(gpus)
+    if node.quarantines or inventory.probe_error or any(troubles + foreign + pids):
+        offers = [_offer(node, gpu) for gpu in gpus]
+        free, idle = tuple([size for size, _ in offers]), tuple([whole for _, whole in offers])
     return Machine(
         node,
         node.state == Node.READY and not node.cordoned and not frozen,
@@ -59,8 +65,8 @@ def machine_of(node: Node, frozen: bool) -> Machine:
         models,
         sizes,
         unified,
-        sliced,
-        _links(gpus) if any(gpu.links for gpu in gpus) else (),
+        tuple(map(bool, parents)),
+        _links(gpus) if any(links) else (),
         Room(inventory.cpu_milli, inventory.memory_bytes, free, idle, (0,) * len(gpus), 0),
     )
 
@@ -88,6 +94,12 @@ def after_claim(
     is_lead: bool = True,
 ) -> Room:
     """The room left by a claim. `gpus` holds slots and bytes; 0 bytes is the whole GPU."""
+    return _after(machine, room, cpu, memory, gpus, len(gpus) or is_lead)
+
+
+def _after(
+    machine: Machine, room: Room, cpu: int, memory: int, gpus: Iterable[tuple[int, int]], uses: int
+) -> Room:
     free, idle, claims = list(room.gpu_free), list(room.gpu_idle), list(room.gpu_claims)
     for slot, size in gpus:
         free[slot] = free[slot] - size if 0 < size < free[slot] else 0
@@ -101,20 +113,24 @@ def after_claim(
         tuple(free),
         tuple(idle),
         tuple(claims),
-        room.uses + (len(gpus) or is_lead),
+        room.uses + uses,
     )
 
 
-def room_left(machine: Machine, bookings: Iterable[Booking], room: Room | None = None) -> Room:
-    """Of the given room, or else of the empty machine's."""
-    room, slots = room or machine.empty, machine.slots
+def room_left(machine: Machine, bookings: Iterable[Booking]) -> Room:
+    cpu = memory = leads_without_gpus = 0
+    gpus, slots = [], machine.slots
     for booking in bookings:
-        # A claim on a GPU that has left the inventory holds nothing that could be offered.
-        gpus = [(slots[uuid], size) for uuid, size in booking.gpus if uuid in slots]
-        room = after_claim(
-            machine, room, booking.cpu_milli, booking.memory_bytes, gpus, booking.is_lead
-        )
-    return room
+        cpu += booking.cpu_milli
+        memory += booking.memory_bytes
+        is_counted = False
+        for uuid, size in booking.gpus:
+            # A claim on a GPU that has left the inventory holds nothing that could be offered.
+            if uuid in slots:
+                gpus.append((slots[uuid], size))
+                is_counted = True
+        leads_without_gpus += booking.is_lead and not is_counted
+    return _after(machine, machine.empty, cpu, memory, gpus, len(gpus) + leads_without_gpus)
 
 
 def smaller_room(room: Room, cap: Room) -> Room:

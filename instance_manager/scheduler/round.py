@@ -37,12 +37,27 @@ class Round:
             self.caches.refused_at,
             self.caches.ledger.gains,
         )
+        queue.start_newcomers(self.usage_of, self._start)
         for known in (refused_at, self.caches.futile_at):
             for request in known.keys() - queue.groups.keys():
                 del known[request]
         if refused_at and not self.caches.yielding and not self._policy.quotas:
             self.fitter.skipped = [request for request, at in refused_at.items() if at == gains]
         queue.serve(queue.groups.keys() - self.fitter.skipped, self.usage_of, self._offer)
+
+    def _start(self, waiting: Waiting) -> bool:
+        """Place it if nothing is in its way. Anything else, a failure too, is for `_offer`."""
+        needs = waiting.needs
+        if self.keeper.has_reservations or self.books.limited(waiting.accounts):
+            return False
+        try:
+            placed = self.fitter.fit(waiting, needs.missing, needs.at_least).placed
+        except Exception:
+            return False
+        if placed:
+            self.keeper.note(waiting, placed, ())
+            self.decisions.append(Decision(waiting.id, placed))
+        return bool(placed)
 
     def _offer(self, waiting: Waiting) -> Verdict:
         try:

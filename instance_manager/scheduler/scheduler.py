@@ -93,16 +93,21 @@ class Scheduler:
             for workload_id in cache.keys() & edited:
                 del cache[workload_id]
         self._timers.clear(edited)
+        ledger, queue, tally = caches.ledger, caches.queue, caches.tally
         for workload_id in edited:
-            caches.queue.discard(workload_id)
-            record, share = snapshot.workloads.get(workload_id), None
+            queue.discard(workload_id)
+            share = None
             try:
-                if record and not (share := quiet_share_of(caches.ledger, record.value)):
-                    share = share_of(snapshot, record.value) if record.value.replicas else None
-                    self._file(record.value, needs_of(snapshot, record.value, now), bool(share))
+                if record := snapshot.workloads.get(workload_id):
+                    workload = record.value
+                    # While these are held, each reader finds them ready and wraps nothing anew.
+                    _spec, replicas = workload.spec, workload.replicas
+                    if not (replicas and (share := quiet_share_of(ledger, workload))):
+                        share = share_of(snapshot, workload) if replicas else None
+                        self._file(workload, needs_of(snapshot, workload, now), bool(share))
             except Exception as error:
                 self._broken[workload_id] = problem(workload_id, error)
-            caches.tally.set(workload_id, share)
+            tally.set(workload_id, share)
         self._snapshot, self._now = snapshot, now
 
     def _file(self, workload: Workload, needs: Needs, is_placed: bool) -> None:
@@ -127,12 +132,15 @@ def set_policy(scheduler: Scheduler, policy: QueuePolicy) -> None:
 
 def explainer_of(scheduler: Scheduler, snapshot: Snapshot, now: float) -> Explainer:
     """Good until the scheduler is next used."""
-    return Explainer(scheduler._round(snapshot, now), now)
+    finished = scheduler._round(snapshot, now)
+    finished.caches.queue.group_newcomers()
+    return Explainer(finished, now)
 
 
 def round_of(scheduler: Scheduler, snapshot: Snapshot, now: float) -> Round:
     """A pass that has placed nothing yet. Good until the scheduler is next used."""
     scheduler._catch_up(snapshot, now)
+    scheduler._caches.queue.group_newcomers()
     return Round(scheduler._caches, snapshot, scheduler._policy, now)
 
 

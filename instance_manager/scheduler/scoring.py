@@ -8,7 +8,7 @@ from instance_manager.scheduler import scorers
 from instance_manager.scheduler.candidates import Candidates
 from instance_manager.scheduler.chain import Scorer, first_highest, total_scores
 from instance_manager.scheduler.ledger import Floats
-from instance_manager.scheduler.strategies import STRATEGIES, Strategy, strategy_name
+from instance_manager.scheduler.strategies import STRATEGIES, Shortcut, Strategy, strategy_name
 from instance_manager.v1.workload_pb2 import WorkloadSpec
 
 
@@ -33,7 +33,8 @@ class Scoring:
         self.problems: set[str] = set()
         # Each scorer's points for the place that was chosen last.
         self.last_scores: tuple[tuple[str, float], ...] = ()
-        self._full_score = (("placement", float(maxima.placement)),)
+        self.full_score = (("placement", float(maxima.placement)),)
+        self._has_only_own = maxima.placement > 0 and not extra
 
     def strategy(self, spec: WorkloadSpec) -> Strategy:
         return self.strategies[strategy_name(spec)]
@@ -47,7 +48,11 @@ class Scoring:
     def is_strategy_alone(self, spec: WorkloadSpec) -> bool:
         """Whether nothing else in the placing chain can count."""
         local = self._maxima.locality > 0 and (spec.artifact or spec.draft_artifact)
-        return self._maxima.placement > 0 and not local and not self._extra
+        return self._has_only_own and not local
+
+    def shortcut(self, strategy: str) -> Shortcut | None:
+        """The strategy's, if it has one and it would decide for work that names no artifact."""
+        return self.strategies[strategy].shortcut if self._has_only_own else None
 
     def keeping_chain(self, spec: WorkloadSpec) -> list[Scorer]:
         return [
@@ -71,7 +76,7 @@ class Scoring:
 
     def note_full_score(self) -> None:
         """For a place that the strategy alone is known to like best of all."""
-        self.last_scores = self._full_score
+        self.last_scores = self.full_score
 
     def worth_keeping(self, replicas: Candidates) -> Floats:
         chain = self.keeping_chain(replicas.spec)

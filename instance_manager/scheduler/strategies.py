@@ -13,6 +13,10 @@ from instance_manager.scheduler.pack.packer import Packer
 from instance_manager.scheduler.shape import Shape
 from instance_manager.v1.workload_pb2 import WorkloadSpec
 
+# A quicker way to a strategy's choice among the allowed nodes, for when no other scorer counts.
+# Where it has no choice to give, it says whether there may be one.
+Shortcut = Callable[[Ledger, Shape, Bools | None], Choice | bool]
+
 
 class Strategy(NamedTuple):
     score: Callable[[Candidates], Floats]
@@ -20,9 +24,7 @@ class Strategy(NamedTuple):
     gpu_order: Callable[[Fit, Footprint, Ints], Floats]
     # Scores alone can favour a node that already runs the workload over one that does not.
     new_nodes_first: bool = False
-    # A quicker way to the same choice among the allowed nodes, for when no other scorer counts.
-    # Where it has no choice to give, it says whether there may be one.
-    shortcut: Callable[[Ledger, Shape, Bools | None], Choice | bool] | None = None
+    shortcut: Shortcut | None = None
     # Of the columns that fit, those that could win when no other scorer counts.
     contenders: Callable[[Fit, Ints], Ints] = lambda fit, columns: columns
 

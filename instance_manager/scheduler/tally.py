@@ -44,12 +44,13 @@ def quiet_share_of(ledger: Ledger, workload: Workload) -> Share | None:
 
     That is the commonest record by far, and its share is all that a scheduler needs of it.
     """
-    spec, replicas = workload.spec, workload.replicas
-    if len(replicas) != 1 or spec.kind or spec.preemptible or spec.replicas * spec.nodes != 1:
+    if len(replicas := workload.replicas) != 1:
         return None
-    replica = replicas[0]
+    spec, replica = workload.spec, replicas[0]
+    if spec.kind or spec.preemptible or spec.replicas * spec.nodes != 1 or replica.stop_cause:
+        return None
     column = ledger.columns.get(replica.parts[0].node)
-    if replica.stop_cause or column is None or not ledger.machines[column].is_open:
+    if column is None or not ledger.machines[column].is_open:
         return None
     milli = gpu_milli_of(spec)
     return Share(accounts_of(workload), milli, milli * int(replica.placed_at))

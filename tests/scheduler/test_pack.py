@@ -5,7 +5,7 @@ import pytest
 
 from instance_manager.common.units import GIB
 from instance_manager.scheduler.chain import Scorer
-from instance_manager.scheduler.pack import losses, packer
+from instance_manager.scheduler.pack import packer
 from instance_manager.scheduler.pack.gaps import expected_waste, market_value
 from instance_manager.scheduler.scheduler import Scheduler
 from tests.support.world import ADMIN, KEY, World, inventory, submission
@@ -188,7 +188,7 @@ def random_request(draw):
 def test_shortcuts_and_caches_choose_as_a_fresh_chain_does(world, monkeypatch, strategy, seed):
     if seed % 2:
         # Tables this small overflow many times.
-        monkeypatch.setattr(losses, "MAX_SHAPES", 5)
+        monkeypatch.setattr(packer, "_MAX_SHAPES", 5)
         monkeypatch.setattr(packer, "_SPARE_STATES", 4)
     draw, cached, live, placed = random.Random(seed), Scheduler(), [], 0
     for step in range(100):

@@ -49,7 +49,7 @@ def market_value(sizes: Sizes) -> Floats:
     shared = [entry for entry in sizes if entry[0] < WHOLE]
     value = np.zeros(WHOLE + 1)
     if commonest := sorted(shared, key=lambda entry: -entry[1])[:_PRICED_SIZES]:
-        size, share = map(np.array, zip(*commonest, strict=True))
+        size, share = map(np.array, zip(*sorted(commonest), strict=True))
         price = _clearing_prices(size, share)
         for gap in range(size.min(), WHOLE):
             fits = size <= gap
@@ -63,29 +63,32 @@ def _clearing_prices(size: Ints, share: Floats) -> Floats:
 
     This is the dual of the cutting-stock problem, smoothed so that plain steps solve it.
     """
-    fillings = _fillings(size).T.astype(float, order="C")
-    price = size / WHOLE
+    fillings = _fillings(tuple(size.tolist()))
+    price, wanted = size / WHOLE, share / _BASE_USE
     # A small size occurs many times in a filling, so its price must move in smaller steps.
     step = _SOFTNESS * size / WHOLE
     for _ in range(_PRICING_ROUNDS):
         # einsum rather than @, which would start BLAS threads in the server.
-        pays = np.einsum("s,sf->f", price, fillings)
-        used = np.einsum("sf,f->s", fillings, _BASE_USE * np.exp((pays - 1) / _SOFTNESS))
-        price = (price + step * np.log(share / used).clip(-4, 4)).clip(0, 1)
+        pays = np.einsum("s,sf->f", price / _SOFTNESS, fillings)
+        used = np.einsum("sf,f->s", fillings, np.exp(pays - 1 / _SOFTNESS))
+        price += step * np.minimum(np.maximum(np.log(wanted / used), -4), 4)
+        price = np.minimum(np.maximum(price, 0), 1)
     # No filling may pay more than a whole GPU, or opening a GPU would look like a gain.
     prices: Floats = price / np.einsum("s,sf->f", price, fillings).max()
     return prices
 
 
-def _fillings(size: Ints) -> Ints:
-    """Ways to fill a GPU, as counts of each size: a few of any, then as many of one as fit."""
-    one_of = np.eye(len(size) + 1, len(size), dtype=np.int64)  # The last row is none.
+@functools.lru_cache(maxsize=16)
+def _fillings(sizes: tuple[int, ...]) -> Floats:
+    """Ways to fill a GPU, as columns of each size's count: a few of any, then as many of one as
+    fit."""
+    size = np.array(sizes)
+    one_of = np.eye(len(size) + 1, len(size), dtype=np.uint8)  # The last row is none.
     picks = itertools.combinations_with_replacement(range(len(one_of)), _FREELY_MIXED)
-    starts = one_of[np.array(list(picks))].sum(axis=1)
+    starts = one_of[np.array(list(picks))].sum(axis=1, dtype=np.uint8)
     starts = starts[starts @ size <= WHOLE]
-    more = (WHOLE - starts @ size)[:, None] // size
+    more = ((WHOLE - starts @ size)[:, None] // size).astype(np.uint8)
     filled = (starts[:, None] + more[..., None] * one_of[:-1]).reshape(-1, len(size))
     # Rows viewed as strings of bytes sort far quicker than rows of numbers.
-    _, distinct = np.unique(filled.astype(np.uint8).view(f"S{len(size)}"), return_index=True)
-    fillings: Ints = filled[distinct]
-    return fillings
+    _, distinct = np.unique(filled.view(f"S{len(size)}"), return_index=True)
+    return np.ascontiguousarray(filled[distinct].T, float)

@@ -1,95 +1,131 @@
 """How much worth a node loses by taking a shape."""
 
-from typing import Final
+import itertools
+from typing import Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from instance_manager.scheduler.ledger import Floats, Ints
-from instance_manager.scheduler.pack.moves import MAX_SHAPES, Moves
+from instance_manager.scheduler.pack.growing import holding
+from instance_manager.scheduler.pack.moves import Moves
 from instance_manager.scheduler.pack.prices import Demand, NodePrices
+from instance_manager.scheduler.pack.states import States
 from instance_manager.scheduler.room import Room
 from instance_manager.scheduler.shape import Shape, Where
 
 _NOTHING: Final = Shape(0, 0, 0, 0, 0, Where())
-# Up to this many new states are quicker to score one by one than shape by shape.
-_FEW: Final = 100
+
+
+class Row(NamedTuple):
+    """A shape's loss on each node, which stays current until the nodes are next laid out."""
+
+    by_node: NDArray[np.float32]
+    ask: int
 
 
 class Losses:
-    """A table by shape and by **state**: a node's free CPU and RAM, and its set of GPUs.
+    """A table by state and by shape.
 
     Each cell is worked out once, however many nodes pass through its state. It is infinite where
     the shape does not fit.
     """
 
-    def __init__(self, demand: Demand, most_gpus: int, most_states: int) -> None:
-        self.moves = Moves(demand, most_gpus, most_states)
-        self.states: dict[tuple[int, int, int], int] = {}
-        self._prices = NodePrices(demand, most_gpus)
-        self._rows: dict[Shape, tuple[int, int]] = {}
-        # By row, and then by state. CPU and RAM are in hosts.
-        self._asks: Ints = np.zeros(MAX_SHAPES, np.int64)
-        self._asked_cpu, self._asked_memory = np.zeros((2, MAX_SHAPES))
-        self._sets: Ints = np.zeros(most_states, np.int64)
-        self._cpu, self._memory, self._worth = np.zeros((3, most_states))
+    def __init__(self, demand: Demand, states: States) -> None:
+        self._states, self.moves = states, Moves(demand, states)
+        self._prices = NodePrices(demand, states.most_gpus)
+        # By shape, and then by state. CPU and RAM are in hosts.
+        self.shapes: dict[Shape, int] = {}
+        self._asks: Ints = np.zeros(0, np.int64)
+        self._asked_cpu, self._asked_memory = np.zeros((2, 0))
+        self._sets: Ints = np.zeros(0, np.int64)
+        self._cpu, self._memory, self._worth = np.zeros((3, 0))
+        self._by_state = np.zeros((0, 128), np.float32)
         self._scored = 0
-        self._table = np.zeros((MAX_SHAPES, most_states), np.float32)
-        self._add_row(_NOTHING)
+        self._add_shape(_NOTHING)
+        # By shape and column: a copy of the node's state's losses, for the shapes in `rows`.
+        self._by_node = np.zeros((0, 0), np.float32)
+        self.rows: dict[Shape, Row] = {}
 
-    def state_of(self, kinds: tuple[int, ...], room: Room) -> int:
-        gpu_set = self.moves.set_of((kinds, room.gpu_free, room.gpu_idle))
-        count = len(self.states)
-        if (state := self.states.setdefault((room.cpu, room.memory, gpu_set), count)) == count:
-            self._sets[state] = gpu_set
-            self._cpu[state], self._memory[state] = self._prices.hosts(room.cpu, room.memory)
-        return state
+    def follow_lay_out(self) -> None:
+        self.moves.catch_up()
+        numbers, first = self._states.numbers, self._scored
+        self._make_room(len(numbers))
+        new = slice(first, len(numbers))
+        found = np.array(list(itertools.islice(numbers, first, None)), np.int64).reshape(-1, 3)
+        self._cpu[new], self._memory[new] = self._prices.hosts(found[:, 0], found[:, 1])
+        self._sets[new], self._scored = found[:, 2], len(numbers)
+        for row in range(len(self.shapes)) if len(found) else ():
+            self._score_shape(row, new)
+        self._by_node = np.zeros((self._by_state.shape[1], len(self._states.of_node)), np.float32)
+        self.rows.clear()
 
-    def of(self, shape: Shape) -> tuple[NDArray[np.float32], int]:
-        """The shape's loss in each state, and its ask."""
-        if self._scored < len(self.states):
-            self._add_states(slice(self._scored, len(self.states)))
-        row, ask = self._rows.get(shape) or self._add_row(shape)
-        return self._table[row], ask
-
-    def _add_row(self, shape: Shape) -> tuple[int, int]:
-        if len(self._rows) == MAX_SHAPES:
-            self._rows.clear()
-            self.moves.forget_asks()
-            self._add_row(_NOTHING)
-        row, ask = len(self._rows), self.moves.ask_of(shape)
-        self._asks[row] = ask
-        self._asked_cpu[row], self._asked_memory[row] = self._prices.hosts(shape.cpu, shape.memory)
-        self._score_row(row, slice(0, self._scored))
-        self._rows[shape] = row, ask
-        return row, ask
-
-    def _add_states(self, states: slice) -> None:
-        rows = slice(0, len(self._rows))
-        if states.stop - states.start > _FEW:
-            for row in range(rows.stop):
-                self._score_row(row, states)
+    def move(self, column: int, room: Room) -> None:
+        state, shapes = self._states.move(column, room), len(self.shapes)
+        if state < self._scored:
+            self._by_node[:shapes, column] = self._by_state[state, :shapes]
         else:
-            by_ask = self.moves.after()[: len(self.moves.asks)]
-            for state in range(states.start, states.stop):
-                gpus = by_ask[..., self._sets.item(state)].T.take(self._asks[rows], 1)
-                left = self._worth_left(rows, state, gpus)
-                self._worth[state] = worth = left[0]
-                self._table[rows, state] = np.rint(worth - left)
-        self._scored = states.stop
+            gpu_set = self._states.slots[column].gpu_set
+            losses = self._score_state(state, room, gpu_set)
+            self._by_node[:shapes, column] = self._by_state[state, :shapes] = losses
 
-    def _score_row(self, row: int, states: slice) -> None:
-        gpus = self.moves.after()[self._asks[row]].take(self._sets[states], 1)
-        left = self._worth_left(row, states, gpus)
-        if not row:
-            # The first shape takes nothing, so what it leaves is what the node is worth now.
-            self._worth[states] = left
-        self._table[row, states] = np.rint(self._worth[states] - left)
+    def row_of(self, shape: Shape) -> Row:
+        """For a shape that is not in `rows`."""
+        if (row := self.shapes.get(shape)) is None:
+            row = self._add_shape(shape)
+        if row >= len(self._by_node):
+            self._by_node = holding(self._by_node, row)
+            self.rows.clear()
+        self._by_node[row] = self._by_state[:, row][self._states.of_node]
+        self.rows[shape] = found = Row(self._by_node[row], self._asks.item(row))
+        return found
 
-    def _worth_left(self, rows: int | slice, states: int | slice, gpus: Floats) -> Floats:
-        host = np.minimum(
-            self._cpu[states] - self._asked_cpu[rows],
-            self._memory[states] - self._asked_memory[rows],
+    def _make_room(self, state: int) -> None:
+        self._sets, self._by_state = holding(self._sets, state), holding(self._by_state, state)
+        self._cpu, self._memory = holding(self._cpu, state), holding(self._memory, state)
+        self._worth = holding(self._worth, state)
+
+    def _add_shape(self, shape: Shape) -> int:
+        row = self.shapes[shape] = len(self.shapes)
+        cpu, memory = self._prices.hosts(shape.cpu, shape.memory)
+        self._asks = np.concatenate([self._asks, [self.moves.ask_of(shape)]])
+        self._asked_cpu = np.concatenate([self._asked_cpu, [cpu]])
+        self._asked_memory = np.concatenate([self._asked_memory, [memory]])
+        self._by_state = holding(self._by_state, row, 1)
+        self._score_shape(row, slice(self._scored))
+        return row
+
+    def _score_state(self, state: int, room: Room, gpu_set: int) -> Floats:
+        """A new one, for every shape."""
+        if gpu_set == self.moves.sets_scored:
+            self.moves.catch_up()
+        if state == len(self._sets):
+            self._make_room(state)
+        self._cpu[state], self._memory[state] = self._prices.hosts(room.cpu, room.memory)
+        self._sets[state], self._scored = gpu_set, state + 1
+        # The dots make an array of one number, which NumPy takes more quickly than the number.
+        left = self._worth_left(
+            self._cpu[state, ...] - self._asked_cpu,
+            self._memory[state, ...] - self._asked_memory,
+            self.moves.after[gpu_set].take(self._asks, 1),
         )
-        left: Floats = self._prices.worth(host, gpus[0], gpus[1]) + gpus[2]
+        # The first shape takes nothing, so what it leaves is what the node is worth now.
+        self._worth[state] = left.item(0)
+        losses: Floats = np.rint(left[0, ...] - left)
+        return losses
+
+    def _score_shape(self, row: int, states: slice) -> None:
+        left = self._worth_left(
+            self._cpu[states] - self._asked_cpu[row],
+            self._memory[states] - self._asked_memory[row],
+            self.moves.after[: self.moves.sets_scored, :, self._asks[row]].T.take(
+                self._sets[states], 1
+            ),
+        )
+        if not row:
+            self._worth[states] = left
+        self._by_state[states, row] = np.rint(self._worth[states] - left)
+
+    def _worth_left(self, cpu: Floats, memory: Floats, gpus: Floats) -> Floats:
+        left: Floats = self._prices.worth(np.minimum(cpu, memory), gpus[0], gpus[1]) + gpus[2]
         return left

@@ -1,37 +1,34 @@
 """What a request does to a node's GPUs, whatever the node's CPU and RAM."""
 
+from collections.abc import Sequence
 from typing import Final
 
 import numpy as np
 
 from instance_manager.scheduler.ledger import Floats, Ints
 from instance_manager.scheduler.pack.gaps import WHOLE
+from instance_manager.scheduler.pack.growing import holding
 from instance_manager.scheduler.pack.prices import (
     PER_GPU,
     Demand,
     GpuKind,
     Grade,
     allows,
-    gap_of,
     gap_worth,
     hundredths,
 )
+from instance_manager.scheduler.pack.states import States
 from instance_manager.scheduler.shape import Shape
 
-MAX_SHAPES: Final = 512
-
-Gpu = tuple[int, int, bool]  # its kind, its free bytes, and whether it is idle
-Slots = tuple[tuple[int, ...], tuple[int, ...], tuple[bool, ...]]  # those three, by slot
-
-_MAX_REMEMBERED: Final = 20_000
 _GAPS: Final = WHOLE + 1
 _NEVER: Final = 2**62
+_MAX_CHOICES: Final = 20_000
 # A trace of usable GPU spares those who divide by it a test for zero.
-_FLOORS: Final = np.array([1e-6, 0, -np.inf])[:, None, None]
+_FLOORS: Final = np.array([1e-6, 0, -np.inf])[:, None]
 
 
 class Moves:
-    """A table by **ask**, the part of a shape that concerns GPUs, and by a node's set of GPUs.
+    """A table by a node's set of GPUs and by **ask**, the part of a shape that concerns GPUs.
 
     A **move** is taking so many hundredths from a GPU of some grade and gap. An ask makes the
     cheapest move that a set offers, once for each GPU that it wants. That is exact on most nodes.
@@ -39,25 +36,23 @@ class Moves:
     so, but one that fits never seems not to.
     """
 
-    def __init__(self, demand: Demand, most_gpus: int, most_sets: int) -> None:
-        self.kinds = list(demand.grades)
+    def __init__(self, demand: Demand, states: States) -> None:
+        self._states = states
         self._price(demand)
-        self.asks: dict[tuple[object, ...], int] = {}
+        self._asks: dict[tuple[object, ...], int] = {}
         # By kind, with one more for where there is no GPU, and by ask.
-        self._needs = np.zeros((len(self.kinds) + 1, MAX_SHAPES), np.int64)
-        self._steps = np.zeros_like(self._needs)
-        self._counts, self._whole_counts = np.zeros((2, MAX_SHAPES))
-
-        self._sets: dict[tuple[Gpu, ...], int] = {}
-        self._unscored: list[tuple[Gpu, ...]] = []
-        self._widest = 1
-        self._known_sets: dict[Slots, int] = {}
-        self._known_choices: dict[tuple[int, Slots], list[int]] = {}
-        # The kind, room and first move of each distinct GPU. Zeros pad, and have no room.
-        self._gpus = np.zeros((3, max(most_gpus, 1), most_sets, 1), np.int64)
-        # By set, then by ask and set: usable GPU, idle GPUs, and the change in the gaps' worth.
-        self._before = np.zeros((3, most_sets, 1))
-        self._after = np.zeros((MAX_SHAPES, 3, most_sets))
+        self._needs: Ints = np.zeros((len(states.kinds) + 1, 0), np.int64)
+        self._steps = self._needs.copy()
+        self._counts, self._whole_counts = np.zeros((2, 0))
+        # By GPU: its usable part and whether it is idle, and the rank of its move for each ask.
+        self._own: Floats = np.zeros((0, 3, 1))
+        self._offers: Ints = np.zeros((0, 0), np.int64)
+        # By set, figure and ask. The figures are usable GPU, idle GPUs, and the change in the
+        # gaps' worth, which is minus infinity where there is no room.
+        self.after: Floats = np.zeros((0, 3, 0))
+        self._before: Floats = np.zeros((0, 3, 1))
+        self._gpus_scored = self.sets_scored = 0
+        self._choices: dict[tuple[int, tuple[int, ...]], Sequence[int]] = {}
 
     def _price(self, demand: Demand) -> None:
         grades = sorted(set(demand.grades.values()))
@@ -72,100 +67,80 @@ class Moves:
         self._count = count = self._taken.shape[1]
         self._ranks: Ints = taken[2].astype(np.int64) * count + np.arange(count - 1)
         self._no_move = _NEVER // count * count - 1
-        places = [grades.index(demand.grades[kind]) for kind in self.kinds]
-        self._first_moves = [place * _GAPS**2 for place in places]
-        self._usable: list[list[float]] = [curves[place, 1].tolist() for place in places]
+        # By kind and gap.
+        places = np.array([*(grades.index(demand.grades[k]) for k in self._states.kinds), 0])
+        self._first_moves: Ints = places[:, None] * _GAPS**2 + step * _GAPS
+        self._figures: Floats = np.zeros((len(places), _GAPS, 3, 1))
+        self._figures[..., 0, 0], self._figures[:, WHOLE, 1] = curves[places, 1], 1
 
     def ask_of(self, shape: Shape) -> int:
         key = shape.gpus, shape.share, shape.gpu_bytes, shape.where.models
-        if (ask := self.asks.get(key)) is None:
-            ask = self.asks[key] = len(self.asks)
-            self._counts[ask], self._whole_counts[ask] = shape.gpus, shape.gpus * shape.whole
-            self._needs[:, ask] = self._steps[:, ask] = 0
+        if (ask := self._asks.get(key)) is None:
+            ask = self._asks[key] = len(self._asks)
+            if ask == len(self._counts):
+                self._counts, self._whole_counts = (
+                    holding(each, ask) for each in (self._counts, self._whole_counts)
+                )
+                self._needs, self._steps, self._offers = (
+                    holding(each, ask, 1) for each in (self._needs, self._steps, self._offers)
+                )
+                self.after = holding(self.after, ask, 2)
             if shape.gpus:
-                self._needs[:, ask] = [*(_need(shape, kind) for kind in self.kinds), _NEVER]
-                self._steps[:-1, ask] = [min(WHOLE, hundredths(shape, k.size)) for k in self.kinds]
-            if scored := len(self._sets) - len(self._unscored):
-                self._score(slice(ask, ask + 1), slice(0, scored), self._widest)
+                kinds = self._states.kinds
+                self._counts[ask], self._whole_counts[ask] = shape.gpus, shape.gpus * shape.whole
+                self._needs[:, ask] = [*(_need(shape, kind) for kind in kinds), _NEVER]
+                self._steps[:-1, ask] = [min(WHOLE, hundredths(shape, k.size)) for k in kinds]
+            self._score_gpus(slice(self._gpus_scored), slice(ask, ask + 1))
+            self._score_sets(slice(self.sets_scored), slice(ask, ask + 1))
         return ask
 
-    def forget_asks(self) -> None:
-        self.asks.clear()
-        self._known_choices.clear()
+    def catch_up(self) -> None:
+        """Score the GPUs and the sets that are new."""
+        states, asks = self._states, slice(len(self._asks))
+        if self._gpus_scored < (count := states.gpu_count):
+            new, self._gpus_scored = slice(self._gpus_scored, count), count
+            self._own, self._offers = holding(self._own, count), holding(self._offers, count)
+            self._own[new] = self._figures[states.gpus[new, 0], states.gpus[new, 1]]
+            self._score_gpus(new, asks)
+        if (count := len(states.sets)) > len(self.after):
+            self._before, self.after = holding(self._before, count), holding(self.after, count)
+        # One at a time is the rule, and arrays of fewer dimensions are quicker.
+        sets = count - 1 if count - self.sets_scored == 1 else slice(self.sets_scored, count)
+        self._before[sets] = np.add.reduce(self._own.take(states.members[sets], 0), -3)
+        self._score_sets(sets, asks)
+        self.sets_scored = count
 
-    def set_of(self, slots: Slots) -> int:
-        if (number := self._known_sets.get(slots)) is None:
-            gpus = tuple(sorted([gpu for gpu in zip(*slots, strict=True) if gpu[1] or gpu[2]]))
-            if (number := self._sets.get(gpus)) is None:
-                number = self._sets[gpus] = len(self._sets)
-                self._unscored.append(gpus)
-            if len(self._known_sets) < _MAX_REMEMBERED:
-                self._known_sets[slots] = number
-        return number
-
-    def after(self) -> Floats:
-        """By ask, figure and set. The change in worth is minus infinity where there is no room."""
-        if self._unscored:
-            new = slice(len(self._sets) - len(self._unscored), len(self._sets))
-            width = max(map(self._describe, self._unscored, range(new.start, new.stop)))
-            self._widest = max(self._widest, width)
-            self._score(slice(0, len(self.asks)), new, width)
-            self._unscored.clear()
-        return self._after
-
-    def cheapest(self, ask: int, slots: Slots) -> list[int]:
-        """The slots that the ask takes, or too few if too few have room. Not to be changed."""
-        if (known := self._known_choices.get((ask, slots))) is not None:
-            return known
-        gpus = list(zip(*slots, strict=True))
-        ranks = {
-            (kind, free, idle): self._ranks.item(
-                self._first_moves[kind]
-                + (gap_of(free, self.kinds[kind].size) + idle) * _GAPS
-                + self._steps.item(kind, ask)
-            )
-            for kind, free, idle in set(gpus)
-            if self._needs.item(kind, ask) <= free + idle
-        }
-        ranked = sorted([(ranks[gpu], place) for place, gpu in enumerate(gpus) if gpu in ranks])
-        chosen = sorted([place for _, place in ranked[: int(self._counts[ask])]])
-        if len(self._known_choices) < _MAX_REMEMBERED:
-            self._known_choices[ask, slots] = chosen
-        return chosen
+    def cheapest(self, ask: int, gpus: tuple[int, ...]) -> Sequence[int]:
+        """The slots that the ask takes of these GPUs, or too few if too few have room."""
+        if (slots := self._choices.get((ask, gpus))) is None:
+            if len(self._choices) >= _MAX_CHOICES:
+                self._choices.clear()
+            offer = self._offers.item
+            ranks = [offer(gpu, ask) for gpu in gpus]
+            best = sorted(range(len(ranks)), key=ranks.__getitem__)[: int(self._counts.item(ask))]
+            slots = self._choices[ask, gpus] = sorted([s for s in best if ranks[s] < self._no_move])
+        return slots
 
     def ranks(self, ask: int, kinds: Ints, gaps: Ints) -> Ints:
         """The same order, as numbers, for arrays of GPUs."""
-        first_moves = np.array([*self._first_moves, 0])[kinds] + gaps * _GAPS
-        ranks: Ints = self._ranks[first_moves + self._steps[kinds, ask]]
+        ranks: Ints = self._ranks[self._first_moves[kinds, gaps] + self._steps[kinds, ask]]
         return ranks
 
-    def _describe(self, gpus: tuple[Gpu, ...], number: int) -> int:
-        """Write a set into the arrays. Returns how many rows that took."""
-        usable, idle_gpus, rows, last = 0.0, 0, 0, None
-        for gpu in gpus:
-            kind, free, idle = gpu
-            if gpu != last:
-                last, gap = gpu, gap_of(free, self.kinds[kind].size) + idle
-                move = self._first_moves[kind] + gap * _GAPS
-                self._gpus[:, rows, number, 0] = kind, free + idle, move
-                rows += 1
-            usable += self._usable[kind][gap]
-            idle_gpus += idle
-        self._before[:2, number, 0] = usable, idle_gpus
-        return rows or 1
+    def _score_gpus(self, gpus: slice, asks: slice) -> None:
+        traits = self._states.gpus[gpus]
+        kinds, room = traits[:, 0], traits[:, 2:]
+        first_moves = self._first_moves[kinds, traits[:, 1]]
+        ranks = self._ranks[self._steps[kinds, asks] + first_moves[:, None]]
+        ranks[self._needs[kinds, asks] > room] = self._no_move
+        self._offers[gpus, asks] = ranks
 
-    def _score(self, asks: slice, sets: slice, width: int) -> None:
-        gpus = self._gpus[:, :width, sets]
-        kinds = gpus[0, ..., 0]
-        # By GPU, set and ask.
-        ranks = self._ranks.take(self._steps[:, asks].take(kinds, 0) + gpus[2])
-        ranks[self._needs[:, asks].take(kinds, 0) > gpus[1]] = self._no_move
-        moves = np.minimum.reduce(ranks) % self._count
-        after = self._before[:, sets] - self._taken.take(moves, 1) * self._counts[asks]
-        after[2][self._before[1, sets] < self._whole_counts[asks]] = -np.inf
+    def _score_sets(self, sets: int | slice, asks: slice) -> None:
+        offers = self._offers[self._states.members[sets], asks]
+        moves, before = np.minimum.reduce(offers, -2) % self._count, self._before[sets]
+        moves[before[..., 1, :] < self._whole_counts[asks]] = -1
+        taken = self._taken.take(moves, 1) * self._counts[asks]
         # Where GPUs differ, making one move several times can take more than there is.
-        np.maximum(after, _FLOORS, out=after)
-        self._after[asks, :, sets] = after.transpose(2, 0, 1)
+        self.after[sets, :, asks] = np.maximum(before - taken.swapaxes(0, -2), _FLOORS)
 
 
 def _need(shape: Shape, kind: GpuKind) -> int:

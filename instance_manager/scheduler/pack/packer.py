@@ -1,17 +1,16 @@
 """Keeping the table of losses in step with a ledger, and choosing from it."""
 
-import functools
+import math
 from collections import Counter
 from typing import Final
 
 import numpy as np
-from numpy.typing import NDArray
 
 from instance_manager.scheduler import scorers
 from instance_manager.scheduler.candidates import NONE, Candidates, Choice, Footprint
 from instance_manager.scheduler.filters import Fit
 from instance_manager.scheduler.ledger import NO_GPU, Bools, Floats, Ints, Ledger
-from instance_manager.scheduler.pack.losses import Losses
+from instance_manager.scheduler.pack.losses import Losses, Row
 from instance_manager.scheduler.pack.prices import (
     PER_GPU,
     Demand,
@@ -20,12 +19,15 @@ from instance_manager.scheduler.pack.prices import (
     gap_of,
     gpu_requests,
 )
+from instance_manager.scheduler.pack.states import Kinds, States
 from instance_manager.scheduler.shape import Shape, Where
 from instance_manager.v1.request_mix_pb2 import RequestMix
 
 # States that nodes have left are kept, as others will pass through them. When there are this many
 # more than twice the nodes, the table starts afresh.
 _SPARE_STATES: Final = 4096
+# So it does when this many shapes have been asked for.
+_MAX_SHAPES: Final = 512
 _MAX_MASKS: Final = 1_000
 _UNKNOWN: Final = np.zeros(0, bool)
 
@@ -41,9 +43,9 @@ class Packer:
         self._mix: Mix = ()
         self._priced_for: object = None
         self._capacity = 0
-        # By column: each GPU's kind, and the node's state.
-        self._kinds: list[tuple[int, ...]] = []
-        self._states: Ints = np.zeros(0, np.int64)
+        self._states = States((), 0)
+        self._supply: Counter[GpuKind] = Counter()
+        self._kinds: list[Kinds] = []  # by column
         self._kinds_by_slot: Ints | None = None
         self._barred: dict[Where, Bools | None] = {}
 
@@ -51,21 +53,19 @@ class Packer:
         """1 for the place that loses least, and a half for one that loses a GPU more."""
         if candidates._shape is None:
             return _worth_keeping(candidates)
-        _, losses = self._by_node(candidates._ledger, candidates._shape)
+        losses, _ = self._row(candidates._ledger, candidates._shape)
         loss = losses[candidates._columns[:, 0]].astype(float)
         scores: Floats = 1 / (1 + (loss - loss.min()) / PER_GPU)
         return scores
 
     def gpu_order(self, fit: Fit, _: Footprint, columns: Ints) -> Floats:
-        self._follow(fit.ledger)
-        arrays = fit.arrays
+        arrays, ask = fit.arrays, self._row(fit.ledger, fit.shape).ask
         if self._kinds_by_slot is None:
             self._kinds_by_slot = np.full_like(arrays.gpu_model, NO_GPU)
             for column, kinds in enumerate(self._kinds):
                 self._kinds_by_slot[: len(kinds), column] = kinds
         gaps = gap_of(arrays.gpu_free[:, columns], arrays.gpu_size[:, columns])
         gaps += arrays.gpu_idle[:, columns]
-        _row, ask = self._losses.of(fit.shape)
         return self._losses.moves.ranks(ask, self._kinds_by_slot[:, columns], gaps).astype(float)
 
     def shortcut(self, ledger: Ledger, shape: Shape, allowed: Bools | None) -> Choice | bool:
@@ -73,31 +73,28 @@ class Packer:
 
         False if no node has room; True if one may have, which only the filters can tell.
         """
-        ask, losses = self._by_node(ledger, shape)
-        if (barred := self._barred_by(ledger, shape.where)) is not None:
-            losses[barred] = np.inf
-        if allowed is not None:
-            losses[~allowed] = np.inf
-        if not ledger.names or losses.item(column := int(losses.argmin())) == np.inf:
+        losses, ask = self._row(ledger, shape)
+        if not ledger.names:
             return False
-        if not shape.gpus:
+        if allowed is not None:
+            losses = np.where(allowed, losses, np.inf)
+        column, barred = int(losses.argmin()), self._barred_by(ledger, shape.where)
+        if barred is not None and barred[column]:
+            losses = np.where(barred, np.inf, losses)
+            column = int(losses.argmin())
+        if losses.item(column) == math.inf:
+            return False
+        if not (count := shape.gpus):
             return column, ()
-        machine, room = ledger.machines[column], ledger.rooms[column]
-        slots = self._losses.moves.cheapest(
-            ask, (self._kinds[column], room.gpu_free, room.gpu_idle)
-        )
+        machine = ledger.machines[column]
+        slots = self._losses.moves.cheapest(ask, self._states.slots[column].gpus)
         is_sure = (
-            len(slots) == shape.gpus
+            len(slots) == count
             and not shape.where.uuids
-            and (shape.whole or not any(machine.unified))
-            and (shape.gpus == 1 or len(set(machine.models)) == 1)
+            and (True not in machine.unified or shape.whole)
+            and (count == 1 or len(set(machine.models)) == 1)
         )
         return (column, slots) if is_sure else True
-
-    def _by_node(self, ledger: Ledger, shape: Shape) -> tuple[int, NDArray[np.float32]]:
-        self._follow(ledger)
-        by_state, ask = self._losses.of(shape)
-        return ask, by_state.take(self._states)
 
     def _barred_by(self, ledger: Ledger, where: Where) -> Bools | None:
         """The nodes that refuse such parts whatever they ask for; None if there are none."""
@@ -108,46 +105,58 @@ class Packer:
             barred = self._barred[where] = None if passed.all() else ~passed
         return barred
 
-    def _follow(self, ledger: Ledger) -> None:
+    def _row(self, ledger: Ledger, shape: Shape) -> Row:
         if (
             ledger.edition != self._edition
             or ledger.mix is not self._record
-            or len(self._losses.states) + len(ledger.moved) > self._capacity
+            or self._states.size + len(ledger.moved) > self._capacity
         ):
             self._review(ledger)
-        for column in ledger.moved:
-            self._states[column] = self._losses.state_of(self._kinds[column], ledger.rooms[column])
-        ledger.moved.clear()
+        losses = self._losses
+        while ledger.moved:
+            losses.move(column := ledger.moved.pop(), ledger.rooms[column])
+        if row := losses.rows.get(shape):
+            return row
+        if len(losses.shapes) >= _MAX_SHAPES and shape not in losses.shapes:
+            self._priced_for = None
+            self._review(ledger)
+        return self._losses.row_of(shape)
 
     def _review(self, ledger: Ledger) -> None:
-        """Keep the table unless a price has changed or it is full."""
-        self._edition = -1  # If this raises half-way, the next call comes here again.
+        """Keep the states unless there are too many, and the losses unless a price has changed."""
+        # If this raises half-way, the next call comes here again.
+        has_new_nodes, self._edition = ledger.edition != self._edition, -1
+        priced_for, self._priced_for = self._priced_for, None
         if ledger.mix is not self._record:
             self._mix, self._record = gpu_requests(ledger.mix), ledger.mix
+        if has_new_nodes:
+            self._count_gpus(ledger)
+        states, nodes = self._states, len(ledger.names)
+        gpus = sorted(self._supply), max(map(len, self._kinds), default=0)
+        if gpus != (states.kinds, states.most_gpus) or states.size + nodes > self._capacity:
+            self._states, self._capacity = States(*gpus), 2 * nodes + _SPARE_STATES
+        if has_new_nodes or states is not self._states:
+            self._states.lay_out(self._kinds, ledger.rooms)
+            ledger.moved.clear()
+        demand = Demand(self._mix, self._supply)
+        prices = self._states, demand.mix, demand.typical_size, demand.grades
+        if prices != priced_for:
+            self._states.keep_occupied()
+            self._losses = Losses(demand, self._states)
+        self._losses.follow_lay_out()
+        self._edition, self._priced_for = ledger.edition, prices
+
+    def _count_gpus(self, ledger: Ledger) -> None:
         layouts = [(m.models, m.sizes, m.sliced) for m in ledger.machines]
-        supply: Counter[GpuKind] = Counter()
-        for layout, nodes in Counter(layouts).items():
+        self._supply, counts = Counter(), Counter(layouts)
+        for layout, nodes in counts.items():
             for kind in map(GpuKind, *layout):
-                supply[kind] += nodes
-        demand = Demand(self._mix, supply)
-        most_gpus = max((len(models) for models, _, _ in layouts), default=0)
-        priced_for = (demand.mix, demand.typical_size, demand.grades, most_gpus)
-        if (
-            priced_for != self._priced_for
-            or len(self._losses.states) + len(layouts) > self._capacity
-        ):
-            capacity = 2 * len(layouts) + _SPARE_STATES
-            self._losses = Losses(demand, most_gpus, capacity)
-            self._priced_for, self._capacity = priced_for, capacity
-        codes = {kind: code for code, kind in enumerate(self._losses.moves.kinds)}
-        kinds = {each: tuple(codes[k] for k in map(GpuKind, *each)) for each in set(layouts)}
+                self._supply[kind] += nodes
+        codes = {kind: code for code, kind in enumerate(sorted(self._supply))}
+        kinds = {each: tuple(codes[k] for k in map(GpuKind, *each)) for each in counts}
         self._kinds = [kinds[layout] for layout in layouts]
-        number = functools.cache(self._losses.state_of)
-        self._states = np.fromiter(map(number, self._kinds, ledger.rooms), np.int64, len(layouts))
         self._kinds_by_slot = None
         self._barred.clear()
-        ledger.moved.clear()
-        self._edition = ledger.edition
 
 
 def _worth_keeping(replicas: Candidates) -> Floats:

@@ -5,7 +5,7 @@ docs/packing.md explains the terms. All of them depend on one node alone.
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Final, NamedTuple, TypeVar
+from typing import Any, Final, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -153,7 +153,8 @@ class NodePrices:
             counts[large], hosts[large].min(axis=1), demand.shares[large], most_gpus
         )
 
-    def hosts(self, cpu: float, memory: float) -> tuple[float, float]:
+    def hosts(self, cpu: Any, memory: Any) -> tuple[Any, Any]:
+        """Of numbers, or of arrays."""
         return cpu / self._host_cpu, memory / self._host_memory
 
     def worth(self, host: Floats, usable: Floats, idle: Floats) -> Floats:

@@ -23,7 +23,7 @@ FOLD_EVERY: Final = 512  # workloads
 _EARLY_FOLDS: Final = (1, 4, 16, 64, 256)
 _HALF_LIFE: Final = 4096  # parts
 # A new mix has the fleet scored again, so it must differ by more than chance would make it.
-_DRIFT: Final = 0.05
+_DRIFT: Final = 0.1
 # A longer list of models is left out, to keep the record small. It is hardly a limit anyway.
 _MAX_MODEL_TEXT: Final = 256
 _TALLY_KEY: Final = "tally"

@@ -19,7 +19,7 @@ _IMPATIENCE: Final = 0.003
 # These two bound the fillings that are listed.
 _PRICED_SIZES: Final = 20
 _FREELY_MIXED: Final = 3
-_PRICING_ROUNDS: Final = 100
+_PRICING_ROUNDS: Final = 50
 # A filling that is worth this much more of a GPU than another is used e times as often.
 _SOFTNESS: Final = 0.01
 _BASE_USE: Final = 0.001

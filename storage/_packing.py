@@ -31,7 +31,7 @@ def pack(writes: Iterable[RawWrite]) -> bytes:
 def unpack(commits: Iterable[tuple[int, bytes]], tables: Collection[str] | None) -> list[Change]:
     """Turn (version, packed writes) pairs into the changes to `tables`, or to all if None."""
     changes = []
-    for version, packed in commits:
+    for version, packed in commits if tables is None or tables else ():
         end = 0
         while end < len(packed):
             kind, table_size, key_size, value_size = HEADER.unpack_from(packed, end)

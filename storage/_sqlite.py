@@ -14,22 +14,21 @@ from storage._errors import StoreUnavailable, behind_error, not_empty_error
 from storage._history import failed_conditions, version_after_reset
 from storage._limits import FEED_BYTES, FEED_COMMITS, PAGE_BYTES, PAGE_COMMITS
 from storage._packing import pack, unpack
+from storage._sqlite_entries import apply_writes, entry_versions, put_entries, read_entries
 from storage._sqlite_file import SqliteFile
 from storage._types import (
     ABSENT,
     Change,
     CommitResult,
     Condition,
+    EntryAt,
     RawWrite,
     Tables,
-    VersionedValue,
     Wanted,
 )
 
 # Commits made through this object wake a watcher at once; all others are found by polling.
 _POLL_SECONDS: Final = 0.05
-_PUT: Final = """INSERT INTO entries VALUES (?, ?, ?, ?)
-    ON CONFLICT (tbl, key) DO UPDATE SET version = excluded.version, value = excluded.value"""
 _SET_HEAD: Final = "UPDATE head SET version = ?, reset_at = ?, feed_start = ?, feed_bytes = ?"
 
 
@@ -79,11 +78,10 @@ class SqliteStorage(Storage):
         try:
             with self._file.transaction(write=True) as db:
                 head = _head(db)
-                lookups = partial(_entry_version, db), partial(_table_version, db)
-                if failed := failed_conditions(conditions, head.version, head.reset_at, *lookups):
+                if failed := _failed(db, head, conditions):
                     return CommitResult(False, head.version, failed)
                 version = head.version + 1
-                _apply(db, writes, version)
+                apply_writes(db, writes, version)
                 db.execute("INSERT INTO feed VALUES (?, ?, ?)", (version, size, packed))
                 start, held = self._trim(db, version, head.feed_start, head.feed_bytes + size)
                 db.execute(_SET_HEAD, _Head(version, head.reset_at, start, held))
@@ -108,7 +106,7 @@ class SqliteStorage(Storage):
         with self._file.transaction() as db:
             if wanted is None:
                 wanted = {name: None for (name,) in db.execute("SELECT DISTINCT tbl FROM entries")}
-            found = {table: _entries(db, table, keys) for table, keys in wanted.items()}
+            found = {table: read_entries(db, table, keys) for table, keys in wanted.items()}
             return found, _head(db).version
 
     def _changes(self, since: int, tables: Collection[str] | None) -> tuple[list[Change], int]:
@@ -139,9 +137,8 @@ class SqliteStorage(Storage):
                 raise not_empty_error()
             version = version_after_reset(max(version, _head(db).version))
             for table, entries in tables.items():
-                rows = ((table, key, entry.version, entry.value) for key, entry in entries.items())
-                db.executemany(_PUT, rows)
-            _apply(db, extra, version)
+                put_entries(db, [(table, k, e.version, e.value) for k, e in entries.items()])
+            apply_writes(db, extra, version)
             db.execute("DELETE FROM feed")
             db.execute(_SET_HEAD, _Head(version, version, version, 0))
         return version
@@ -152,31 +149,19 @@ def _head(db: sqlite3.Connection) -> _Head:
     return _Head._make(db.execute(query).fetchone())
 
 
-def _entry_version(db: sqlite3.Connection, table: str, key: str) -> int:
-    query = "SELECT version FROM entries WHERE tbl = ? AND key = ?"
-    row = db.execute(query, (table, key)).fetchone()
-    return int(row[0]) if row else ABSENT
+def _failed(
+    db: sqlite3.Connection, head: _Head, conditions: Sequence[Condition]
+) -> tuple[Condition, ...]:
+    found = entry_versions(db, [(c.table, c.key) for c in conditions if isinstance(c, EntryAt)])
+    return failed_conditions(
+        conditions,
+        head.version,
+        head.reset_at,
+        lambda table, key: found.get((table, key), ABSENT),
+        partial(_table_version, db),
+    )
 
 
 def _table_version(db: sqlite3.Connection, table: str) -> int:
     row = db.execute("SELECT version FROM tables WHERE name = ?", (table,)).fetchone()
     return int(row[0]) if row else 0
-
-
-def _entries(
-    db: sqlite3.Connection, table: str, keys: Collection[str] | None
-) -> dict[str, VersionedValue]:
-    query = "SELECT key, value, version FROM entries WHERE tbl = ?"
-    if keys is None:
-        rows = db.execute(query, (table,)).fetchall()
-    else:
-        rows = [row for key in keys for row in db.execute(f"{query} AND key = ?", (table, key))]
-    return {key: VersionedValue(value, version) for key, value, version in rows}
-
-
-def _apply(db: sqlite3.Connection, writes: Sequence[RawWrite], version: int) -> None:
-    puts = [(table, key, version, value) for table, key, value in writes if value is not None]
-    deletions = [(table, key) for table, key, value in writes if value is None]
-    db.executemany(_PUT, puts)
-    db.executemany("DELETE FROM entries WHERE tbl = ? AND key = ?", deletions)
-    db.executemany("REPLACE INTO tables VALUES (?, ?)", {(write[0], version) for write in writes})

@@ -64,7 +64,7 @@ def restore_and_die(path, url):
             die()
         return real_run(store, connection, script, *arguments)
 
-    real_run, RedisStorage._run, _sqlite._apply = RedisStorage._run, run, die
+    real_run, RedisStorage._run, _sqlite.apply_writes = RedisStorage._run, run, die
     restore_backup(path, open_storage(url))
 
 

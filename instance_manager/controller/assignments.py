@@ -1,6 +1,6 @@
 """What each node should be running, worked out from stored state alone."""
 
-from collections import Counter
+import functools
 from collections.abc import Container, Iterable
 from typing import Final
 
@@ -34,44 +34,49 @@ def assignments_for(
         for name in sets
         if (record := snapshot.nodes.get(name)) and pool_of(record.value.inventory) in strict_pools
     }
-    starting: list[tuple[Assignment, Workload, Replica, int]] = []
+    starting: list[tuple[Assignment, Workload, Replica, int, str]] = []
+    # Each `assignments` is wrapped once, rather than for each attempt.
+    lists = {node: each.assignments for node, each in sets.items()}
     for workload_id in sorted({b.workload_id for n in sets for b in bookings_on(snapshot, n)}):
         workload = snapshot.workloads[workload_id].value
         for replica in workload.replicas[:]:
-            for rank, part in enumerate(replica.parts[:]):
+            parts = replica.parts[:]
+            for rank, part in enumerate(parts):
                 if (node := part.node) in sets and part.state != Part.ENDED:
-                    assignment = sets[node].assignments.add()
+                    assignment = lists[node].add()
                     assignment.attempt_id, assignment.workload_id = replica.attempt_id, workload_id
-                    assignment.action = action = _action(replica, rank)
-                    assignment.stop_over_claim = node in strict
+                    assignment.action = action = _action(replica, part, parts[0] if rank else None)
+                    if node in strict:
+                        assignment.stop_over_claim = True
                     assignment.claim.CopyFrom(part.claim)
                     if action == Assignment.START:
-                        starting.append((assignment, workload, replica, rank))
+                        starting.append((assignment, workload, replica, rank, node))
                     elif replica.stop_cause in _UNHURRIED and _has_served(workload, replica):
                         assignment.linger_seconds = _LINGER_SECONDS
 
-    keys = [environment_key_of(workload, replica.revision) for _, workload, replica, _ in starting]
+    keys = [environment_key_of(workload, replica.revision) for _, workload, replica, *_ in starting]
     stored = storage.read({ENVIRONMENTS.name: set(keys)})[0][ENVIRONMENTS.name] if keys else {}
-    sent: Counter[str] = Counter()
-    for key, (assignment, workload, replica, rank) in zip(keys, starting, strict=True):
+    sent = dict.fromkeys(sets, 0)
+    # Jobs that were submitted together mostly have the same.
+    decoded = functools.lru_cache(8)(ENVIRONMENTS.decode)
+    for key, (assignment, workload, replica, rank, node) in zip(keys, starting, strict=True):
         # The rest get their turn in the sets that follow as these start.
-        if sent[node := replica.parts[rank].node] > _START_BYTES:
+        if sent[node] > _START_BYTES:
             assignment.action = Assignment.WAIT
             continue
-        if key in stored:
-            assignment.environment.CopyFrom(ENVIRONMENTS.decode(*stored[key]).value)
+        if entry := stored.get(key):
+            assignment.environment.CopyFrom(decoded(entry.value, 0).value)
         _add_launch(assignment, snapshot, workload, replica, rank)
         sent[node] += assignment.ByteSize()
     return sets
 
 
-def _action(replica: Replica, rank: int) -> Assignment.Action.ValueType:
+def _action(replica: Replica, part: Part, follows: Part | None) -> Assignment.Action.ValueType:
     if not is_active(replica):
         return Assignment.STOP
-    if replica.parts[rank].state == Part.RUNNING:
+    if part.state == Part.RUNNING:
         return Assignment.KEEP
-    lead = replica.parts[0]
-    return Assignment.WAIT if rank and lead.state == Part.ASSIGNED else Assignment.START
+    return Assignment.WAIT if follows and follows.state == Part.ASSIGNED else Assignment.START
 
 
 def _has_served(workload: Workload, replica: Replica) -> bool:
@@ -81,7 +86,7 @@ def _has_served(workload: Workload, replica: Replica) -> bool:
 def _add_launch(
     assignment: Assignment, snapshot: Snapshot, workload: Workload, replica: Replica, rank: int
 ) -> None:
-    spec = spec_at(workload, replica.revision)
+    spec, parts = spec_at(workload, replica.revision), replica.parts
     assignment.command.extend(spec.command[:])
     assignment.owner, assignment.owner_is_admin = workload.owner, workload.owner_is_admin
     assignment.time_limit_seconds = spec.time_limit_seconds
@@ -96,15 +101,15 @@ def _add_launch(
         "GIM_WORKLOAD_NAME": spec.name,
         "GIM_REPLICA_INDEX": replica.index,
         "GIM_ATTEMPT_ID": replica.attempt_id,
-        "GIM_NODE": replica.parts[rank].node,
+        "GIM_NODE": parts[rank].node,
         "GIM_GPU_COUNT": len(assignment.claim.gpus),
     }
     if workload.array_id:
         variables |= {"GIM_ARRAY_ID": workload.array_id, "GIM_ARRAY_INDEX": workload.array_index}
     if replica.HasField("gpu_layers"):
         variables["GIM_GPU_LAYERS"] = replica.gpu_layers
-    if len(replica.parts) > 1:
-        lead = replica.parts[0]
+    if len(parts) > 1:
+        lead = parts[0]
         node = snapshot.nodes.get(lead.node)
         address = node.value.inventory.address if node else ""
         gang = {"MASTER_ADDR": address or lead.node, "NODE_RANK": rank, "NNODES": spec.nodes}

@@ -25,15 +25,15 @@ _CAUSES: Final = {
 def plan_steps(snapshot: Snapshot, plan: Plan, now: float) -> list[Step]:
     # Steps that share a guard all write the same value to it, so any of them may be dropped.
     newcomers: defaultdict[str, set[str]] = defaultdict(set)
-    for decision in plan.decisions:
-        for node in _nodes(decision):
-            newcomers[node].add(decision.workload_id)
-    names = {*newcomers, *(quota for decision in plan.decisions for quota in decision.quotas)}
-    guards = {name: bump_guard(snapshot, name, newcomers[name]) for name in names}
+    guarded = [_guarded(decision) for decision in plan.decisions]
+    for decision, names in zip(plan.decisions, guarded, strict=True):
+        for name in names:
+            # A quota's guard lists nobody.
+            newcomers[name].update(() if name in decision.quotas else (decision.workload_id,))
+    guards = {name: bump_guard(snapshot, name, ids) for name, ids in newcomers.items()}
     steps = []
-    for decision in plan.decisions:
-        parts = [_saved(snapshot, decision, now)]
-        parts += [guards[name] for name in (*_nodes(decision), *decision.quotas)]
+    for decision, names in zip(plan.decisions, guarded, strict=True):
+        parts = [_saved(snapshot, decision, now), *map(guards.__getitem__, names)]
         if decision.stop or decision.preempt:
             parts += (_saved(snapshot, victim, now) for victim in _for_victims(decision))
             parts += _events(decision, now)
@@ -50,8 +50,10 @@ def _events(decision: Decision, now: float) -> list[Step]:
     ]
 
 
-def _nodes(decision: Decision) -> dict[str, None]:
-    return dict.fromkeys(part.node for placement in decision.place for part in placement.parts)
+def _guarded(decision: Decision) -> list[str]:
+    """Its nodes and its quotas."""
+    nodes = {part.node: None for placement in decision.place for part in placement.parts}
+    return [*nodes, *decision.quotas]
 
 
 def _for_victims(decision: Decision) -> list[Decision]:
@@ -64,7 +66,8 @@ def _for_victims(decision: Decision) -> list[Decision]:
 def _saved(snapshot: Snapshot, decision: Decision, now: float) -> Step:
     record = snapshot.workloads[decision.workload_id]
     draft = copy_of(record.value)
-    if causes := dict(decision.stop):
+    if decision.stop:
+        causes = dict(decision.stop)
         for replica in draft.replicas:
             if cause := causes.get(replica.attempt_id):
                 stop(replica, cause)
@@ -72,9 +75,10 @@ def _saved(snapshot: Snapshot, decision: Decision, now: float) -> Step:
         draft.promised_nodes[:] = decision.promised_nodes
         draft.victims.clear()
         draft.victims.update({attempt_id: victim for victim, attempt_id in decision.preempt})
-    latest = latest_attempts(record.value)
+    replicas = draft.replicas
+    latest = latest_attempts(record.value) if replicas or draft.ended else {}
     for placement in decision.place:
-        replica = add_replica(draft.replicas, placement)
+        replica = add_replica(replicas, placement)
         replica.attempt_id, replica.revision, replica.placed_at = random_id(), draft.revision, now
         if last := latest.get(replica.index):
             # Attempts are told apart by this time, so it must rise even if the clock does not.

@@ -21,7 +21,8 @@ from instance_manager.v1.queue_service_pb2 import Explanation, Pressure
 from instance_manager.v1.workload_pb2 import Workload, WorkloadSpec
 from storage import StorageError
 
-# Following along in the background keeps the first question after a large submit quick.
+# Following along in the background keeps the first question after a large submit quick, and the
+# first submit after many nodes have joined.
 _FOLLOW_SECONDS: Final = 1.0
 # While work keeps changing, it is done only this often, which spares reading each passing state.
 _BUSY_FOLLOW_SECONDS: Final = 10.0
@@ -52,6 +53,8 @@ class Insight:
                     self._gauge.follow(snapshot)
                     due = cluster.clock.monotonic() + _BUSY_FOLLOW_SECONDS
                 workloads = snapshot.workloads
+            with contextlib.suppress(StorageError):
+                self._refusal((), is_admin=False)
 
     def pressure(self) -> Pressure:
         with self.looking() as snapshot:
@@ -78,20 +81,19 @@ class Insight:
     def check_feasible(self, specs: Sequence[WorkloadSpec], caller: Caller) -> list[str]:
         """Refuses what no node or pool could ever hold. Returns warnings."""
         self._pools.check_exist({spec.pool for spec in specs})
-        pools = self._loop.config.pools.values()
-        with self._capacity_lock:
-            snapshot = self._loop.cluster.snapshots.get()
-            machines = [typical_node(snapshot, pool) for pool in pools]
-            impatient = (spec for spec in specs if not spec.wait_for_nodes)
-            refusal = self._capacity.refusal(snapshot, machines, impatient, caller.is_admin)
-        if refusal:
+        if refusal := self._refusal([s for s in specs if not s.wait_for_nodes], caller.is_admin):
             raise InvalidInput(
                 f"no node or pool offers that much ({refusal}); ask for less, or wait for a node "
                 "that does with --wait-for-nodes"
             )
-        return (
-            [] if snapshot.nodes or pools else ["no node has joined yet, so it will wait for one"]
-        )
+        has_nodes = self._loop.config.pools or self._loop.cluster.snapshots.get().nodes
+        return [] if has_nodes else ["no node has joined yet, so it will wait for one"]
+
+    def _refusal(self, specs: Sequence[WorkloadSpec], is_admin: bool) -> str:
+        with self._capacity_lock:
+            snapshot = self._loop.cluster.snapshots.get()
+            machines = [typical_node(snapshot, pool) for pool in self._loop.config.pools.values()]
+            return self._capacity.refusal(snapshot, machines, specs, is_admin)
 
     def _causes(
         self, explainer: Explainer, snapshot: Snapshot, workloads: Sequence[Workload]

@@ -71,8 +71,10 @@ class Session:
         """None once the session is closed."""
         while not self.closed.is_set():
             if self._assignments:
-                assignments, self._assignments = self._assignments, None
-                return ServerMessage(assignments=assignments)
+                # Giving it to the constructor would write it out and parse it again.
+                (message := ServerMessage()).assignments.CopyFrom(self._assignments)
+                self._assignments = None
+                return message
             if self._others:
                 return self._others.popleft()
             self._news.clear()

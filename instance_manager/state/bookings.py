@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Final, NamedTuple
 
 from rpds import HashTrieMap
 
 from instance_manager.state.specs import longest_run, spec_at
+from instance_manager.state.tables import Record
 from instance_manager.v1.agent_pb2 import AttemptStatus
 from instance_manager.v1.workload_pb2 import Part, Replica, Workload, WorkloadSpec
+
+_GPU_CLAIM: Final = operator.attrgetter("uuid", "memory_bytes")
 
 
 class Booking(NamedTuple):
@@ -34,46 +38,57 @@ def is_steady(part: Part | AttemptStatus) -> bool:
     return part.state == Part.RUNNING and part.ready and not (part.detail or part.over_claim)
 
 
-def booking_of(workload: Workload, replica: Replica, rank: int, part: Part) -> Booking:
-    claim, spec = part.claim, spec_at(workload, replica.revision)
-    gpus = tuple([(gpu.uuid, gpu.memory_bytes) for gpu in claim.gpus[:]])
-    is_stopping = bool(replica.stop_cause)
-    return Booking(
-        workload.id,
-        replica.attempt_id,
-        claim.cpu_milli,
-        claim.memory_bytes,
-        gpus,
-        not rank,
-        0 if is_stopping else replica.placed_at + longest_run(spec),
-        spec.kind == WorkloadSpec.SERVICE and not is_stopping,
-        is_steady(part),
-    )
-
-
 def rebook(
     bookings: HashTrieMap[str, tuple[Booking, ...]],
-    edits: Iterable[tuple[Workload | None, Workload | None]],
+    edits: Iterable[tuple[Record[Workload] | None, Record[Workload] | None]],
 ) -> tuple[HashTrieMap[str, tuple[Booking, ...]], set[str]]:
     """Follow workloads from old to new. Also returns the nodes on which any replica changed."""
     dropped: defaultdict[str, set[str]] = defaultdict(set)
     added: defaultdict[str, list[Booking]] = defaultdict(list)
     for old, new in edits:
-        before: dict[str, Replica] = {r.attempt_id: r for r in old.replicas[:]} if old else {}
-        if new is not None:
-            for replica in new.replicas[:]:
-                if before.get(replica.attempt_id) == replica:
+        before: dict[str, Replica] = {}
+        if old and (replicas := old.value.replicas):
+            before = {replica.attempt_id: replica for replica in replicas[:]}
+        if new and (replicas := new.value.replicas):
+            for replica in replicas[:]:
+                if before and before.get(replica.attempt_id) == replica:
                     del before[replica.attempt_id]
-                    continue
-                for rank, part in enumerate(replica.parts[:]):
-                    if part.state != Part.ENDED:
-                        added[part.node].append(booking_of(new, replica, rank, part))
+                else:
+                    _add_bookings(added, new.value, replica)
         for attempt_id, replica in before.items():
             for part in replica.parts[:]:
                 dropped[part.node].add(attempt_id)
     touched = dropped.keys() | added.keys()
     for node in touched:
-        kept = [held for held in bookings.get(node, ()) if held.attempt_id not in dropped[node]]
+        gone = dropped.get(node, ())
+        kept = [held for held in bookings.get(node, ()) if held.attempt_id not in gone]
         now = tuple(sorted(kept + added[node]))
         bookings = bookings.insert(node, now) if now else bookings.discard(node)
     return bookings, touched
+
+
+def _add_bookings(
+    by_node: Mapping[str, list[Booking]], workload: Workload, replica: Replica
+) -> None:
+    spec = spec_at(workload, replica.revision)
+    ends_by, is_lasting = 0.0, False
+    if not replica.stop_cause:
+        ends_by, is_lasting = (
+            replica.placed_at + longest_run(spec),
+            spec.kind == WorkloadSpec.SERVICE,
+        )
+    for rank, part in enumerate(replica.parts[:]):
+        if part.state != Part.ENDED:
+            claim = part.claim
+            booking = Booking(
+                workload.id,
+                replica.attempt_id,
+                claim.cpu_milli,
+                claim.memory_bytes,
+                tuple(map(_GPU_CLAIM, claim.gpus[:])),
+                not rank,
+                ends_by,
+                is_lasting,
+                is_steady(part),
+            )
+            by_node[part.node].append(booking)

@@ -192,30 +192,31 @@ def _compared(older: Snapshot, newer: Snapshot) -> Changes:
 def _advance(old: Snapshot, instances: InstanceTable, edits: _Edits, version: int) -> Snapshot:
     unreadable = set(old._unreadable)
 
-    def edited(table: Table[Any], records: Any) -> Any:
-        decoded = {}
+    def decoded(table: Table[Any]) -> dict[str, Record[Any]]:
+        records = {}
         for key, (stored, entry_version) in edits.get(table.name, {}).items():
             if unreadable:
                 unreadable.discard((table.name, key))
             try:
                 if stored is not None:
-                    decoded[key] = table.decode(stored, entry_version)
-                    continue
+                    records[key] = table.decode(stored, entry_version)
             except (DecodeError, TypeError):
                 log.error("record %r of table %s cannot be read; leaving it be", key, table.name)
                 unreadable.add((table.name, key))
+        return records
+
+    def edited(table: Table[Any], records: Any, new: Mapping[str, object] | None = None) -> Any:
+        new = decoded(table) if new is None else new
+        for key in edits.get(table.name, {}).keys() - new.keys():
             records = records.discard(key)
-        return records.update(decoded) if decoded else records
+        return records.update(new) if new else records
 
-    def value(records: Mapping[str, Record[Workload]], key: str) -> Workload | None:
-        record = records.get(key)
-        return record.value if record else None
-
-    workloads = edited(WORKLOADS, old.workloads)
+    new_workloads = decoded(WORKLOADS)
+    workloads = edited(WORKLOADS, old.workloads, new_workloads)
     changes = Changes(*(set(edits.get(t.name, ())) for t in (WORKLOADS, NODES, instances, GUARDS)))
-    bookings, touched = rebook(
-        old._bookings, ((value(old.workloads, k), value(workloads, k)) for k in changes.workloads)
-    )
+    keys = edits.get(WORKLOADS.name, ())
+    olds, news = map(old.workloads.get, keys), map(new_workloads.get, keys)
+    bookings, touched = rebook(old._bookings, zip(olds, news, strict=True))
     changes.booked.update(touched)
     loaded, horizon, refreshes = old._loaded_at, old._horizon, old._refreshes
     if old.version < 0:

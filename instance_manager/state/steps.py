@@ -50,11 +50,11 @@ def commit_steps(storage: Storage, snapshot: Snapshot, steps: Sequence[Step]) ->
     for batch in _batches(steps):
         while batch:
             writes, relied_on = merged(batch)
-            conditions = dict.fromkeys(chained.get(entry, entry) for entry in relied_on)
-            result = storage.commit(writes, [same_history, *conditions])
+            expected = {entry: chained.get(entry, entry) for entry in dict.fromkeys(relied_on)}
+            result = storage.commit(writes, [same_history, *expected.values()])
             if result.success:
                 bumped = {write.key for write in writes if write.table == GUARDS.name}
-                for entry in relied_on:
+                for entry in expected:
                     if entry.table == GUARDS.name and entry.key in bumped:
                         chained[entry] = GUARDS.at(entry.key, result.version)
                 landed += len(batch)
@@ -71,7 +71,8 @@ def _batches(steps: Sequence[Step]) -> Iterator[list[Step]]:
     size = 0
     for step in steps:
         batch.append(step)
-        size += sum(len(write.value or "") for write in step.writes)
+        for write in step.writes:
+            size += len(write.value or "")
         if len(batch) >= _BATCH_STEPS or size >= _BATCH_BYTES:
             yield batch
             batch, size = [], 0

@@ -102,12 +102,16 @@ def settle(workload: Workload, now: float) -> None:
     """Bring everything that follows from the parts' states up to date."""
     spec, replicas, has_exits = workload.spec, workload.replicas[:], False
     for replica in replicas:
-        parts = replica.parts[:]
-        if exits := [part.exit for part in parts if part.state == Part.ENDED]:
+        exits, is_ready = [], True
+        for part in replica.parts[:]:
+            is_ready = is_ready and part.ready
+            if part.state == Part.ENDED:
+                exits.append(part.exit)
+        if exits:
             has_exits = True
             if is_active(replica):
                 _notice_failure(workload, replica, exits, now)
-        if not is_active(replica) or not all(part.ready for part in parts):
+        if not is_ready or not is_active(replica):
             replica.ready_at = 0
         elif not replica.ready_at:
             replica.ready_at = now
@@ -120,7 +124,7 @@ def settle(workload: Workload, now: float) -> None:
         if spec.kind != WorkloadSpec.SERVICE and succeeded == spec.replicas:
             conclude(workload, Workload.SUCCEEDED, "")
             workload.exit_code = 0
-    workload.ready_replicas = len({r.index for r in replicas if r.ready_at})
+    workload.ready_replicas = len({r.index for r in replicas if r.ready_at}) if replicas else 0
     workload.state = state = derive_state(workload, replicas)
     if state in FINAL_STATES and not workload.finished_at:
         workload.finished_at = now
@@ -157,29 +161,30 @@ def charge_for(workload: Workload, replica: Replica, now: float) -> Usage:
 
 def save(record: Record[Workload], draft: Workload, now: float) -> Step:
     """Settle the draft and store it over the record. Finished work leaves the live table."""
-    before = record.value
+    before, key = record.value, draft.id
     settle(draft, now)
     replicas, writes = draft.replicas[:], []
     if earlier := draft.earlier_specs:
         for revision in sorted(set(earlier) - {replica.revision for replica in replicas}):
             del earlier[revision]
-            writes.append(ENVIRONMENTS.delete(environment_key(draft.id, revision)))
-    if draft.state in FINAL_STATES and not replicas:
+            writes.append(ENVIRONMENTS.delete(environment_key(key, revision)))
+    if not replicas and draft.state in FINAL_STATES:
         listed = finished_in(int(now // HOUR_SECONDS))
-        writes += (WORKLOADS.delete(draft.id), FINISHED.put(draft.id, draft))
-        writes.append(listed.put(draft.id, f"{draft.owner}/{draft.spec.project}"))
+        writes += (WORKLOADS.delete(key), FINISHED.put(key, draft))
+        writes.append(listed.put(key, f"{draft.owner}/{draft.spec.project}"))
     else:
-        writes.append(WORKLOADS.put(draft.id, draft))
+        writes.append(WORKLOADS.put(key, draft))
     # A cancelled service's name is free at once, while its processes are still stopping.
     if draft.HasField("outcome") and is_service(draft) and not before.HasField("outcome"):
         writes.append(SERVICE_NAMES.delete(draft.spec.name))
-    # An attempt is charged as it ends, or as its node is given up for lost.
-    charged = {r.attempt_id for r in replicas if r.stop_cause != Replica.NODE_LOST}
-    for replica in before.replicas[:]:
-        is_due = replica.attempt_id not in charged and replica.stop_cause != Replica.NODE_LOST
-        if is_due and (charge := charge_for(before, replica, now)).gpu_seconds:
-            writes.append(CHARGES.put(replica.attempt_id, charge))
-    return Step(tuple(writes), (WORKLOADS.at(draft.id, record.version),))
+    if held := before.replicas:
+        # An attempt is charged as it ends, or as its node is given up for lost.
+        going_on = {r.attempt_id for r in replicas if r.stop_cause != Replica.NODE_LOST}
+        for replica in held[:]:
+            is_due = replica.attempt_id not in going_on and replica.stop_cause != Replica.NODE_LOST
+            if is_due and (charge := charge_for(before, replica, now)).gpu_seconds:
+                writes.append(CHARGES.put(replica.attempt_id, charge))
+    return Step(tuple(writes), (WORKLOADS.at(key, record.version),))
 
 
 def save_and_tell(record: Record[Workload], draft: Workload, now: float) -> Step:

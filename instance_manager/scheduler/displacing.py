@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -59,7 +60,7 @@ class Displacer:
         (leaving,) = (victim for victim in victims_in([workload]) if victim.replica == old)
         others = copy_of(workload)
         others.replicas.remove(old)
-        instead = self._would_start(waiting._replace(workload=others), [leaving], kept, 1)
+        instead = self._would_start(replace(waiting, workload=others), [leaving], kept, 1)
         with self._fitter.without(kept):
             beside = self._fitter.trial(waiting, [0], 1) if self._allowances.of(waiting) else ()
         if not instead or (beside and not _loses_layers(workload, old, beside[0], instead[0])):

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Hashable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from instance_manager.scheduler.allowances import Allowances
 from instance_manager.scheduler.caches import Caches
@@ -13,7 +13,8 @@ from instance_manager.scheduler.plan import Placement
 from instance_manager.scheduler.queue import UsageOf, Waiting
 
 
-class Fitted(NamedTuple):
+@dataclass(slots=True)
+class Fitted:
     placed: tuple[Placement, ...] = ()
     # With nothing placed: whether it is sure that the fleet has no room, whoever it is kept for.
     no_room: bool = False

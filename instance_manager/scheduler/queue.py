@@ -4,7 +4,7 @@ import bisect
 import enum
 import heapq
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from instance_manager.scheduler.needs import Needs
 from instance_manager.scheduler.policy import Account, accounts_of
@@ -20,7 +20,9 @@ Turn = tuple[bool, int, float, int, int]
 UsageOf = Callable[[str], float]
 
 
-class Waiting(NamedTuple):
+# With slots, as its fields are read far more quickly than a named tuple's.
+@dataclass(slots=True, order=True)
+class Waiting:
     rank: _Rank
     id: str
     workload: Workload

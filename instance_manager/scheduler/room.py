@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Final, NamedTuple
 
 from instance_manager.common.nodes import gpu_trouble
@@ -32,7 +33,8 @@ class Room(NamedTuple):
     uses: int  # one for each GPU of each part, and one for each lead part with no GPU
 
 
-class Machine(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Machine:
     """A node's record, unpacked once."""
 
     node: Node

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from instance_manager.scheduler.ledger import Ledger
 from instance_manager.scheduler.policy import Account, QueuePolicy, accounts_of
@@ -15,7 +15,8 @@ from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.workload_pb2 import Part, Workload
 
 
-class Share(NamedTuple):
+@dataclass(slots=True)
+class Share:
     """One workload's. Integers, so that sums do not depend on the order of adding."""
 
     accounts: tuple[Account, ...]

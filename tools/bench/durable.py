@@ -5,15 +5,15 @@ agents of eight GPUs. The clock runs from the first call until the last job's as
 reached its agent. Meanwhile the agents report each job running, and the server stores that too.
 Every commit is flushed to disk. The server, the store, the agents and the client share the machine.
 
-The first run fills the fleet with 8,000 jobs of one GPU. The second has ten times the queue: it
-fills it with 80,000 jobs of a tenth of a GPU.
+The first figure is the median of five runs, or with --quick of three, that each fill the fleet with
+8,000 jobs of one GPU. The second has ten times the queue: 80,000 jobs of a tenth of a GPU.
 """
 
 import sys
 import time
 
 from instance_manager.client.request import submission_of
-from tools.bench.report import Row, at_least, main
+from tools.bench.report import Row, main, median_rate
 from tools.bench.sites import cpu_seconds, scratch_site
 from tools.bench.swarm import GPUS, Swarm
 
@@ -45,11 +45,11 @@ def placements_per_second(store: str, per_gpu: int) -> float:
 def measure(quick: bool) -> list[Row]:
     rows = []
     for store, name in (("sqlite", "SQLite"), ("redis", "Redis")):
-        rate = placements_per_second(store, 1)
-        rows.append(at_least(f"Durable placements on {name}", rate, "target", GOAL, "/s"))
+        rates = [placements_per_second(store, 1) for _ in range(3 if quick else 5)]
+        rows.append(median_rate(f"Durable placements on {name}", rates, GOAL))
         if store == "sqlite" or not quick:
-            longer = placements_per_second(store, 10)
-            rows.append(at_least("The same with 10x the queue", longer, "target", GOAL, "/s", 0.5))
+            longer = [placements_per_second(store, 10)]
+            rows.append(median_rate("The same with 10x the queue", longer, GOAL, 0.5))
     return rows
 
 

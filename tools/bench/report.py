@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import statistics
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -38,6 +39,12 @@ def at_least(
 ) -> Row:
     ratio = ours / peer
     return Row(name, ours, peer_name, peer, unit, ratio, f"at least {times}x", ratio >= times)
+
+
+def median_rate(name: str, rates: Sequence[float], goal: float, times: float = 1) -> Row:
+    """Each run is shown as well, as a shared machine's speed can change between them."""
+    print(f"{name}:", *(f"{rate:,.0f}" for rate in rates), file=sys.stderr)
+    return at_least(name, statistics.median(rates), "target", goal, "/s", times)
 
 
 def format_table(rows: Sequence[Row]) -> str:

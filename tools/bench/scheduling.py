@@ -5,6 +5,7 @@ on ten copies of that, until demand is 90% of the GPUs, so that next to nothing 
 scheduler plans after every BATCH arrivals, and each plan is committed. Counted: every call of
 `plan`, which loads the fleet, reads the new workloads, catches up with its own commits and prices
 each new mix. Not counted: submits, commits and the making of snapshots, which are the store's.
+The figure is the median of five seeds, or with --quick of three.
 
 Against Ray: one plan by a new scheduler for 1,000 requests of 90 shapes on 1,000 free 8-GPU nodes,
 beside Ray's ResourceDemandScheduler, in this process, on the same. Ray takes minutes, so --quick
@@ -29,7 +30,7 @@ from instance_manager.simulation.trace import WHOLE, Arrival, TraceNode, capacit
 from instance_manager.state.steps import commit_steps
 from storage import InMemoryStorage
 from tools.bench.packing import arrival_sequence, read_trace
-from tools.bench.report import Row, at_least, faster, main
+from tools.bench.report import Row, faster, main, median_rate
 
 BATCH = 100
 RATE_GOAL = 8_000
@@ -46,10 +47,10 @@ SHAPES = [
 ]
 
 
-def placements_per_second(copies: int, batch: int) -> float:
+def placements_per_second(copies: int, batch: int, seed: int = SEED) -> float:
     nodes, trace = read_trace("default")
-    nodes = shuffled(nodes * copies, SEED)
-    arrivals = arrival_sequence(trace, SEED, capacity_of(nodes) * 9 // 10)
+    nodes = shuffled(nodes * copies, seed)
+    arrivals = arrival_sequence(trace, seed, capacity_of(nodes) * 9 // 10)
     scheduler, placed, seconds = Scheduler(), 0, 0.0
     with InMemoryStorage() as storage:
         fleet = SimulatedFleet(storage, nodes, Scheduler())
@@ -131,9 +132,11 @@ def ray_seconds(requests: Sequence[Arrival]) -> float:
 def measure(quick: bool) -> list[Row]:
     rows, turns = [], range(1 if quick else 3)
     for copies in (1,) if quick else (1, 10):
-        rate = statistics.median(placements_per_second(copies, BATCH) for _ in turns)
+        # A seed used twice would find its prices cached.
+        seeds = range(SEED + copies, SEED + copies + (3 if quick else 5))
+        rates = [placements_per_second(copies, BATCH, seed) for seed in seeds]
         name = f"pack on {len(read_trace('default')[0]) * copies:,} nodes, batches of {BATCH}"
-        rows.append(at_least(name, rate, "target", RATE_GOAL, "/s"))
+        rows.append(median_rate(name, rates, RATE_GOAL))
     singly = placements_per_second(1, 1)
     print(f"With a plan for each arrival, on one fleet: {singly:,.0f} /s", file=sys.stderr)
 

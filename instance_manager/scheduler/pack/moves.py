@@ -1,6 +1,5 @@
 """What a request does to a node's GPUs, whatever the node's CPU and RAM."""
 
-from collections.abc import Sequence
 from typing import Final
 
 import numpy as np
@@ -22,7 +21,6 @@ from instance_manager.scheduler.shape import Shape
 
 _GAPS: Final = WHOLE + 1
 _NEVER: Final = 2**62
-_MAX_CHOICES: Final = 20_000
 # A trace of usable GPU spares those who divide by it a test for zero.
 _FLOORS: Final = np.array([1e-6, 0, -np.inf])[:, None]
 
@@ -44,7 +42,7 @@ class Moves:
         self._needs: Ints = np.zeros((len(states.kinds) + 1, 0), np.int64)
         self._steps = self._needs.copy()
         self._counts, self._whole_counts = np.zeros((2, 0))
-        # By GPU: its usable part and whether it is idle, and the rank of its move for each ask.
+        # By GPU: its usable part, and whether it is idle. By ask and GPU: the rank of the move.
         self._own: Floats = np.zeros((0, 3, 1))
         self._offers: Ints = np.zeros((0, 0), np.int64)
         # By set, figure and ask. The figures are usable GPU, idle GPUs, and the change in the
@@ -52,7 +50,6 @@ class Moves:
         self.after: Floats = np.zeros((0, 3, 0))
         self._before: Floats = np.zeros((0, 3, 1))
         self._gpus_scored = self.sets_scored = 0
-        self._choices: dict[tuple[int, tuple[int, ...]], Sequence[int]] = {}
 
     def _price(self, demand: Demand) -> None:
         grades = sorted(set(demand.grades.values()))
@@ -77,14 +74,7 @@ class Moves:
         key = shape.gpus, shape.share, shape.gpu_bytes, shape.where.models
         if (ask := self._asks.get(key)) is None:
             ask = self._asks[key] = len(self._asks)
-            if ask == len(self._counts):
-                self._counts, self._whole_counts = (
-                    holding(each, ask) for each in (self._counts, self._whole_counts)
-                )
-                self._needs, self._steps, self._offers = (
-                    holding(each, ask, 1) for each in (self._needs, self._steps, self._offers)
-                )
-                self.after = holding(self.after, ask, 2)
+            self._make_room(ask)
             if shape.gpus:
                 kinds = self._states.kinds
                 self._counts[ask], self._whole_counts[ask] = shape.gpus, shape.gpus * shape.whole
@@ -99,7 +89,7 @@ class Moves:
         states, asks = self._states, slice(len(self._asks))
         if self._gpus_scored < (count := states.gpu_count):
             new, self._gpus_scored = slice(self._gpus_scored, count), count
-            self._own, self._offers = holding(self._own, count), holding(self._offers, count)
+            self._own, self._offers = holding(self._own, count), holding(self._offers, count, 1)
             self._own[new] = self._figures[states.gpus[new, 0], states.gpus[new, 1]]
             self._score_gpus(new, asks)
         if (count := len(states.sets)) > len(self.after):
@@ -110,21 +100,24 @@ class Moves:
         self._score_sets(sets, asks)
         self.sets_scored = count
 
-    def cheapest(self, ask: int, gpus: tuple[int, ...]) -> Sequence[int]:
-        """The slots that the ask takes of these GPUs, or too few if too few have room."""
-        if (slots := self._choices.get((ask, gpus))) is None:
-            if len(self._choices) >= _MAX_CHOICES:
-                self._choices.clear()
-            offer = self._offers.item
-            ranks = [offer(gpu, ask) for gpu in gpus]
-            best = sorted(range(len(ranks)), key=ranks.__getitem__)[: int(self._counts.item(ask))]
-            slots = self._choices[ask, gpus] = sorted([s for s in best if ranks[s] < self._no_move])
-        return slots
+    def cheapest(self, ask: int, count: int, gpus: Ints) -> list[int]:
+        """The slots that the ask takes of GPUs on which it seems to fit; too few if it does not."""
+        ranks = self._offers[ask].take(gpus)
+        if count == 1:
+            return [int(ranks.argmin())]
+        slots = ranks.argsort(kind="stable")[:count].tolist()
+        return sorted([slot for slot in slots if ranks.item(slot) != self._no_move])
 
     def ranks(self, ask: int, kinds: Ints, gaps: Ints) -> Ints:
         """The same order, as numbers, for arrays of GPUs."""
         ranks: Ints = self._ranks[self._first_moves[kinds, gaps] + self._steps[kinds, ask]]
         return ranks
+
+    def _make_room(self, ask: int) -> None:
+        self._needs, self._steps = holding(self._needs, ask, 1), holding(self._steps, ask, 1)
+        self._counts = holding(self._counts, ask)
+        self._whole_counts = holding(self._whole_counts, ask)
+        self._offers, self.after = holding(self._offers, ask), holding(self.after, ask, 2)
 
     def _score_gpus(self, gpus: slice, asks: slice) -> None:
         traits = self._states.gpus[gpus]
@@ -132,11 +125,11 @@ class Moves:
         first_moves = self._first_moves[kinds, traits[:, 1]]
         ranks = self._ranks[self._steps[kinds, asks] + first_moves[:, None]]
         ranks[self._needs[kinds, asks] > room] = self._no_move
-        self._offers[gpus, asks] = ranks
+        self._offers[asks, gpus] = ranks.T
 
     def _score_sets(self, sets: int | slice, asks: slice) -> None:
-        offers = self._offers[self._states.members[sets], asks]
-        moves, before = np.minimum.reduce(offers, -2) % self._count, self._before[sets]
+        offers = self._offers[asks].take(self._states.members[sets], 1)
+        moves, before = np.minimum.reduce(offers, -1).T % self._count, self._before[sets]
         moves[before[..., 1, :] < self._whole_counts[asks]] = -1
         taken = self._taken.take(moves, 1) * self._counts[asks]
         # Where GPUs differ, making one move several times can take more than there is.

@@ -23,9 +23,9 @@ from instance_manager.scheduler.pack.states import Kinds, States
 from instance_manager.scheduler.shape import Shape, Where
 from instance_manager.v1.request_mix_pb2 import RequestMix
 
-# States that nodes have left are kept, as others will pass through them. When there are this many
-# more than twice the nodes, the table starts afresh.
-_SPARE_STATES: Final = 4096
+# States that nodes have left are kept, as others will pass through them. When these, with the
+# arrangements of their GPUs, number this many more than four to a node, the table starts afresh.
+_SPARE_STATES: Final = 8192
 # So it does when this many shapes have been asked for.
 _MAX_SHAPES: Final = 512
 _MAX_MASKS: Final = 1_000
@@ -87,7 +87,7 @@ class Packer:
         if not (count := shape.gpus):
             return column, ()
         machine = ledger.machines[column]
-        slots = self._losses.moves.cheapest(ask, self._states.slots[column].gpus)
+        slots = self._losses.moves.cheapest(ask, count, self._states.slots[column].gpus)
         is_sure = (
             len(slots) == count
             and not shape.where.uuids
@@ -109,7 +109,7 @@ class Packer:
         if (
             ledger.edition != self._edition
             or ledger.mix is not self._record
-            or self._states.size + len(ledger.moved) > self._capacity
+            or self._states.size() > self._capacity
         ):
             self._review(ledger)
         losses = self._losses
@@ -133,8 +133,8 @@ class Packer:
             self._count_gpus(ledger)
         states, nodes = self._states, len(ledger.names)
         gpus = sorted(self._supply), max(map(len, self._kinds), default=0)
-        if gpus != (states.kinds, states.most_gpus) or states.size + nodes > self._capacity:
-            self._states, self._capacity = States(*gpus), 2 * nodes + _SPARE_STATES
+        if gpus != (states.kinds, states.most_gpus) or states.size() + 2 * nodes > self._capacity:
+            self._states, self._capacity = States(*gpus), 4 * nodes + _SPARE_STATES
         if has_new_nodes or states is not self._states:
             self._states.lay_out(self._kinds, ledger.rooms)
             ledger.moved.clear()

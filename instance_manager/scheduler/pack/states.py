@@ -1,7 +1,8 @@
 """Numbers for what nodes have free, so that whatever recurs is scored once. Prices play no part."""
 
 from collections.abc import Sequence
-from typing import Final, NamedTuple
+from dataclasses import dataclass
+from typing import Final
 
 import numpy as np
 
@@ -16,10 +17,11 @@ Kinds = tuple[int, ...]  # of a node's GPUs, by slot
 _FULL: Final = 0
 
 
-class Slots(NamedTuple):
+@dataclass(slots=True)
+class Slots:
     """A node's GPUs."""
 
-    gpus: tuple[int, ...]
+    gpus: Ints
     gpu_set: int  # the same, in no order
 
 
@@ -44,9 +46,8 @@ class States:
         self.slots: list[Slots] = []
         self.of_node: Ints = np.zeros(0, np.int64)
 
-    @property
     def size(self) -> int:
-        return max(len(self.numbers), len(self._slots))
+        return len(self.numbers) + len(self._slots)
 
     def lay_out(self, kinds: Sequence[Kinds], rooms: Sequence[Room]) -> None:
         nodes = list(zip(kinds, rooms, strict=True))
@@ -68,24 +69,22 @@ class States:
 
     def _look_up(self, kinds: Kinds, room: Room) -> tuple[Slots, int]:
         if not (slots := self._slots.get(key := (kinds, room.gpu_free, room.gpu_idle))):
-            known = self._gpu_numbers
-            gpus = [
-                known[gpu] if gpu in known else self._add_gpu(*gpu)
-                for gpu in zip(*key, strict=True)
-            ]
-            slots = self._slots[key] = Slots(tuple(gpus), self._set_of(gpus))
+            gpus = list(map(self._gpu_numbers.get, zip(*key, strict=True)))
+            if None in gpus:
+                gpus = list(map(self._gpu_number, *key))
+            slots = self._slots[key] = Slots(np.array(gpus, np.int64), self._set_of(gpus))
         numbers = self.numbers
         return slots, numbers.setdefault((room.cpu, room.memory, slots.gpu_set), len(numbers))
 
-    def _add_gpu(self, kind: int, free: int, idle: bool) -> int:
-        number = self._gpu_numbers[kind, free, idle] = self.gpu_count if free or idle else _FULL
-        if number != _FULL:
+    def _gpu_number(self, kind: int, free: int, idle: bool) -> int:
+        fresh = self.gpu_count if free or idle else _FULL
+        if (number := self._gpu_numbers.setdefault((kind, free, idle), fresh)) == self.gpu_count:
             self.gpus = holding(self.gpus, number)
             self.gpus[number] = kind, gap_of(free, self.kinds[kind].size) + idle, free + idle
             self.gpu_count += 1
         return number
 
-    def _set_of(self, gpus: Sequence[int]) -> int:
+    def _set_of(self, gpus: Sequence[int | None]) -> int:
         members, count = tuple(sorted(filter(None, gpus))), len(self.sets)
         if (number := self.sets.setdefault(members, count)) == count:
             self.members = holding(self.members, number)

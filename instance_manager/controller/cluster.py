@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 IDENTITY_KEY: Final = "identity"
 # Each conflict means that another writer made progress, so this many in a row is a fault.
-_MAX_TRIES: Final = 100
+MAX_TRIES: Final = 100
 
 
 class Clock(Protocol):
@@ -68,7 +68,7 @@ class Cluster:
 
     def change(self, decide: Callable[[Snapshot], tuple[Step, T]]) -> T:
         """Commit the step that `decide` makes of a fresh snapshot; on a conflict, decide again."""
-        for _ in range(_MAX_TRIES):
+        for _ in range(MAX_TRIES):
             snapshot = self.snapshots.get()
             step, result = decide(snapshot)
             if not step.writes or commit_steps(self.storage, snapshot, [step]):

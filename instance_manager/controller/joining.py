@@ -13,7 +13,7 @@ from instance_manager.common.errors import (
     Unavailable,
     WrongState,
 )
-from instance_manager.controller.cluster import Cluster, random_id
+from instance_manager.controller.cluster import MAX_TRIES, Cluster, random_id
 from instance_manager.controller.fleet import launched_as, node_named, tombstone
 from instance_manager.controller.tokens import digest
 from instance_manager.reconciler.census import STARTING
@@ -42,7 +42,6 @@ from storage import VersionedValue
 
 MAX_INVENTORY_BYTES: Final = 2**20
 _IDENTIFIER: Final = r"\w[\w./:-]{0,127}"
-_MAX_TRIES: Final = 100
 
 
 class Join(NamedTuple):
@@ -59,7 +58,7 @@ def join_all(cluster: Cluster, joins: Sequence[Join]) -> list[GimError | None]:
     refusal, if any. They share reads and commits, as a whole fleet may arrive at once."""
     refusals: list[GimError | None] = [_problem(*join) for join in joins]
     left = {position: join for position, join in enumerate(joins) if not refusals[position]}
-    for _ in range(_MAX_TRIES + len(left)):
+    for _ in range(MAX_TRIES + len(left)):
         if not left:
             break
         turn, snapshot = _independent(left), cluster.snapshots.get()

@@ -7,9 +7,9 @@ from instance_manager.common.errors import InvalidInput, WrongState
 from instance_manager.controller.cluster import Cluster
 from instance_manager.controller.finding import Caller, Found, check_owner, find
 from instance_manager.controller.submitting import Submissions, Submit, check_priority, checked
-from instance_manager.controller.waiting_counts import WaitingCounts
 from instance_manager.scheduler.policy import QueuePolicy
 from instance_manager.state.events import event
+from instance_manager.state.grouping import Grouping
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.specs import checked_spec
 from instance_manager.state.steps import Step, merged
@@ -36,6 +36,10 @@ def _is_waiting(workload: Workload) -> bool:
     return not workload.HasField("outcome") and not any(map(is_active, workload.replicas))
 
 
+def _owner_if_queued(workload: Workload) -> str | None:
+    return workload.owner if workload.state in (Workload.QUEUED, Workload.HELD) else None
+
+
 class Workloads:
     """Whatever is done to an array is done to each of its members."""
 
@@ -44,7 +48,7 @@ class Workloads:
         self.policy = QueuePolicy()
         # Submits all compare the id counter. Taking turns is cheaper than conflicting.
         self._submitting = threading.Lock()
-        self._waiting = WaitingCounts()
+        self._waiting = Grouping(_owner_if_queued)
 
     def checked(self, submissions: Submissions, caller: Caller) -> Submissions:
         return checked(submissions, caller, self._strategies, self.policy)
@@ -65,8 +69,8 @@ class Workloads:
 
         def decide(snapshot: Snapshot) -> tuple[Step, list[Workload]]:
             submit = self._try(snapshot, caller)
-            decided, limit = submit.decide(valid, update_services, key), self.policy.max_waiting
-            self._waiting.check(snapshot, caller.name, len(submit.created), limit)
+            decided = submit.decide(valid, update_services, key)
+            self._check_room_in_queue(snapshot, caller.name, len(submit.created))
             return decided
 
         with self._submitting:
@@ -79,6 +83,16 @@ class Workloads:
         for spec, _ in valid:
             del spec.array[:]
         return self._try(snapshot, caller).decide(valid, True, "")[1][-1]
+
+    def _check_room_in_queue(self, snapshot: Snapshot, owner: str, more: int) -> None:
+        # Nothing is counted while the whole queue is too short for the limit to matter.
+        if not more or len(snapshot.workloads) + more <= (limit := self.policy.max_waiting):
+            return
+        if (count := len(self._waiting.at(snapshot).get(owner, ()))) + more > limit:
+            raise InvalidInput(
+                f"a user may have {limit:,} workloads waiting, and {owner} has {count:,}; "
+                "submit these once others have started"
+            )
 
     def _try(self, snapshot: Snapshot, caller: Caller) -> Submit:
         return Submit(self._storage, snapshot, caller, self._cluster.clock.time())

@@ -1,7 +1,5 @@
 """One pass's changes to instances, each with what it means for the node and for the pool."""
 
-from typing import Final
-
 from instance_manager.reconciler.census import DRAINING, FINAL
 from instance_manager.reconciler.launched import Move
 from instance_manager.reconciler.pools import FleetConfig, Pool
@@ -12,6 +10,7 @@ from instance_manager.state.node_steps import remove_node, save_node
 from instance_manager.state.snapshot import Snapshot, bookings_on, scaling_of
 from instance_manager.state.steps import Step, merged
 from instance_manager.state.tables import (
+    MAX_TEXT,
     NODES,
     SCALING,
     SCALING_KEY,
@@ -23,8 +22,6 @@ from instance_manager.v1.instance_pb2 import WORKER, Instance, InstanceUpdateEve
 from instance_manager.v1.node_pb2 import Gpu, Inventory, Node
 from instance_manager.v1.pool_pb2 import PoolMemory, Scaling
 from storage import ABSENT
-
-_MAX_TEXT: Final = 500
 
 
 def memory_of(snapshot: Snapshot, pool: Pool) -> PoolMemory:
@@ -110,7 +107,7 @@ class Draft:
         after = apply_event(instance, _event(instance, move), int(self.now * 1e9))
         after.retry_at = move.retry_at
         if move.retry_at or move.back_off:
-            after.error = move.why[:_MAX_TEXT]
+            after.error = move.why[:MAX_TEXT]
         elif move.status == Instance.ALLOCATED:
             after.error = ""
         if node and move.status == Instance.RUNNING:
@@ -149,9 +146,9 @@ class Draft:
         stored = memory_of(self.snapshot, pool)
         memory = copy_of(self._memories.get(pool.name, stored))
         if move.back_off:
-            note_failure(memory, move.why[:_MAX_TEXT], move.back_off, self.now)
+            note_failure(memory, move.why[:MAX_TEXT], move.back_off, self.now)
         elif move.died_young:
-            note_early_death(memory, self.snapshot, instance, move.why[:_MAX_TEXT], self.now)
+            note_early_death(memory, self.snapshot, instance, move.why[:MAX_TEXT], self.now)
         elif node and move.status == Instance.RUNNING and instance.status == Instance.ALLOCATED:
             memory.sample.CopyFrom(_sample(node.inventory))
             note_join(memory, self.now)
@@ -184,7 +181,7 @@ def _event(instance: Instance, move: Move, upsert: bool = False) -> InstanceUpda
     return InstanceUpdateEvent(
         instance_id=name,
         new_instance_status=move.status,
-        details=move.why[:_MAX_TEXT],
+        details=move.why[:MAX_TEXT],
         upsert=upsert,
         instance_type=instance.instance_type,
         cloud_instance_id=move.machine_id or instance.cloud_instance_id,

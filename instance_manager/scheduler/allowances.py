@@ -6,8 +6,7 @@ from collections.abc import Callable
 from instance_manager.scheduler.policy import Account
 from instance_manager.scheduler.queue import Turn, UsageOf, Waiting
 from instance_manager.scheduler.tally import Books
-from instance_manager.state.specs import gpu_milli_of
-from instance_manager.v1.workload_pb2 import Workload
+from instance_manager.state.specs import replica_milli_of
 
 
 class Allowances:
@@ -27,12 +26,14 @@ class Allowances:
 
     def charge(self, waiting: Waiting, replicas: int) -> None:
         is_new = waiting.workload.id not in self._books.tally.shares
-        self._books.add(waiting.accounts, is_new, replicas * _replica_milli(waiting.workload))
+        self._books.add(
+            waiting.accounts, is_new, replicas * replica_milli_of(waiting.workload.spec)
+        )
 
     def save_up(self, waiting: Waiting, could_ever_fit: Callable[[Waiting], bool]) -> None:
         """Unless it could not start even when all jobs have ended."""
         workload, books = waiting.workload, self._books
-        needed = waiting.needs.at_least * _replica_milli(workload)
+        needed = waiting.needs.at_least * replica_milli_of(workload.spec)
         short = [
             account
             for account in (self.exceeded(waiting) if needed and not workload.replicas else ())
@@ -51,8 +52,4 @@ class Allowances:
         if self._saved_for and self.saved_from(waiting, account):
             return 0
         is_running = waiting.workload.id in self._books.tally.shares
-        return self._books.allowance(account, _replica_milli(waiting.workload), is_running)
-
-
-def _replica_milli(workload: Workload) -> int:
-    return gpu_milli_of(workload.spec) * workload.spec.nodes
+        return self._books.allowance(account, replica_milli_of(waiting.workload.spec), is_running)

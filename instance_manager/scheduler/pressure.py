@@ -8,8 +8,9 @@ from typing import Final, NamedTuple
 from instance_manager.common.nodes import gpu_trouble
 from instance_manager.scheduler.policy import Account, accounts_of
 from instance_manager.scheduler.tally import Books
-from instance_manager.state.snapshot import Snapshot, bookings_on, changes_between, reservations_of
-from instance_manager.state.specs import gpu_milli_of, minimum_replicas
+from instance_manager.state.grouping import Grouping
+from instance_manager.state.snapshot import Snapshot, bookings_on, reservations_of
+from instance_manager.state.specs import minimum_replicas, replica_milli_of
 from instance_manager.state.workload_lifecycle import FINAL_STATES
 from instance_manager.v1.node_pb2 import Gpu, Node
 from instance_manager.v1.queue_service_pb2 import Pressure
@@ -45,33 +46,23 @@ def _kind_of(workload: Workload) -> _Kind | None:
         workload.held,
         spec.start_at,
         workload.awaits_dependencies,
-        gpu_milli_of(spec) * spec.nodes * minimum_replicas(spec),
+        replica_milli_of(spec) * minimum_replicas(spec),
     )
 
 
 class PressureGauge:
     def __init__(self) -> None:
-        self._snapshot: Snapshot | None = None
-        self._kinds: dict[str, _Kind] = {}
-        self._counts: Counter[_Kind] = Counter()
+        self._kinds = Grouping(_kind_of)
 
     def follow(self, snapshot: Snapshot) -> None:
-        changes, self._snapshot = changes_between(self._snapshot, snapshot), snapshot
-        for key in changes.workloads if changes else {*self._kinds, *snapshot.workloads}:
-            if old := self._kinds.pop(key, None):
-                self._counts[old] -= 1
-                if not self._counts[old]:
-                    del self._counts[old]
-            if (record := snapshot.workloads.get(key)) and (kind := _kind_of(record.value)):
-                self._kinds[key] = kind
-                self._counts[kind] += 1
+        self._kinds.at(snapshot)
 
     def report(self, snapshot: Snapshot, books: Books, now: float) -> Pressure:
-        self.follow(snapshot)
         totals: Counter[str] = Counter()
         reasons: Counter[str] = Counter()
         groups: defaultdict[Account, Counter[str]] = defaultdict(Counter)
-        for kind, count in self._counts.items():
+        for kind, ids in self._kinds.at(snapshot).items():
+            count = len(ids)
             if kind.is_running:
                 own = {"running": count}
                 totals.update(running_jobs=count, running_allocated_gpus=count * kind.gpus)

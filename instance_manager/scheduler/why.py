@@ -13,7 +13,7 @@ from instance_manager.scheduler.plan import Placement, add_replica
 from instance_manager.scheduler.policy import Account
 from instance_manager.scheduler.queue import Waiting, waiting_of
 from instance_manager.scheduler.round import Round
-from instance_manager.state.specs import gpu_milli_of
+from instance_manager.state.specs import replica_milli_of
 from instance_manager.state.tables import copy_of
 from instance_manager.v1.queue_service_pb2 import Explanation
 from instance_manager.v1.workload_pb2 import Workload
@@ -82,7 +82,7 @@ class Explainer:
         if other := self._round.allowances.saved_from(waiting, account):
             return f"what is left of the quota of {account} is saved for workload {other}"
         spec = waiting.workload.spec
-        needed = gpu_milli_of(spec) * spec.nodes * waiting.needs.at_least / 1000
+        needed = replica_milli_of(spec) * waiting.needs.at_least / 1000
         more = f", and it needs {needed:g}" * bool(needed and not account.limit)
         return f"over {self._round.books.describe(account)}{more}"
 
@@ -147,7 +147,7 @@ class Explainer:
 def _describe(other: Explanation.Other, workload: Workload, replicas: int) -> None:
     spec = workload.spec
     other.id, other.name, other.owner = workload.id, spec.name, workload.owner
-    other.gpus = gpu_milli_of(spec) * spec.nodes * replicas / 1000
+    other.gpus = replica_milli_of(spec) * replicas / 1000
 
 
 def _advice(seconds_left: float, grace: float) -> str:

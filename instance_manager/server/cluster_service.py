@@ -69,14 +69,13 @@ class ClusterService:
                 (event.name in names or request.name in ("", event.name.partition("_")[0]))
                 and request.actor in ("", event.actor)
                 and request.kind in ("", event.kind)
-                and (event.kind != "token" or caller.is_admin)
             )
 
         def read() -> api.ListEventsReply:
             with contextlib.suppress(NotFound, WrongState):  # It may be a workload's name.
                 snapshot = self._cluster.snapshots.get()
                 names.add(find(self._cluster.storage, snapshot, request.name, caller).id)
-            wanted = filter(is_wanted, latest_events(self._cluster.storage))
+            wanted = filter(is_wanted, latest_events(self._cluster.storage, caller.is_admin))
             limit = min(request.limit or DEFAULT_LIMIT, MAX_PAGE_SIZE)
             return api.ListEventsReply(events=itertools.islice(wanted, limit))
 

@@ -25,6 +25,12 @@ log = logging.getLogger(__name__)
 
 _TICK_SECONDS: Final = 0.1
 
+# The store's own words may name its address, and the caller may not be known yet.
+STORE_IS_DOWN: Final = (
+    "the store is unavailable; running work carries on, so try again once it is back. "
+    "The server's log says why"
+)
+
 
 class Duty:
     def __init__(self, cluster: Cluster, name: str, outfit: Outfit) -> None:
@@ -40,11 +46,7 @@ class Duty:
         if self._leader and not self._leader.term.is_over:
             return self._leader
         if self._leadership.trouble:
-            # The caller is not known yet, so the details stay in the log.
-            raise StoreUnavailable(
-                "the store is unavailable, and the server's log says why; running work carries "
-                "on, so try again once it is back"
-            )
+            raise StoreUnavailable(STORE_IS_DOWN)
         raise NotLeader
 
     def has_store(self) -> bool:

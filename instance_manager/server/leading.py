@@ -61,7 +61,8 @@ class Leader:
         )
         self.feed = feed = Feed(loop.cluster.snapshots, event_loop)
         self._sessions = sessions = Sessions(loop, feed)
-        pools, logs = PoolReports(loop, outfit.reloader), LogRelay(term, feed, sessions)
+        self.pools = pools = PoolReports(loop, outfit.reloader)
+        logs = LogRelay(term, feed, sessions)
         self.insight = Insight(loop, pools, Scheduler(scorers=outfit.scorers, maxima=maxima))
         instances = InstanceManagerService(loop.cluster)
         servicers = (

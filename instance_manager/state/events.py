@@ -2,35 +2,40 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Final
 
 from google.protobuf.message import DecodeError
 
 from instance_manager.state.steps import Step
-from instance_manager.state.tables import EVENTS
+from instance_manager.state.tables import EVENTS, MAX_TEXT
 from instance_manager.v1.cluster_pb2 import Event
 from storage import Storage
 
 # The actor of whatever no caller asked for. No token's name has a bracket in it.
 SYSTEM: Final = "(gim)"
 KEPT_EVENTS: Final = 20_000
-_MAX_TEXT: Final = 500
 
 
 def event(now: float, actor: str, kind: str, name: str, action: str, reason: str = "") -> Step:
-    told = Event(at=now, actor=actor, kind=kind, name=name[:_MAX_TEXT], action=action[:_MAX_TEXT])
-    told.reason = reason[:_MAX_TEXT]
+    told = Event(at=now, actor=actor, kind=kind, name=name[:MAX_TEXT], action=action[:MAX_TEXT])
+    told.reason = reason[:MAX_TEXT]
     # A key made of the content needs no counter, on which unrelated commits would conflict.
     key = hashlib.blake2b(told.SerializeToString(), digest_size=8).hexdigest()
     return Step((EVENTS.put(key, told),))
 
 
-def latest_events(storage: Storage) -> Iterator[Event]:
-    entries, _ = storage.get_all(EVENTS.name)
-    for entry in sorted(entries.values(), key=lambda entry: -entry.version):
+def latest_events(storage: Storage, is_admin: bool) -> Iterator[Event]:
+    return latest_of(storage.get_all(EVENTS.name)[0].values(), is_admin)
+
+
+def latest_of(entries: Iterable[tuple[bytes | str | None, int]], is_admin: bool) -> Iterator[Event]:
+    """The latest first, less the deleted and the damaged. Only admins are told of tokens."""
+    for stored, version in sorted(entries, key=lambda entry: -entry[1]):
         with contextlib.suppress(DecodeError, TypeError):
-            yield EVENTS.decode(*entry).value
+            told = EVENTS.decode(stored, version).value if stored else None
+            if told and (is_admin or told.kind != "token"):
+                yield told
 
 
 def forget_events(storage: Storage) -> list[Step]:

@@ -202,6 +202,10 @@ def gpu_milli_of(spec: WorkloadSpec) -> int:
     return need.gpus * (need.gpu_share_milli or 1000)
 
 
+def replica_milli_of(spec: WorkloadSpec) -> int:
+    return gpu_milli_of(spec) * spec.nodes
+
+
 def spec_at(workload: Workload, revision: int) -> WorkloadSpec:
     is_latest = revision == workload.revision
     return workload.spec if is_latest else workload.earlier_specs.get(revision) or workload.spec

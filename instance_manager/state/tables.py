@@ -17,6 +17,9 @@ from storage import ABSENT, EntryAt, Storage, Write
 M = TypeVar("M", bound=Message)
 V = TypeVar("V")
 
+# Reasons and errors are cut to this many characters before they are stored.
+MAX_TEXT: Final = 500
+
 
 class Record(NamedTuple, Generic[V]):
     value: V

@@ -15,6 +15,7 @@ from instance_manager.state.tables import (
     ENVIRONMENTS,
     FINISHED,
     HOUR_SECONDS,
+    MAX_TEXT,
     SERVICE_NAMES,
     WORKLOADS,
     Record,
@@ -33,7 +34,6 @@ _PART_TRANSITIONS: Final[Mapping[int, frozenset[int]]] = {
     Part.RUNNING: frozenset({Part.RUNNING, Part.ENDED}),
     Part.ENDED: frozenset(),
 }
-_MAX_TEXT: Final = 500
 # A replica that was ready for this long before it failed is not in a crash loop.
 _HEALTHY_SECONDS: Final = 60.0
 
@@ -73,11 +73,11 @@ def take_report(part: Part, status: AttemptStatus) -> bool:
     if ports := status.ports:
         part.ports[:] = ports[:2]
     part.started_at = status.started_at or part.started_at
-    part.detail = status.detail[:_MAX_TEXT]
+    part.detail = status.detail[:MAX_TEXT]
     part.over_claim = part.over_claim or status.over_claim
     if state == Part.ENDED:
         part.exit.CopyFrom(status.exit)
-        part.exit.reason = status.exit.reason[:_MAX_TEXT]
+        part.exit.reason = status.exit.reason[:MAX_TEXT]
     return part.SerializeToString() != before
 
 

@@ -12,7 +12,7 @@ ADA = Caller("ada", is_admin=False)
 def told(world, kind):
     found = [
         (e.actor, e.name, e.action, e.reason)
-        for e in latest_events(world.storage)
+        for e in latest_events(world.storage, is_admin=True)
         if e.kind == kind
     ]
     return found[::-1]

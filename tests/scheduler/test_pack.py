@@ -141,6 +141,22 @@ def test_bytes_on_several_gpus_may_take_idle_and_shared_ones_together(world):
     assert world.gpus_of(world.submit(gpus=2, gpu_memory="20GiB")) == ["a-0", "a-1"]
 
 
+def test_tables_that_have_grown_choose_as_fresh_ones_do(world):
+    for number in range(12):
+        world.add_node(f"n{number}", 8)
+    draw, cached, placed = random.Random(1), Scheduler(), 0
+    for _ in range(16):
+        for _ in range(10):
+            world.queue(gpus=draw.randrange(1, 60) / 100, cpus=draw.randrange(1, 300) / 100)
+
+        plan = cached.plan(world.snapshot, 0)
+
+        assert plan == Scheduler().plan(world.snapshot, 0)
+        placed += len(plan.decisions)
+        world.settle()
+    assert placed == 160
+
+
 def random_node(draw, name):
     def gpu():
         return draw.choice(

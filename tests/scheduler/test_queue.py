@@ -34,6 +34,28 @@ def test_among_equal_priorities_the_user_who_has_used_less_goes_first(world):
     assert running(world, second, bobs) == [False, True]
 
 
+def test_work_that_arrives_together_starts_in_turn_and_not_past_a_held_node(world):
+    world.add_node("a", 4)
+    early, large, late = (world.queue(gpus=count) for count in (1, 4, 1))
+    urgent = world.queue(gpus=1, priority=5)
+
+    plan = world.scheduler().plan(world.snapshot, world.clock.now)
+    world.settle()
+
+    assert [decision.workload_id for decision in plan.decisions] == [urgent, early]
+    assert running(world, large, late) == [False, False]
+
+
+def test_work_whose_placement_was_not_committed_is_placed_again(world):
+    world.add_node("a", 1)
+    job, scheduler = world.queue(gpus=1), world.scheduler()
+
+    plans = [scheduler.plan(world.snapshot, world.clock.now) for _ in range(2)]
+
+    assert [decision.workload_id for decision in plans[0].decisions] == [job]
+    assert plans[1] == plans[0]
+
+
 def test_past_usage_fades_and_the_total_does_not(world):
     world.configure(usage_half_life="10s")
     world.add_node("a", 2)

@@ -32,6 +32,21 @@ def test_a_commit_spans_tables_at_one_version(storage):
     )
 
 
+@pytest.mark.parametrize("count", [3, 128, 301])
+def test_every_entry_of_a_large_commit_is_checked_written_and_deleted(storage, count):
+    keys = [str(number) for number in range(count)]
+    storage.commit(Write("t", key, key) for key in keys)
+    storage.commit([Write("t", keys[-1], "newer"), Write("t", keys[1], None)])
+    conditions = [EntryAt("t", key, 1) for key in keys]
+
+    assert storage.commit([], conditions).failed == (conditions[1], conditions[-1])
+
+    expected = {key: (key, 1) for key in keys if key != keys[1]} | {keys[-1]: ("newer", 2)}
+    assert storage.get("t", keys)[0] == expected
+    storage.commit(Write("t", key, None) for key in keys[1:])
+    assert storage.get_all("t")[0] == {"0": ("0", 1)}
+
+
 def test_an_empty_commit_takes_a_version(storage):
     assert storage.commit([]).version == 1
     assert storage.changes(0) == ([], 1)

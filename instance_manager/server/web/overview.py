@@ -1,11 +1,8 @@
 """All that the page shows, as one JSON document of bounded size."""
 
 import asyncio
-from typing import cast
 
-from instance_manager.controller.finding import Caller
 from instance_manager.server.duty import Duty
-from instance_manager.server.fleet_service import FleetService
 from instance_manager.server.leading import Leader
 from instance_manager.server.web.gpu_map import GpuMap
 from instance_manager.server.web.machines import instance_table, pool_table
@@ -13,7 +10,6 @@ from instance_manager.server.web.recent_events import RecentEvents
 from instance_manager.server.web.shared import Body
 from instance_manager.server.web.waiting import WaitingList
 from instance_manager.server.web.words import to_json
-from instance_manager.v1.fleet_service_pb2 import ListPoolsReply, ListPoolsRequest
 
 
 class Overview:
@@ -25,12 +21,10 @@ class Overview:
 
     async def compute(self) -> Body:
         """One call at a time. Raises StorageError on a standby, or without the store."""
-        leader = self._duty.leader()
-        fleet = cast(FleetService, leader.servicers["FleetService"])
-        pools = await fleet.ListPools(ListPoolsRequest(), Caller("", is_admin=False))
-        return await asyncio.to_thread(self._document, leader, pools)
+        return await asyncio.to_thread(self._document, self._duty.leader())
 
-    def _document(self, leader: Leader, pools: ListPoolsReply) -> Body:
+    def _document(self, leader: Leader) -> Body:
+        pools = leader.pools.listing()
         cluster, pressure = leader.loop.cluster, leader.insight.pressure()
         snapshot = cluster.snapshots.get()
         rest = {

@@ -2,14 +2,14 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, Final
 
-from google.protobuf.message import DecodeError
-
 from instance_manager.server.web.words import Row, clipped
+from instance_manager.state.events import latest_of
 from instance_manager.state.feed import edits_since
 from instance_manager.state.tables import EVENTS
+from instance_manager.v1.cluster_pb2 import Event
 from storage import Storage, TooFarBehind
 
 _MAX_ROWS: Final = 100
@@ -29,24 +29,13 @@ class RecentEvents:
         return self._advance(entries.values(), [], version)
 
     def _advance(self, entries: Iterable[tuple[Any, int]], older: list[Row], version: int) -> Row:
-        self._rows = list(itertools.islice(itertools.chain(_rows(entries), older), _MAX_ROWS))
+        # Every reader gets the same view, so it is not an admin's.
+        newer = map(_row, latest_of(entries, is_admin=False))
+        self._rows = list(itertools.islice(itertools.chain(newer, older), _MAX_ROWS))
         self._version = version
         return {"rows": self._rows, "total": len(self._rows)}
 
 
-def _rows(entries: Iterable[tuple[Any, int]]) -> Iterator[Row]:
-    for value, version in sorted(entries, key=lambda entry: -entry[1]):
-        try:
-            event = EVENTS.decode(value, version).value if value else None
-        except (DecodeError, TypeError):
-            continue
-        # Only admins are told of tokens, and every reader gets the same view.
-        if event and event.kind != "token":
-            yield {
-                "at": event.at,
-                "actor": event.actor,
-                "kind": event.kind,
-                "name": clipped(event.name),
-                "action": clipped(event.action),
-                "reason": clipped(event.reason),
-            }
+def _row(event: Event) -> Row:
+    texts = {field: clipped(getattr(event, field)) for field in ("name", "action", "reason")}
+    return {"at": event.at, "actor": event.actor, "kind": event.kind, **texts}

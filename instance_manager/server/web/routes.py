@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from instance_manager.common.errors import GimError, PermissionDenied, Unauthenticated
 from instance_manager.controller.leadership import NotLeader
-from instance_manager.server.duty import Duty
+from instance_manager.server.duty import STORE_IS_DOWN, Duty
 from instance_manager.server.gate import TooManyCalls, unknown_token
 from instance_manager.server.roles import READERS
 from instance_manager.server.web.overview import Overview
@@ -46,8 +46,6 @@ _STATUSES: Final[Mapping[type[Exception], int]] = {
     TooManyCalls: 429,
     Exception: 503,
 }
-# The store's own words may name its address, and the caller may not be known yet.
-_STORE_DOWN: Final = "the store is unavailable; running work carries on, and the log says why"
 
 
 def application(duty: Duty, registry: CollectorRegistry) -> web.Application:
@@ -96,6 +94,6 @@ def _answer(body: Body, kind: str, request: web.Request) -> web.Response:
 
 def _refusal(error: Exception) -> web.Response:
     status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
-    text = str(error) if isinstance(error, GimError | NotLeader) else _STORE_DOWN
+    text = str(error) if isinstance(error, GimError | NotLeader) else STORE_IS_DOWN
     headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
     return web.Response(status=status, text=f"{text}\n", headers=headers)

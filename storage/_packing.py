@@ -30,8 +30,10 @@ def pack(writes: Iterable[RawWrite]) -> bytes:
 
 def unpack(commits: Iterable[tuple[int, bytes]], tables: Collection[str] | None) -> list[Change]:
     """Turn (version, packed writes) pairs into the changes to `tables`, or to all if None."""
+    if tables is not None and not tables:
+        return []
     changes = []
-    for version, packed in commits if tables is None or tables else ():
+    for version, packed in commits:
         end = 0
         while end < len(packed):
             kind, table_size, key_size, value_size = HEADER.unpack_from(packed, end)

@@ -69,7 +69,9 @@ def _pieces(rows: Sequence[Sequence[object]]) -> Iterator[Sequence[Sequence[obje
     """Their lengths are powers of two, so that SQLite has only a few statements to prepare."""
     done = 0
     while left := min(len(rows) - done, _MOST_ROWS):
-        yield rows[done : (done := done + (1 << left.bit_length() - 1))]
+        length = 2 ** (left.bit_length() - 1)
+        yield rows[done : done + length]
+        done += length
 
 
 @functools.cache

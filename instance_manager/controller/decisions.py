@@ -25,15 +25,16 @@ _CAUSES: Final = {
 def plan_steps(snapshot: Snapshot, plan: Plan, now: float) -> list[Step]:
     # Steps that share a guard all write the same value to it, so any of them may be dropped.
     newcomers: defaultdict[str, set[str]] = defaultdict(set)
-    guarded = [_guarded(decision) for decision in plan.decisions]
-    for decision, names in zip(plan.decisions, guarded, strict=True):
-        for name in names:
-            # A quota's guard lists nobody.
-            newcomers[name].update(() if name in decision.quotas else (decision.workload_id,))
-    guards = {name: bump_guard(snapshot, name, ids) for name, ids in newcomers.items()}
+    nodes = [_nodes(decision) for decision in plan.decisions]
+    for decision, own in zip(plan.decisions, nodes, strict=True):
+        for node in own:
+            newcomers[node].add(decision.workload_id)
+    names = {*newcomers, *(quota for decision in plan.decisions for quota in decision.quotas)}
+    guards = {name: bump_guard(snapshot, name, newcomers[name]) for name in names}
     steps = []
-    for decision, names in zip(plan.decisions, guarded, strict=True):
-        parts = [_saved(snapshot, decision, now), *map(guards.__getitem__, names)]
+    for decision, own in zip(plan.decisions, nodes, strict=True):
+        parts = [_saved(snapshot, decision, now)]
+        parts += map(guards.__getitem__, (*own, *decision.quotas))
         if decision.stop or decision.preempt:
             parts += (_saved(snapshot, victim, now) for victim in _for_victims(decision))
             parts += _events(decision, now)
@@ -50,10 +51,8 @@ def _events(decision: Decision, now: float) -> list[Step]:
     ]
 
 
-def _guarded(decision: Decision) -> list[str]:
-    """Its nodes and its quotas."""
-    nodes = {part.node: None for placement in decision.place for part in placement.parts}
-    return [*nodes, *decision.quotas]
+def _nodes(decision: Decision) -> dict[str, None]:
+    return {part.node: None for placement in decision.place for part in placement.parts}
 
 
 def _for_victims(decision: Decision) -> list[Decision]:

@@ -65,9 +65,10 @@ class Fitter:
         """Most workloads need none of a Placer's reckoning. None if this one does after all."""
         scoring, shape = self._caches.scoring, waiting.shape
         shortcut = scoring.shortcut(waiting.plain_strategy)
-        if not shortcut or (choice := shortcut(self._ledger, shape, None)) is True:
+        choice = shortcut(self._ledger, shape, None) if shortcut else True
+        if choice is True:  # Only the filters can tell.
             return None
-        if not choice:
+        if choice is False:
             return Fitted(no_room=True)
         part, _ = book(self._ledger, shape, *choice, True)
         return Fitted((Placement(waiting.needs.missing[0], (part,), None, scoring.full_score),))

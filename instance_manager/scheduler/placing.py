@@ -209,10 +209,14 @@ def book(
         models = () if shape.where.mix_models else machine.models
         in_order = tuple(dict.fromkeys((*slots, *free)))
         slots = best_connected(machine.links, in_order, len(slots), models)
-    gpus, claimed = [], []
+    gpus, claimed, has_room = [], [], shape.cpu <= room.cpu and shape.memory <= room.memory
     for slot in slots:
         gpus.append((slot, size := shape.bytes_on(machine.sizes[slot])))
         claimed.append((machine.uuids[slot], size))
+        has_room = has_room and (size <= room.gpu_free[slot] if size else room.gpu_idle[slot])
+    # A strategy chooses from its caches, and no fault in those may book a GPU twice.
+    if not has_room:
+        raise RuntimeError(f"the place chosen on {ledger.names[column]} has no room")
     ledger.set_room(column, after_claim(machine, room, shape.cpu, shape.memory, gpus, is_lead))
     return PlacedPart(ledger.names[column], shape.cpu, shape.memory, tuple(claimed)), slots
 

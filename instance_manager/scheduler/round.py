@@ -46,14 +46,15 @@ class Round:
         queue.serve(queue.groups.keys() - self.fitter.skipped, self.usage_of, self._offer)
 
     def _start(self, waiting: Waiting) -> bool:
-        """Place it if nothing is in its way. Anything else, a failure too, is for `_offer`."""
+        """Place it if nothing is in its way. False leaves it to `_offer`."""
         needs = waiting.needs
         if self.keeper.has_reservations or self.books.limited(waiting.accounts):
             return False
         try:
             placed = self.fitter.fit(waiting, needs.missing, needs.at_least).placed
-        except Exception:
-            return False
+        except Exception as error:
+            self.caches.scoring.problems.add(problem(waiting.id, error))
+            return True
         if placed:
             self.keeper.note(waiting, placed, ())
             self.decisions.append(Decision(waiting.id, placed))

@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import numpy as np
@@ -7,7 +8,9 @@ from instance_manager.common.units import GIB
 from instance_manager.scheduler.chain import Scorer
 from instance_manager.scheduler.pack import packer
 from instance_manager.scheduler.pack.gaps import expected_waste, market_value
-from instance_manager.scheduler.scheduler import Scheduler
+from instance_manager.scheduler.pack.prices import NodePrices
+from instance_manager.scheduler.scheduler import Scheduler, scheduler_with
+from instance_manager.scheduler.strategies import STRATEGIES
 from tests.support.world import ADMIN, KEY, World, inventory, submission
 
 # It changes no ranking, but its presence sends every placement through the filters and the chain.
@@ -155,6 +158,41 @@ def test_tables_that_have_grown_choose_as_fresh_ones_do(world):
         placed += len(plan.decisions)
         world.settle()
     assert placed == 160
+
+
+@pytest.mark.parametrize("failing_call", range(1, 6))
+def test_a_failure_while_scoring_is_reported_and_spoils_no_other_placement(
+    world, monkeypatch, failing_call
+):
+    for name in "ab":
+        world.add_node(name, 2)
+    for _ in range(6):
+        world.queue(gpus=1)
+    worth, calls = NodePrices.worth, itertools.count(1)
+
+    def fail_once(*arguments):
+        if next(calls) == failing_call:
+            raise MemoryError
+        return worth(*arguments)
+
+    monkeypatch.setattr(NodePrices, "worth", fail_once)
+
+    plan = Scheduler().plan(world.snapshot, 0)
+
+    booked = [uuid for d in plan.decisions for uuid, _ in d.place[0].parts[0].gpus]
+    assert sorted(booked) == ["a-0", "a-1", "b-0", "b-1"]
+    assert ["MemoryError" in problem for problem in plan.problems] == [True]
+
+
+def test_a_strategy_that_chooses_a_taken_gpu_does_not_get_it(world):
+    world.add_node("a", 2)
+    first, second = (world.queue(gpus=1) for _ in range(2))
+    stubborn = STRATEGIES["pack"]()._replace(shortcut=lambda *_: (0, [0]))
+
+    plan = scheduler_with(stubborn).plan(world.snapshot, 0)
+
+    assert [decision.workload_id for decision in plan.decisions] == [first]
+    assert plan.problems[0].startswith(f"workload {second} was passed over")
 
 
 def random_node(draw, name):

@@ -55,8 +55,8 @@ class Losses:
         found = np.array(list(itertools.islice(numbers, first, None)), np.int64).reshape(-1, 3)
         self._cpu[new], self._memory[new] = self._prices.hosts(found[:, 0], found[:, 1])
         self._sets[new], self._scored = found[:, 2], len(numbers)
-        for row in range(len(self.shapes)) if len(found) else ():
-            self._score_shape(row, new)
+        for number in range(len(self.shapes)) if len(found) else ():
+            self._score_shape(number, new)
         self._by_node = np.zeros((self._by_state.shape[1], len(self._states.of_node)), np.float32)
         self.rows.clear()
 
@@ -71,13 +71,13 @@ class Losses:
 
     def row_of(self, shape: Shape) -> Row:
         """For a shape that is not in `rows`."""
-        if (row := self.shapes.get(shape)) is None:
-            row = self._add_shape(shape)
-        if row >= len(self._by_node):
-            self._by_node = holding(self._by_node, row)
+        if (number := self.shapes.get(shape)) is None:
+            number = self._add_shape(shape)
+        if number >= len(self._by_node):
+            self._by_node = holding(self._by_node, number)
             self.rows.clear()
-        self._by_node[row] = self._by_state[:, row][self._states.of_node]
-        self.rows[shape] = found = Row(self._by_node[row], self._asks.item(row))
+        self._by_node[number] = self._by_state[:, number][self._states.of_node]
+        self.rows[shape] = found = Row(self._by_node[number], self._asks.item(number))
         return found
 
     def _make_room(self, state: int) -> None:
@@ -86,14 +86,14 @@ class Losses:
         self._worth = holding(self._worth, state)
 
     def _add_shape(self, shape: Shape) -> int:
-        row = self.shapes[shape] = len(self.shapes)
+        number = self.shapes[shape] = len(self.shapes)
         cpu, memory = self._prices.hosts(shape.cpu, shape.memory)
         self._asks = np.concatenate([self._asks, [self.moves.ask_of(shape)]])
         self._asked_cpu = np.concatenate([self._asked_cpu, [cpu]])
         self._asked_memory = np.concatenate([self._asked_memory, [memory]])
-        self._by_state = holding(self._by_state, row, 1)
-        self._score_shape(row, slice(self._scored))
-        return row
+        self._by_state = holding(self._by_state, number, 1)
+        self._score_shape(number, slice(self._scored))
+        return number
 
     def _score_state(self, state: int, room: Room, gpu_set: int) -> Floats:
         """A new one, for every shape."""
@@ -114,17 +114,17 @@ class Losses:
         losses: Floats = np.rint(left[0, ...] - left)
         return losses
 
-    def _score_shape(self, row: int, states: slice) -> None:
+    def _score_shape(self, number: int, states: slice) -> None:
         left = self._worth_left(
-            self._cpu[states] - self._asked_cpu[row],
-            self._memory[states] - self._asked_memory[row],
-            self.moves.after[: self.moves.sets_scored, :, self._asks[row]].T.take(
+            self._cpu[states] - self._asked_cpu[number],
+            self._memory[states] - self._asked_memory[number],
+            self.moves.after[: self.moves.sets_scored, :, self._asks[number]].T.take(
                 self._sets[states], 1
             ),
         )
-        if not row:
+        if not number:
             self._worth[states] = left
-        self._by_state[states, row] = np.rint(self._worth[states] - left)
+        self._by_state[states, number] = np.rint(self._worth[states] - left)
 
     def _worth_left(self, cpu: Floats, memory: Floats, gpus: Floats) -> Floats:
         left: Floats = self._prices.worth(np.minimum(cpu, memory), gpus[0], gpus[1]) + gpus[2]

@@ -128,6 +128,7 @@ class Moves:
         self._offers[asks, gpus] = ranks.T
 
     def _score_sets(self, sets: int | slice, asks: slice) -> None:
+        """Axes are counted from the end, as a single set has none of its own."""
         offers = self._offers[asks].take(self._states.members[sets], 1)
         moves, before = np.minimum.reduce(offers, -1).T % self._count, self._before[sets]
         moves[before[..., 1, :] < self._whole_counts[asks]] = -1

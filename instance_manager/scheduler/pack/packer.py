@@ -38,16 +38,18 @@ class Packer:
     _losses: Losses
 
     def __init__(self) -> None:
-        self._edition = -1
         self._record: RequestMix | None = None
         self._mix: Mix = ()
-        self._priced_for: object = None
-        self._capacity = 0
-        self._states = States((), 0)
         self._supply: Counter[GpuKind] = Counter()
         self._kinds: list[Kinds] = []  # by column
         self._kinds_by_slot: Ints | None = None
         self._barred: dict[Where, Bools | None] = {}
+        self._forget()
+
+    def _forget(self) -> None:
+        self._edition, self._capacity = -1, 0
+        self._states = States((), 0)
+        self._priced_for: object = None
 
     def score(self, candidates: Candidates) -> Floats:
         """1 for the place that loses least, and a half for one that loses a GPU more."""
@@ -106,45 +108,43 @@ class Packer:
         return barred
 
     def _row(self, ledger: Ledger, shape: Shape) -> Row:
-        if (
-            ledger.edition != self._edition
-            or ledger.mix is not self._record
-            or self._states.size() > self._capacity
-        ):
-            self._review(ledger)
-        losses = self._losses
-        while ledger.moved:
-            losses.move(column := ledger.moved.pop(), ledger.rooms[column])
-        if row := losses.rows.get(shape):
-            return row
-        if len(losses.shapes) >= _MAX_SHAPES and shape not in losses.shapes:
-            self._priced_for = None
-            self._review(ledger)
-        return self._losses.row_of(shape)
+        try:
+            if ledger.edition != self._edition or ledger.mix is not self._record:
+                self._review(ledger)
+            losses = self._losses
+            while ledger.moved:
+                losses.move(column := ledger.moved.pop(), ledger.rooms[column])
+            row = losses.rows.get(shape)
+            has_too_many = not row and len(losses.shapes) >= _MAX_SHAPES
+            if has_too_many or self._states.size() > self._capacity:
+                self._forget()
+                self._review(ledger)
+                row = None
+            return row or self._losses.row_of(shape)
+        except BaseException:
+            # A table that is half written could offer room that is taken.
+            self._forget()
+            raise
 
     def _review(self, ledger: Ledger) -> None:
-        """Keep the states unless there are too many, and the losses unless a price has changed."""
-        # If this raises half-way, the next call comes here again.
-        has_new_nodes, self._edition = ledger.edition != self._edition, -1
-        priced_for, self._priced_for = self._priced_for, None
+        """Keep the states unless the kinds of GPU have changed, and the losses unless a price
+        has."""
         if ledger.mix is not self._record:
             self._mix, self._record = gpu_requests(ledger.mix), ledger.mix
-        if has_new_nodes:
+        if ledger.edition != self._edition:
             self._count_gpus(ledger)
-        states, nodes = self._states, len(ledger.names)
-        gpus = sorted(self._supply), max(map(len, self._kinds), default=0)
-        if gpus != (states.kinds, states.most_gpus) or states.size() + 2 * nodes > self._capacity:
-            self._states, self._capacity = States(*gpus), 4 * nodes + _SPARE_STATES
-        if has_new_nodes or states is not self._states:
+            gpus = sorted(self._supply), max(map(len, self._kinds), default=0)
+            if gpus != (self._states.kinds, self._states.most_gpus):
+                self._states = States(*gpus)
             self._states.lay_out(self._kinds, ledger.rooms)
             ledger.moved.clear()
+            self._edition, self._capacity = ledger.edition, 4 * len(ledger.names) + _SPARE_STATES
         demand = Demand(self._mix, self._supply)
         prices = self._states, demand.mix, demand.typical_size, demand.grades
-        if prices != priced_for:
+        if prices != self._priced_for:
             self._states.keep_occupied()
-            self._losses = Losses(demand, self._states)
+            self._losses, self._priced_for = Losses(demand, self._states), prices
         self._losses.follow_lay_out()
-        self._edition, self._priced_for = ledger.edition, prices
 
     def _count_gpus(self, ledger: Ledger) -> None:
         layouts = [(m.models, m.sizes, m.sliced) for m in ledger.machines]

@@ -177,7 +177,11 @@ def sizes_of(node):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
-    cases = json.loads(parser.parse_args().file.read_bytes())["cases"]
+    file = parser.parse_args().file
+    try:
+        cases = json.loads(file.read_bytes())["cases"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        parser.error(f'{file} must be a JSON object with "cases": {error}')
     print(json.dumps({case["id"]: result_of(case) for case in cases}))
 
 

@@ -1,6 +1,6 @@
 """The `simulate` command."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Final, TypeVar
 
@@ -9,27 +9,27 @@ from typer import Option
 
 from instance_manager.cli.render import AsJson, print_json, print_table
 from instance_manager.common.errors import InvalidInput
-from instance_manager.common.units import plural
+from instance_manager.common.units import format_duration, plural
 
 T = TypeVar("T")
 
 app = typer.Typer()
 
 # The heading and format of each figure.
-_COLUMNS: Final = {
-    "strategy": ("STRATEGY", "{}"),
-    "placed": ("PLACED", "{:,}"),
-    "allocated_percent": ("ALLOCATED", "{:.2f}%"),
-    "at_100_percent": ("AT-100%", "{:.2f}%"),
-    "at_130_percent": ("AT-130%", "{:.2f}%"),
-    "multi_gpu_placed": ("MULTI-GPU", "{:,}"),
-    "early_refusals": ("EARLY-REFUSALS", "{:,}"),
-    "waited": ("WAITED", "{:,}"),
-    "mean_wait_seconds": ("MEAN-WAIT", "{:,.0f}s"),
-    "p95_wait_seconds": ("P95-WAIT", "{:,}s"),
-    "longest_wait_seconds": ("LONGEST-WAIT", "{:,}s"),
-    "utilisation_percent": ("UTILISATION", "{:.2f}%"),
-    "peak_percent": ("PEAK", "{:.2f}%"),
+_COLUMNS: Final[Mapping[str, tuple[str, Callable[[Any], str]]]] = {
+    "strategy": ("STRATEGY", "{}".format),
+    "placed": ("PLACED", "{:,}".format),
+    "allocated_percent": ("ALLOCATED", "{:.2f}%".format),
+    "at_100_percent": ("AT-100%", "{:.2f}%".format),
+    "at_130_percent": ("AT-130%", "{:.2f}%".format),
+    "multi_gpu_placed": ("MULTI-GPU", "{:,}".format),
+    "early_refusals": ("EARLY-REFUSALS", "{:,}".format),
+    "waited": ("WAITED", "{:,}".format),
+    "mean_wait_seconds": ("MEAN-WAIT", format_duration),
+    "p95_wait_seconds": ("P95-WAIT", format_duration),
+    "longest_wait_seconds": ("LONGEST-WAIT", format_duration),
+    "utilisation_percent": ("UTILISATION", "{:.2f}%".format),
+    "peak_percent": ("PEAK", "{:.2f}%".format),
 }
 
 
@@ -118,4 +118,4 @@ def _run(steps: Iterable[T], name: str, total: int) -> list[T]:
 
 
 def _cells(result: Mapping[str, Any]) -> list[str]:
-    return ["-" if x is None else _COLUMNS[key][1].format(x) for key, x in result.items()]
+    return ["-" if x is None else _COLUMNS[key][1](x) for key, x in result.items()]

@@ -11,7 +11,7 @@ from instance_manager.common.units import format_duration, format_size, plural
 from instance_manager.v1.fleet_service_pb2 import NodeStatus
 from instance_manager.v1.instance_pb2 import Instance
 from instance_manager.v1.pool_pb2 import PoolStatus
-from instance_manager.v1.workload_pb2 import Workload
+from instance_manager.v1.workload_pb2 import Part, Replica, Workload
 
 
 def print_queue(workloads: Iterable[Workload]) -> None:
@@ -70,10 +70,7 @@ def print_workload(workload: Workload) -> None:
             part.node,
             words.part_state(replica, part),
             words.gpus_held(part.claim),
-            part.exit.reason
-            or part.detail
-            or "over its claim of GPU memory" * part.over_claim
-            or f"runs revision {replica.revision}" * (replica.revision != workload.revision),
+            _note(workload, replica, part),
         )
         for replica in sorted((*workload.replicas, *ended), key=lambda replica: replica.index)
         for rank, part in enumerate(replica.parts)
@@ -81,6 +78,18 @@ def print_workload(workload: Workload) -> None:
     if rows:
         print()
         print_table(("REPLICA", "NODE", "STATE", "GPUS", "NOTE"), rows)
+
+
+def _note(workload: Workload, replica: Replica, part: Part) -> str:
+    is_current, layers = replica.revision == workload.revision, workload.spec.layers
+    is_offloaded = replica.HasField("gpu_layers") and replica.gpu_layers < layers
+    return (
+        part.exit.reason
+        or part.detail
+        or "over its claim of GPU memory" * part.over_claim
+        or f"runs revision {replica.revision}" * (not is_current)
+        or f"{replica.gpu_layers} of {layers} layers on GPUs, the rest in RAM" * is_offloaded
+    )
 
 
 def print_nodes(statuses: Iterable[NodeStatus]) -> None:

@@ -99,7 +99,7 @@ def _start(
     idempotency_key: Annotated[
         str | None, _text("KEY", "A repeat with it submits nothing.")
     ] = None,
-    strategy: Annotated[str | None, _text("NAME", "How to choose among nodes.")] = None,
+    strategy: Annotated[str | None, _text("NAME", "pack, spread or binpack.")] = None,
     port: Annotated[bool, Option("--port", help="Put a free TCP port in PORT.")] = False,
     gpu_indexes: Annotated[
         bool, Option("--gpu-indexes", help="Name GPUs by index in CUDA_VISIBLE_DEVICES.")

@@ -134,7 +134,9 @@ def _too_few_gpus(fit: Fit, columns: Ints) -> str:
     kind = f"{' or '.join(models)} GPU" if models else "GPU"
     kind = f"named {kind}" if fit.shape.where.uuids else kind
     most = int(_count(fit.wanted_gpus)[columns].max())
-    return f"{plural(most, kind)} installed, {fit.shape.gpus} needed" if most else f"no {kind}s"
+    if most:
+        return f"{plural(most, kind)} installed, {fit.shape.gpus} needed"
+    return f"no {kind}s" + " (`gim gpus` lists the UUIDs)" * bool(fit.shape.where.uuids)
 
 
 def _too_few_free_gpus(fit: Fit, columns: Ints) -> str:
@@ -172,7 +174,7 @@ FILTERS: Final = (
     Filter(
         lambda s: s.gpus > 1,
         lambda fit: _count(fit.gpus) >= fit.shape.gpus,
-        lambda fit, columns: "the free GPUs differ in model; allow that with --mix-gpu-models",
+        lambda fit, columns: "the GPUs with room differ in model; allow that with --mix-gpu-models",
     ),
     Filter(
         lambda s: s.cpu,

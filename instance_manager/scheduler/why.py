@@ -53,6 +53,7 @@ class Explainer:
         causes = list(self._known[key])
         if causes and needs.replace:
             causes[0] = f"no room for the next new replica: {causes[0]}"
+            causes.append("the old replicas keep running; free some room, or scale it down")
         return causes
 
     def explanation(self, workload: Workload) -> Explanation:

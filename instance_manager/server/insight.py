@@ -84,7 +84,7 @@ class Insight:
         if refusal := self._refusal([s for s in specs if not s.wait_for_nodes], caller.is_admin):
             raise InvalidInput(
                 f"no node or pool offers that much ({refusal}); ask for less, or wait for a node "
-                "that does with --wait-for-nodes"
+                "that does with --wait-for-nodes (in a file, `wait_for_nodes: true`)"
             )
         has_nodes = self._loop.config.pools or self._loop.cluster.snapshots.get().nodes
         return [] if has_nodes else ["no node has joined yet, so it will wait for one"]

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import re
 from collections.abc import Collection, Mapping
 from decimal import Decimal
@@ -17,11 +18,11 @@ _MAX_TITLE_ROWS: Final = 20
 
 class Row(NamedTuple):
     path: Path
-    line: int
+    position: int  # as a spreadsheet numbers it, where a cell may hold several lines
     cells: Mapping[str, str]
 
     def refuse(self, column: str, problem: str) -> NoReturn:
-        raise InvalidInput(f"{self.path}, row {self.line}, column {column}: {problem}")
+        raise InvalidInput(f"{self.path}, row {self.position}, column {column}: {problem}")
 
     def text(self, column: str) -> str:
         if not (cell := self.cells.get(column, "")):
@@ -65,14 +66,15 @@ def _rows(path: Path, text: str, columns: Collection[str]) -> list[Row]:
         reader = csv.reader(
             io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True
         )
-        for cells, _ in zip(reader, range(_MAX_TITLE_ROWS), strict=False):
+        rows = enumerate(reader, 1)
+        for _, cells in itertools.islice(rows, _MAX_TITLE_ROWS):
             header = [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in cells]
             if set(columns) <= set(header):
                 if repeated := [name for name in header if name and header.count(name) > 1]:
                     raise InvalidInput(f"{path} has two columns named {repeated[0]}; remove one")
                 return [
-                    _row(path, reader.line_num, header, cells)
-                    for cells in reader
+                    _row(path, position, header, cells)
+                    for position, cells in rows
                     if any(map(str.strip, cells))
                 ]
             nearest = max(nearest, header, key=lambda names: len(set(names) & set(columns)))
@@ -80,8 +82,8 @@ def _rows(path: Path, text: str, columns: Collection[str]) -> list[Row]:
     raise InvalidInput(f"{path} has no column named {missing}; add it to the header row")
 
 
-def _row(path: Path, line: int, header: list[str], cells: list[str]) -> Row:
-    row = Row(path, line, dict(zip(header, map(str.strip, cells), strict=False)))
+def _row(path: Path, position: int, header: list[str], cells: list[str]) -> Row:
+    row = Row(path, position, dict(zip(header, map(str.strip, cells), strict=False)))
     if any(map(str.strip, cells[len(header) :])):
         row.refuse(str(len(header) + 1), "there are more cells than headings; quote any separator")
     return row

@@ -102,5 +102,5 @@ def _host(row: Row) -> tuple[int, int]:
 def _check_unique(rows: Iterable[Row], column: str) -> None:
     first: dict[str, int] = {}
     for row in rows:
-        if (line := first.setdefault(row.text(column), row.line)) != row.line:
-            row.refuse(column, f"row {line} has the same name; rename one")
+        if (earlier := first.setdefault(row.text(column), row.position)) != row.position:
+            row.refuse(column, f"row {earlier} has the same name; rename one")

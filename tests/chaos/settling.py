@@ -4,6 +4,7 @@ from collections import Counter
 
 from instance_manager.controller.checking import findings
 from instance_manager.reconciler.pools import account_of
+from instance_manager.state.workload_lifecycle import FINAL_STATES
 from instance_manager.v1.instance_pb2 import Instance
 from instance_manager.v1.workload_pb2 import Workload, WorkloadSpec
 from storage import StorageError
@@ -15,7 +16,6 @@ from tests.chaos.world import MOST_MACHINES
 _PATIENCE = 2_000
 _LOOK_SECONDS = 3
 _GANG_NODES = 2
-_FINAL = (Workload.SUCCEEDED, Workload.FAILED, Workload.CANCELLED)
 
 
 class Restless(Broken):
@@ -72,7 +72,7 @@ def _tidy(world):
 
 
 def _live(world):
-    return [w for w in world.promises.records.workloads.values() if w.state not in _FINAL]
+    return [w for w in world.promises.records.workloads.values() if w.state not in FINAL_STATES]
 
 
 def _unfinished_work(world):

@@ -1,6 +1,7 @@
 """The real in-memory store, with outages, failovers, and a link to it for each server."""
 
 from collections import defaultdict
+from functools import partial
 
 from instance_manager.state.tables import GUARDS, LEADER, WORKLOADS
 from instance_manager.state.wrapping import WrappedStorage
@@ -75,16 +76,16 @@ class Link(WrappedStorage):
             server.reach("before a placement")
         server.reach(f"before a {what}")
         self._check_up()
-        commit = self._store.commit, server, writes, size, conditions
+        commit = partial(self._store.commit, server, writes, size, conditions)
         if world.faults.spring(f"reply to a {what}", server):
             fate = world.dice.choice(["applied", "dropped", "applied late"])
             world.timeline.note(f"outcome unknown, {fate}", server.name)
             if fate == "applied":
-                commit[0](*commit[1:])
+                commit()
             elif fate == "applied late":
-                world.timeline.within(0, 3, *commit)
+                world.timeline.within(0, 3, commit)
             raise OutcomeUnknown("the store did not answer")
-        result = commit[0](*commit[1:])
+        result = commit()
         server.reach(f"after a {what}")
         return result
 

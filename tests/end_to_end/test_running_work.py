@@ -20,6 +20,15 @@ def test_run_streams_output_with_the_assigned_gpus_and_exits_with_the_jobs_code(
     assert (len(set(claimed)), shown["state"], shown["exit_code"]) == (2, "FAILED", 7)
 
 
+def test_show_says_how_many_layers_are_on_gpus(shared_site):
+    model = ["--gpu-memory", "80.5G", "--layers", "805", "--min-gpu-layers", "1"]
+
+    told = shared_site.out("run", "--name", "big", *model, "printenv", "GIM_GPU_LAYERS")
+
+    assert told == "800\n"
+    assert "800 of 805 layers on GPUs" in shared_site.out("show", "big")
+
+
 def test_a_job_gets_the_submitters_folder_and_variables_unless_they_opt_out(shared_site):
     env = {**shared_site.env, "MINE": "é $x"}
     command = ["--env", "EXTRA=1=2", "sh", "-c", 'pwd; echo "$MINE|$EXTRA|$CUDA_VISIBLE_DEVICES"']

@@ -254,6 +254,7 @@ def test_a_version_that_fits_nowhere_stops_nothing(world):
 
     assert revisions(world, service) == [0, 0]
     assert world.reason(service).startswith("no room for the next new replica")
+    assert world.reason(service).endswith("free some room, or scale it down")
 
 
 def test_an_added_scorer_and_the_maxima_decide_placement():

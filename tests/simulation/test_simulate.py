@@ -70,6 +70,7 @@ def test_a_spreadsheets_csv_reads_as_the_clean_one_does(tmp_path, saved):
         ("half,1000,1,1,500", "half,1000,1,1,1500", "row 4, column gpu_milli"),
         ("half,1000", "half,1.25E+01", "row 4, column cpu_milli"),
         ("rest", "half", "row 6, column name: row 4"),
+        ("pair,1000,1,2,1000,\nw", '"two\nlines",0,0,0,0,\nx,y\nw', "row 3, column"),
         ("num_gpu", "gpus", "no column named num_gpu"),
     ],
 )

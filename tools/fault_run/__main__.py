@@ -105,7 +105,10 @@ def main():
     signal.alarm(options.limit)
     with contextlib.ExitStack() as stack:
         folder = Path(tempfile.mkdtemp(prefix="gim-faults-"))
-        stack.callback(*(print, f"kept {folder}") if options.keep else (shutil.rmtree, folder))
+        if options.keep:
+            stack.callback(print, f"kept {folder}")
+        else:
+            stack.callback(shutil.rmtree, folder)
         (witnessed := folder / "witnessed").mkdir()
         rig = Rig(folder, stack, wait_replicas=int(options.wait_replica))
         stack.callback(signal.alarm, 0)  # Cleaning up is not to be interrupted.

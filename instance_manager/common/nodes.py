@@ -15,6 +15,7 @@ def quarantine_of(node: Node, uuid: str) -> str:
 
 def gpu_trouble(node: Node, gpu: Gpu) -> str:
     """Why the GPU takes no new work, claims and other processes aside; empty if it does."""
+    # A new cause also belongs in the scheduler's `machine_of`, which skips healthy nodes.
     return quarantine_of(node, gpu.uuid) or gpu.unavailable or node.inventory.probe_error
 
 

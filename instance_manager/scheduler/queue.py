@@ -20,7 +20,8 @@ Turn = tuple[bool, int, float, int, int]
 UsageOf = Callable[[str], float]
 
 
-# With slots, as its fields are read far more quickly than a named tuple's.
+# With slots, as its fields are read far more quickly than a named tuple's. Ordered, as heaps
+# hold it behind its turn.
 @dataclass(slots=True, order=True)
 class Waiting:
     rank: _Rank

@@ -56,6 +56,7 @@ def machine_of(node: Node, frozen: bool) -> Machine:
         zip(*map(_FIELDS, gpus), strict=True) if gpus else [()] * 9
     )
     free, idle = sizes, (True,) * len(gpus)
+    # Only where something could take from an offer: this must cover all that `_offer` reads.
     if node.quarantines or inventory.probe_error or any(troubles + foreign + pids):
         offers = [_offer(node, gpu) for gpu in gpus]
         free, idle = tuple([size for size, _ in offers]), tuple([whole for _, whole in offers])

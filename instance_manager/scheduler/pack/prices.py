@@ -173,6 +173,7 @@ def _stranding(appetite: Floats, shares: Floats) -> tuple[Floats, Floats]:
     hungry = appetite > 0
     appetite = np.append(appetite[hungry], _UNSEEN_APPETITES)
     shares = np.append(shares[hungry], np.full(len(_UNSEEN_APPETITES), _UNSEEN_HUNGRY))
+    # np.unique would import numpy.ma, which holds up a server's first placement.
     feeding = np.array(sorted({0, *appetite.tolist()}))
     return feeding, PER_GPU * (shares * np.maximum(0, 1 - feeding[:, None] / appetite)).sum(axis=1)
 

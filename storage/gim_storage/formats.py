@@ -15,7 +15,7 @@ from gim_storage._types import Write
 
 FIRST_FORMAT: Final = 1
 # The highest that this release reads. docs/store.md says what each one adds.
-NEWEST_FORMAT: Final = 2
+NEWEST_FORMAT: Final = 3
 FORMATS_TABLE: Final = "gim:formats"
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import grpc
 import pytest
 
-from gim_storage.formats import FORMATS_TABLE, format_of
+from gim_storage.formats import FORMATS_TABLE, NEWEST_FORMAT, format_of
 from instance_manager import Client, Server, Unavailable, WrongState
 from instance_manager.common import capabilities
 from instance_manager.common.credentials import Credentials, load_credentials
@@ -102,7 +102,7 @@ def _answers(client):
         return client.queue()
 
 
-def test_only_work_that_the_first_release_would_misread_raises_the_format(
+def test_only_work_that_an_earlier_release_would_misread_raises_the_format(
     world, retries_need_a_server_capability
 ):
     def stored_format():
@@ -110,5 +110,7 @@ def test_only_work_that_the_first_release_would_misread_raises_the_format(
 
     world.submit(gpus=1, time="1h")
     assert stored_format() == 1
-    world.submit(gpus=1, retries=1)
+    world.submit(gpus=1, labels={"a": "b"}, exclude=["n"], min_gpu_memory="1G", wait_for_nodes=True)
     assert stored_format() == 2
+    world.submit(gpus=1, retries=1)
+    assert stored_format() == NEWEST_FORMAT

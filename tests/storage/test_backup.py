@@ -99,7 +99,7 @@ DAMAGE = {
     "added to": (lambda data: data + b"\n", "cut short or damaged"),
     "version changed": (lambda data: data[:20] + b"!" + data[21:], "cut short or damaged"),
     "entry changed": (lambda data: data.replace(b"text", b"test"), "cut short or damaged"),
-    "newer": (lambda data: data[:14] + b"\3" + data[15:], "has format 3"),
+    "newer": (lambda data: data[:14] + b"c" + data[15:], "has format 99"),
 }
 
 

@@ -48,10 +48,10 @@ def test_a_backup_carries_the_format(store_and_format, number, tmp_path):
 def test_an_older_release_that_has_the_file_open_can_no_longer_commit(tmp_path, monkeypatch):
     with SqliteStorage(tmp_path / "store.db") as older:
         older.update("t", "k", "before")
-        monkeypatch.setattr("gim_storage._sqlite_file.NEWEST_FORMAT", 3)
+        monkeypatch.setattr("gim_storage._sqlite_file.NEWEST_FORMAT", 99)
         with SqliteStorage(tmp_path / "store.db") as newer:
-            newer.commit([raise_format(3)])
+            newer.commit([raise_format(99)])
 
-            with pytest.raises(UnusableStore, match="has format 3"):
+            with pytest.raises(UnusableStore, match="has format 99"):
                 older.update("t", "k", "after")
             assert newer.get_all("t")[0]["k"].value == "before"

@@ -109,7 +109,7 @@ FILES = {
     "text": (lambda path: path.write_text("name,node,gpus\n" * 20), "not a gim store"),
     "foreign": (lambda path: run_sql(path, "PRAGMA application_id = 0"), "another program's"),
     "foreign, crashed": (crashed_database, "another program's"),
-    "newer": (lambda path: run_sql(path, "PRAGMA user_version = 3"), "has format 3"),
+    "newer": (lambda path: run_sql(path, "PRAGMA user_version = 99"), "has format 99"),
     "cut short": (lambda path: path.write_bytes(path.read_bytes()[:10000]), "damaged"),
     "overwritten": (overwrite_a_page, "damaged"),
     "table dropped": (lambda path: run_sql(path, "DROP TABLE feed"), "damaged"),

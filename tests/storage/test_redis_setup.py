@@ -196,7 +196,7 @@ def test_at_maxmemory_puts_are_refused_whole_while_reads_and_deletions_go_on(sta
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("HSET {gim}:head format 3", "has format 3"),
+        ("HSET {gim}:head format 99", "has format 99"),
         ("SET {gim}:head other", "another program's data"),
         ("HDEL {gim}:head version", "damaged"),
         ("DEL {gim}:head", "damaged"),

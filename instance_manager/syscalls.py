@@ -12,6 +12,8 @@ _MFD_CLOEXEC: Final = 1
 # glibc has functions for these only from 2.36 on. All architectures share the numbers.
 _PIDFD_SEND_SIGNAL: Final = 424
 _PIDFD_OPEN: Final = 434
+# glibc has no function for this one, and its number depends on the architecture.
+_BPF: Final = {"x86_64": 321, "aarch64": 280, "riscv64": 280, "ppc64le": 361}
 
 _libc: Final = ctypes.CDLL(None, use_errno=True)
 
@@ -26,6 +28,14 @@ def pidfd_open(pid: int) -> int:
 
 def pidfd_send_signal(pidfd: int, number: int) -> None:
     _call("syscall", *map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)))
+
+
+def bpf(command: int, attributes: bytes) -> int:
+    if (machine := os.uname().machine) not in _BPF:
+        raise OSError(errno.ENOSYS, f"gim does not know the bpf system call on {machine}")
+    buffer = ctypes.create_string_buffer(attributes, len(attributes))
+    number, size = ctypes.c_long(_BPF[machine]), ctypes.c_long(len(attributes))
+    return _call("syscall", number, ctypes.c_long(command), buffer, size)
 
 
 def _call(function: str, *arguments: object) -> int:

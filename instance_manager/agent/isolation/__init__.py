@@ -1,0 +1,1 @@
+"""Holding each attempt to its claim, with a cgroup of its own."""

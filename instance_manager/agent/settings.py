@@ -47,6 +47,10 @@ class AgentSettings:
     mps: bool = False
     # How many it has of each named resource, such as {"fpga": 2}.
     resources: Mapping[str, int] = field(default_factory=dict)
+    # The program that runs containers. Default: `apptainer`, if it is on PATH.
+    apptainer: Path | None = None
+    # Containers may mount these paths, and whatever is beneath them.
+    allowed_mounts: tuple[Path, ...] = ()
 
     @property
     def node_name(self) -> str:

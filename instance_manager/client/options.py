@@ -55,6 +55,8 @@ class WorkloadOptions(TypedDict, total=False):
     readiness: str | None
     gpu_indexes: bool | None
     rendezvous_port: bool | None
+    image: str | None
+    mount: Sequence[str] | None
     working_dir: str | Path | None
     env: Mapping[str, str | None] | Sequence[str] | None
     inherit_env: bool | None

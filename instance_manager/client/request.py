@@ -28,6 +28,7 @@ from instance_manager.common.yaml_files import (
 from instance_manager.v1.workload_pb2 import (
     Dependency,
     Environment,
+    Mount,
     Readiness,
     Resources,
     WorkloadSpec,
@@ -158,6 +159,21 @@ def _node_names(value: object) -> list[str]:
     return [name.strip() for entry in _listed(value) for name in str(entry).split(",")]
 
 
+def _mounts(value: object) -> tuple[Mount, ...]:
+    return tuple(_mount(str(entry)) for entry in _listed(value))
+
+
+def _mount(text: str) -> Mount:
+    """From SOURCE[:TARGET][:ro]. A relative source starts from the current folder."""
+    if not (parts := re.fullmatch(r"([^:]+)(?::(/[^:]*))?(?::(ro|rw))?", text)):
+        raise InvalidInput(
+            f"{text[:200]!r} is not a mount; write SOURCE[:TARGET][:ro], with an absolute TARGET"
+        )
+    source = os.path.normpath(full_path(Path(parts[1])))
+    target = os.path.normpath(parts[2] or source)
+    return Mount(source=source, target=target, read_only=parts[3] == "ro")
+
+
 _NodeNames = Annotated[tuple[str, ...], BeforeValidator(_node_names)]
 _References = Annotated[tuple[str, ...], BeforeValidator(_references)]
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
@@ -209,6 +225,8 @@ class WorkloadRequest(StrictModel):
     readiness: Annotated[Readiness | None, PlainValidator(_readiness)] = None
     gpu_indexes: bool = False
     rendezvous_port: bool = False
+    image: Annotated[str, Field(min_length=1)] = ""
+    mount: Annotated[tuple[Mount, ...], PlainValidator(_mounts)] = ()
     working_dir: Path | None = None
     env: Annotated[Mapping[str, str], BeforeValidator(_variables)] = {}
     inherit_env: bool = True
@@ -290,6 +308,8 @@ class WorkloadRequest(StrictModel):
             readiness=self.readiness,
             gpu_indexes=self.gpu_indexes,
             rendezvous_port=self.rendezvous_port,
+            image=self.image,
+            mounts=self.mount,
             layers=self.layers,
             min_gpu_layers=self.min_gpu_layers,
         )

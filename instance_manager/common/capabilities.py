@@ -21,12 +21,15 @@ CHANGE_TIME_LIMIT: Final = "change-time-limit"
 TIME_LIMIT_SUPERVISOR: Final = 1
 # The server counts the named resources that agents declare and work claims.
 NAMED_RESOURCES: Final = "named-resources"
+# The server stores images and mounts. An agent states this only if its container runtime works.
+CONTAINERS: Final = "containers"
 
 # Each capability of this release's agent, with a test of whether a workload needs it. The
 # scheduler places such work only on the nodes whose inventory lists the capability.
 AGENT_CAPABILITIES: Final[Mapping[str, Callable[[WorkloadSpec], object]]] = {
     MAX_GRACE: lambda spec: False,
     CHANGE_TIME_LIMIT: lambda spec: False,
+    CONTAINERS: lambda spec: spec.image,
 }
 
 # Each field of a request that the first release does not know, by its full name, with the
@@ -46,6 +49,8 @@ NEWER_REQUEST_FIELDS: Final[Mapping[str, str]] = {
     "gim.v1.ListWorkloadsRequest.labels": "workload-labels",
     "gim.v1.WatchWorkloadsRequest.labels": "workload-labels",
     "gim.v1.ListHistoryRequest.labels": "workload-labels",
+    "gim.v1.WorkloadSpec.image": CONTAINERS,
+    "gim.v1.WorkloadSpec.mounts": CONTAINERS,
 }
 
 # The newer fields that gim fills in by itself. Nobody asked for them, so they are sent to any

@@ -221,6 +221,7 @@ def _sample(inventory: Inventory) -> Inventory:
     """The inventory without what is particular to this machine, such as its GPUs' UUIDs."""
     sample = Inventory(
         admins_only=inventory.admins_only,
+        allowed_mounts=inventory.allowed_mounts,
         gpus=[
             Gpu(
                 memory_bytes=g.memory_bytes,

@@ -40,7 +40,7 @@ _FIELDS_WITHOUT_RESTART: Final = (
 # The rules that `limits.fields` cannot state: what is wrong, and what to tell the user.
 _RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
     (
-        lambda s: s.kind != WorkloadSpec.LEASE and not any(s.command[:1]),
+        lambda s: s.kind != WorkloadSpec.LEASE and not (s.command[0] if s.command else s.image),
         "there is no command; give the program to run",
     ),
     (
@@ -51,6 +51,22 @@ _RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
             )
         ),
         "a lease is one claim on one node, with no command, port, retries or time limit",
+    ),
+    (
+        lambda s: s.image and s.kind == WorkloadSpec.LEASE,
+        "a lease runs nothing, so it has no image",
+    ),
+    (lambda s: s.mounts and not s.image, "only a container has mounts; set `image`"),
+    (
+        lambda s: (
+            s.mounts
+            and not all(_is_plain(m.source) and _is_plain(m.target or m.source) for m in s.mounts)
+        ),
+        "a mount's paths must be absolute and below /, with no `.`, `..` or control character",
+    ),
+    (
+        lambda s: s.mounts and len({m.target or m.source for m in s.mounts}) < len(s.mounts),
+        "two mounts have the same target; give each its own",
     ),
     (
         lambda s: s.kind == WorkloadSpec.LEASE and s.rendezvous_port,
@@ -121,6 +137,10 @@ _RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
         f"replicas times nodes times GPUs may be at most {MAX_GPUS_PER_WORKLOAD:,}",
     ),
 )
+
+
+def _is_plain(path: str) -> bool:
+    return re.fullmatch(r"(/(?!\.\.?(/|\Z))[^/\0-\x1f]+)+", path) is not None
 
 
 def is_workload_id(reference: str) -> bool:

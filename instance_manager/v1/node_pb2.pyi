@@ -184,6 +184,8 @@ class Inventory(google.protobuf.message.Message):
     CAPABILITIES_FIELD_NUMBER: builtins.int
     TROUBLE_FIELD_NUMBER: builtins.int
     NAMED_RESOURCES_FIELD_NUMBER: builtins.int
+    CONTAINER_RUNTIME_FIELD_NUMBER: builtins.int
+    ALLOWED_MOUNTS_FIELD_NUMBER: builtins.int
     cpu_milli: builtins.int
     memory_bytes: builtins.int
     address: builtins.str
@@ -199,6 +201,8 @@ class Inventory(google.protobuf.message.Message):
     """Why the node cannot run work just now, such as a full disk. While this is set it takes no new
     work, and what runs there is left alone.
     """
+    container_runtime: builtins.str
+    """The name and version of the program that runs containers here, if one works."""
     @property
     def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Gpu]: ...
     @property
@@ -217,6 +221,10 @@ class Inventory(google.protobuf.message.Message):
     def named_resources(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """How many it has of each resource that its operator declared, such as "fpga"."""
 
+    @property
+    def allowed_mounts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Containers may mount these paths, and whatever is beneath them."""
+
     def __init__(
         self,
         *,
@@ -233,8 +241,10 @@ class Inventory(google.protobuf.message.Message):
         capabilities: collections.abc.Iterable[builtins.str] | None = ...,
         trouble: builtins.str = ...,
         named_resources: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        container_runtime: builtins.str = ...,
+        allowed_mounts: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "admins_only", b"admins_only", "artifacts", b"artifacts", "capabilities", b"capabilities", "cpu_milli", b"cpu_milli", "gpus", b"gpus", "labels", b"labels", "memory_bytes", b"memory_bytes", "named_resources", b"named_resources", "no_gpu_reason", b"no_gpu_reason", "pool", b"pool", "probe_error", b"probe_error", "trouble", b"trouble"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "admins_only", b"admins_only", "allowed_mounts", b"allowed_mounts", "artifacts", b"artifacts", "capabilities", b"capabilities", "container_runtime", b"container_runtime", "cpu_milli", b"cpu_milli", "gpus", b"gpus", "labels", b"labels", "memory_bytes", b"memory_bytes", "named_resources", b"named_resources", "no_gpu_reason", b"no_gpu_reason", "pool", b"pool", "probe_error", b"probe_error", "trouble", b"trouble"]) -> None: ...
 
 global___Inventory = Inventory
 

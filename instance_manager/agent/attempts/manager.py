@@ -253,7 +253,8 @@ class AttemptManager:
         taken = {port for each in self._unfinished.values() for port in each.record.ports}
         gpus = {claim.uuid: claim.memory_bytes for claim in assignment.claim.gpus}
         ports = self._dependencies.free_ports(len(assignment.port_variables), taken)
-        checked = assignment.HasField("readiness") and ports and assignment.command
+        is_lease = not (assignment.command or assignment.image)
+        checked = assignment.HasField("readiness") and ports and not is_lease
         record = AttemptRecord(
             attempt_id=assignment.attempt_id,
             cluster_id=self._cluster_id,
@@ -266,8 +267,8 @@ class AttemptManager:
             grace_seconds=assignment.grace_seconds,
             readiness_path=assignment.readiness.http_path if checked else None,
             stop_over_claim=assignment.stop_over_claim,
-            is_lease=not assignment.command,
-            earlier_pids=[] if assignment.command else self._monitor.pids_on(gpus),
+            is_lease=is_lease,
+            earlier_pids=self._monitor.pids_on(gpus) if is_lease else [],
             named_resources=dict(assignment.claim.named_resources),
         )
         attempt = self._track(record)

@@ -23,7 +23,7 @@ from instance_manager.agent.runtime.exec_spec import takes_only_admins
 from instance_manager.agent.runtime.state_dir import AttemptRecord
 from instance_manager.agent.settings import AgentSettings
 from instance_manager.common import procfs
-from instance_manager.common.capabilities import AGENT_CAPABILITIES
+from instance_manager.common.capabilities import AGENT_CAPABILITIES, CONTAINERS
 from instance_manager.common.fake_gpus import fake_gpus
 from instance_manager.v1.node_pb2 import Gpu, GpuUsage, Inventory
 
@@ -48,7 +48,7 @@ class InventoryMonitor:
 
     def __init__(self, settings: AgentSettings, node_key: str, on_change: Callable[[], None]):
         # Replaced as a whole at each change, and never edited.
-        self.inventory = Inventory(capabilities=AGENT_CAPABILITIES)
+        self.inventory = Inventory(capabilities=[c for c in AGENT_CAPABILITIES if c != CONTAINERS])
         self.usage: list[GpuUsage] = []
         self.cuda_indexes: dict[str, int] = {}
         self._settings = settings

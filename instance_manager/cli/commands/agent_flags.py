@@ -42,6 +42,8 @@ def agent_settings(
         ignore_xids=_xids(flags["ignore_xid"], "--ignore-xid"),
         quarantine_xids=_xids(flags["quarantine_xid"], "--quarantine-xid"),
         mps=flags["mps"],
+        apptainer=flags["apptainer"] and full_path(flags["apptainer"]),
+        allowed_mounts=tuple(full_path(path) for path in flags["allow_mount"] or ()),
     )
     if both := set(settings.ignore_xids) & set(settings.quarantine_xids):
         raise InvalidInput(f"Xid {min(both)} is in --ignore-xid and --quarantine-xid; choose one")

@@ -72,6 +72,12 @@ def _agent_flags(
     artifact_dir: Annotated[
         list[Path] | None, Option(metavar="DIR", help="A folder of models; repeatable.")
     ] = None,
+    apptainer: Annotated[
+        Path | None, Option(metavar="FILE", help="Runs containers. [default: the one on PATH]")
+    ] = None,
+    allow_mount: Annotated[
+        list[Path] | None, Option(metavar="DIR", help="Containers may mount this; repeatable.")
+    ] = None,
     log_cap: Annotated[str, Option(metavar="SIZE", help="Output kept for an attempt.")] = "64M",
     probe_every: Annotated[str, Option(metavar="DURATION", help="Between GPU readings.")] = "5s",
     allow_users: Annotated[

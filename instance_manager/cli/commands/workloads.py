@@ -140,6 +140,11 @@ def _run_or_submit(
     rendezvous_port: Annotated[
         bool | None, Option(help="Put a free TCP port in MASTER_PORT.", show_default=False)
     ] = None,
+    image: Annotated[str | None, _option("REF", "Run in this container image.")] = None,
+    mount: Annotated[
+        list[str] | None,
+        _option("SOURCE[:TARGET][:ro]", "Show a node's path in the container; repeatable."),
+    ] = None,
     working_dir: Annotated[str | None, _option("DIR", "Start here, not in this folder.")] = None,
     env: Annotated[
         list[str] | None,
@@ -148,7 +153,7 @@ def _run_or_submit(
     inherit_env: Annotated[bool, Option(help="Pass this shell's variables on.")] = True,
 ) -> int:
     options = _typed_options(context.params)
-    if not command and not file:
+    if not (command or file or image):
         raise InvalidInput("there is no COMMAND; give one after `--`, or a file with -f")
     with connect() as client:
         if dry_run:

@@ -28,7 +28,8 @@ def timestamp(seconds: float) -> str:
 
 
 def title(workload: Workload) -> str:
-    return shortened(workload.spec.name or shlex.join(workload.spec.command))
+    spec = workload.spec
+    return shortened(spec.name or shlex.join(spec.command) or spec.image)
 
 
 def shortened(text: str, length: int = 32) -> str:

@@ -54,6 +54,10 @@ def print_workload(workload: Workload) -> None:
         and formatting.ready_count(workload),
         "endpoints": " ".join(workload.endpoints),
         "command": shlex.join(spec.command),
+        "image": spec.image,
+        "mounts": shlex.join(
+            f"{m.source}:{m.target or m.source}{':ro' * m.read_only}" for m in spec.mounts
+        ),
         "gpus": formatting.gpus_asked(need),
         **{kind.label: n and kind.format(n) for kind, n in amounts_of(need).items()},
         "resources": formatting.pairs(need.named_resources),

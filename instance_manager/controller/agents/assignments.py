@@ -152,6 +152,9 @@ def _add_launch(
 ) -> None:
     spec, parts = spec_at(workload, replica.revision), replica.parts
     assignment.command.extend(spec.command[:])
+    if spec.image:
+        assignment.image = spec.image
+        assignment.mounts.extend(spec.mounts)
     assignment.owner, assignment.owner_is_admin = workload.owner, workload.owner_is_admin
     _add_limits(assignment, spec, max_grace)
     assignment.gpu_indexes = spec.gpu_indexes

@@ -38,11 +38,14 @@ def template_node(snapshot: Snapshot, pool: Pool) -> Node:
     """The node that a new machine of the pool is expected to be.
 
     It copies the last machine that joined, or else has the pool's shape. CPU or RAM that this
-    does not state is taken to be enough, until the first machine shows otherwise.
+    does not state is taken to be enough, and any container to be welcome, until the first machine
+    shows otherwise.
     """
     state, launch = pool_state(snapshot, pool), pool.launch
     promised = Inventory(
-        gpus=fake_gpus(pool.shape.gpus or "none", ""), named_resources=launch.named_resources
+        gpus=fake_gpus(pool.shape.gpus or "none", ""),
+        named_resources=launch.named_resources,
+        allowed_mounts=["/"],
     )
     for kind in KINDS:
         setattr(promised, kind.field, getattr(pool.shape, kind.field, 0) or MAX_AMOUNT)

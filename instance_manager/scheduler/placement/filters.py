@@ -3,19 +3,21 @@
 from collections import Counter
 from collections.abc import Callable
 from functools import cached_property, lru_cache
+from pathlib import PurePosixPath
 from typing import Final, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from instance_manager.common.amounts import MEMORY, ResourceKind
+from instance_manager.common.capabilities import CONTAINERS
 from instance_manager.common.nodes import pool_of
 from instance_manager.common.units import format_size, plural
 from instance_manager.scheduler.placement.user_filters import Filtering
 from instance_manager.scheduler.resources.gpu_names import describe_kinds, without_whole_cards
 from instance_manager.scheduler.resources.node_table import NO_GPU, Bools, Ints, NodeTable
 from instance_manager.scheduler.resources.request import Request
-from instance_manager.v1.node_pb2 import Node
+from instance_manager.v1.node_pb2 import Inventory, Node
 
 _PLENTY: Final = 2**31
 _MAX_REMEMBERED: Final = 1_000
@@ -241,7 +243,29 @@ def _lacks_capabilities(fit: NodeFit, columns: Ints) -> str:
     lacking = [
         c for c in fit.request.constraints.capabilities if any(c not in each for each in stated)
     ]
+    if lacking == [CONTAINERS]:
+        return "no container runtime; install Apptainer there, and restart an up-to-date agent"
     return f"the agent does not support {' or '.join(lacking)}; upgrade it"
+
+
+def _refused_mounts(sources: tuple[str, ...], inventory: Inventory) -> list[str]:
+    """This goes by the paths as written. The agent checks again, once it has followed links."""
+    allowed = inventory.allowed_mounts
+    return [s for s in sources if not any(map(PurePosixPath(s).is_relative_to, allowed))]
+
+
+def _allows_mounts(fit: NodeFit) -> Bools:
+    sources = fit.request.constraints.mounts
+    return fit.table.nodes_where(
+        ("mounts", sources), lambda m: not _refused_mounts(sources, m.node.inventory)
+    )
+
+
+def _mount_not_allowed(fit: NodeFit, columns: Ints) -> str:
+    inventories = (fit.table.infos[column].node.inventory for column in columns)
+    sources = fit.request.constraints.mounts
+    refused = {source for each in inventories for source in _refused_mounts(sources, each)}
+    return f"the agent does not allow mounting {' or '.join(sorted(refused))} (see --allow-mount)"
 
 
 def _too_few_gpus(fit: NodeFit, columns: Ints) -> str:
@@ -327,6 +351,7 @@ _ELIGIBILITY: Final = (
         lambda fit, _: f"not labelled {','.join(map('='.join, fit.request.constraints.labels))}",
     ),
     Criterion(lambda r: r.constraints.capabilities, _capable, _lacks_capabilities),
+    Criterion(lambda r: r.constraints.mounts, _allows_mounts, _mount_not_allowed),
     Criterion(
         lambda r: not r.constraints.admin,
         lambda fit: ~fit.arrays.admins_only,

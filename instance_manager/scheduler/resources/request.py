@@ -24,6 +24,7 @@ class Constraints(NamedTuple):
     nodes: tuple[str, ...] = ()  # the only ones
     excluded: tuple[str, ...] = ()
     min_gpu_size: int = 0  # nominal
+    mounts: tuple[str, ...] = ()  # their sources, which the node must allow
     # The models of which the fleet has no whole card. `with_slices` fills this in.
     as_slices: tuple[str, ...] = ()
 
@@ -67,6 +68,7 @@ def request_of(spec: WorkloadSpec, admin: bool) -> Request:
         tuple(spec.site.excluded_pools) if spec.HasField("site") else (),
         tuple(nodes) if nodes else (),
         tuple(excluded) if excluded else (),
+        tuple(mount.source for mount in spec.mounts) if spec.image else (),
     )
 
 
@@ -80,6 +82,7 @@ def _request(
     excluded_pools: tuple[str, ...],
     nodes: tuple[str, ...],
     excluded: tuple[str, ...],
+    mounts: tuple[str, ...],
 ) -> Request:
     need = Resources.FromString(resources)
     constraints = Constraints(
@@ -95,6 +98,7 @@ def _request(
         nodes,
         excluded,
         need.min_gpu_memory_bytes,
+        mounts,
     )
     return Request(
         amounts_of(need),

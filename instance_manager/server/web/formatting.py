@@ -18,7 +18,7 @@ def clipped(text: str, length: int = _MAX_TEXT) -> str:
 def title(workload: Workload) -> str:
     """Arguments are left out: they may hold secrets, and the page may hang on a wall."""
     spec = workload.spec
-    program = spec.command[0].rpartition("/")[2] if spec.command else ""
+    program = spec.command[0].rpartition("/")[2] if spec.command else spec.image
     return clipped(spec.name or program, _MAX_TITLE)
 
 

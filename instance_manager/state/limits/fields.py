@@ -63,6 +63,7 @@ _AGES: Final = 10**11
 # Something to look up or filter by. No stored name comes near this.
 _REFERENCE: Final = text(4_096)
 _WORD: Final = text(1_024)
+_PATH: Final = text(4_096)
 _KEY: Final = text(MAX_KEY_BYTES)
 _REMARK: Final = cut(MAX_TEXT)
 _STATES: Final = Many(256, one_of(workload.Workload.State))
@@ -154,7 +155,10 @@ _WORKLOADS: Final[_Limits] = {
         "rendezvous_port": FLAG,
         "site": NESTED,
         "labels": _WORKLOAD_LABELS,
+        "image": _WORD,
+        "mounts": Many(64, NESTED),
     },
+    workload.Mount: {"source": _PATH, "target": _PATH, "read_only": FLAG},
     workload.SiteSettings: {
         "defaulted": _REPLACED,
         "excluded_pools": _REPLACED,
@@ -381,6 +385,8 @@ _AGENTS: Final[_Limits] = {
         "pool": _WORD,
         "capabilities": Many(1_000, text(MAX_NAME_LENGTH)),
         "trouble": _REMARK,
+        "container_runtime": cut(256),
+        "allowed_mounts": Many(1_000, _PATH),
         "named_resources": Many(
             amounts.MAX_RESOURCES_PER_NODE, _RESOURCE_COUNT, keys=_RESOURCE_NAME
         ),

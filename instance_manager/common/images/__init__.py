@@ -1,0 +1,1 @@
+"""What the server and the agent both know of container images."""

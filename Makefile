@@ -4,7 +4,7 @@ VENV ?= .venv
 WORKERS ?= 4
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench lint protos
+.PHONY: demo test test-isolation bench lint protos
 
 demo: $(VENV)/installed
 	$(BIN)/python tools/demo.py
@@ -14,6 +14,11 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-test
 	$(BIN)/python -m compileall -q instance_manager storage
 	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
+
+# The guest cannot keep what it compiles. ARGS go to pytest, as in ARGS="-k restart".
+test-isolation: $(VENV)/installed-test
+	$(BIN)/python -m compileall -q instance_manager storage tests/support
+	$(BIN)/python -m tools.guest $(ARGS)
 
 bench: $(VENV)/installed-test $(VENV)/installed-ray
 	$(BIN)/python -m tools.bench $(if $(QUICK),--quick)

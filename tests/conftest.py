@@ -7,6 +7,7 @@ import itertools
 import os
 import signal
 import uuid
+from pathlib import Path
 from urllib.parse import quote
 
 import pytest
@@ -22,6 +23,9 @@ from tests.support.redis import (
     use_fakeredis,
 )
 from tests.support.world import World
+
+# These change the machine that they run on.
+GUEST_TESTS = Path(__file__).parent / "isolation"
 
 
 def pytest_configure(config):
@@ -43,6 +47,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("ray") and importlib.util.find_spec("ray") is None:
         pytest.skip("needs Ray: pip install --group ray")
+    if item.path.is_relative_to(GUEST_TESTS) and not os.environ.get("GIM_TEST_GUEST"):
+        pytest.skip("tests/isolation needs a virtual machine: run `make test-isolation`")
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ from instance_manager import Client
 from instance_manager.common.channels import grpc, open_channel
 from instance_manager.common.credentials import Credentials, load_credentials
 from tests.support.fork_server import ForkedProcess
-from tests.support.waiting import wait_until
+from tests.support.waiting import PATIENCE, wait_until
 
 GIM = [sys.executable, "-m", "instance_manager"]
 
@@ -115,7 +115,7 @@ class Site:
         return file
 
     def gim(self, *arguments, **options):
-        options = {"env": self.env, "cwd": self.folder, "timeout": 60, **options}
+        options = {"env": self.env, "cwd": self.folder, "timeout": 60 * PATIENCE, **options}
         if self._can_fork() and options.keys() == {"env", "cwd", "timeout"}:
             return _run_forked(arguments, **options)
         return subprocess.run(

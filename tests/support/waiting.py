@@ -1,10 +1,15 @@
 """Waiting on a condition."""
 
+import os
 import time
+
+# Every time limit is this many times as long. An emulated guest raises it.
+PATIENCE = int(os.environ.get("GIM_TEST_PATIENCE", "1"))
 
 
 def wait_until(check, timeout=30, pause=0.005):
     """Return the first true result of `check`."""
+    timeout *= PATIENCE
     deadline = time.monotonic() + timeout
     while not (result := check()):
         if time.monotonic() > deadline:

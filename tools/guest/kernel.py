@@ -46,7 +46,7 @@ def _run(*command, cwd=None) -> str:
 
 def _decompress_kernel(image: bytes) -> bytes:
     """An emulated processor would spend seconds on this at every boot."""
-    # The boot protocol's header gives the size of the set-up code, and the payload's place after it.
+    # The boot protocol's header gives the set-up code's size, and the payload's place after it.
     start = (image[0x1F1] + 1) * 512 + int.from_bytes(image[0x248:0x24C], "little")
     payload = image[start:]
     is_xz = payload.startswith(b"\xfd7zXZ")

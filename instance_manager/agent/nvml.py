@@ -168,6 +168,7 @@ class _Nvml:
         return PhysicalGpu(
             uuid=uuid,
             index=index,
+            minor=_ask(pynvml.nvmlDeviceGetMinorNumber, handle),
             pci_address=pci and f"{pci.domain:08x}:{pci.bus:02x}:{pci.device:02x}",
             devices=_devices(handle, uuid),
             links=self._links[uuid],

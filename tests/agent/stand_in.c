@@ -1,6 +1,7 @@
 /* A stand-in for libnvidia-ml.so.1 and libcuda.so.1. Every answer comes from the file that
  * STAND_IN_STATE names, read anew at each call. Its lines are "DEVICE KEY VALUE"; device 0 is the
  * driver. A missing key is "not supported", "!N" is error N, and "hang" and "exit" do just that. */
+#include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,7 +9,7 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-enum { NO_ATTACH = 2, PER_XID = 3 };
+enum { NO_ATTACH = 2, PER_XID = 3, NO_DEVICE = 100 };
 enum { NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, TIMEOUT = 10, MOST = 64 };
 typedef unsigned long long u64;
 typedef long device;
@@ -87,6 +88,7 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, device *out) {
     return 0;
 }
 
+NUMBER(nvmlDeviceGetMinorNumber, "minor")
 NUMBER(nvmlDeviceGetComputeMode, "compute_mode")
 NUMBER(nvmlDeviceGetGpuInstanceId, "gpu_instance")
 NUMBER(nvmlDeviceGetComputeInstanceId, "compute_instance")
@@ -208,12 +210,20 @@ int nvmlEventSetWait_v2(long set, struct event *out, unsigned milliseconds) {
     return TIMEOUT;
 }
 
+static int is_denied(device d) {
+    char path[64];
+    if (look_up(d, "minor")) return 0;
+    snprintf(path, sizeof path, "/dev/nvidia%llu", numbers[0]);
+    return access(path, R_OK | W_OK) && errno == EPERM;
+}
+
 /* CUDA shows the one device named in CUDA_VISIBLE_DEVICES, unless "cuda_shows" names another. */
 int cuInit(unsigned flags) {
     /* "cuda_init" is the driver's answer, or a card's if that card is visible. */
     int error = look_up(0, "cuda_init");
     for (device d = 1; error == NOT_SUPPORTED && !look_up(d, "uuid"); d++)
-        if (strstr(getenv("CUDA_VISIBLE_DEVICES"), value)) error = look_up(d, "cuda_init");
+        if (strstr(getenv("CUDA_VISIBLE_DEVICES"), value))
+            error = is_denied(d) ? NO_DEVICE : look_up(d, "cuda_init");
     return error == NOT_SUPPORTED ? 0 : error;
 }
 

@@ -36,6 +36,8 @@ class PhysicalGpu(TypedDict):
 
     uuid: str
     index: int
+    # The N of /dev/nvidiaN, which need not be its index.
+    minor: int | None
     pci_address: str | None
     # The card itself or, in MIG mode, its slices.
     devices: list[GpuDevice]

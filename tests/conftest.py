@@ -15,6 +15,7 @@ import pytest
 from gim_storage import open_storage
 from instance_manager.cli.main import set_grpc_defaults
 from tests.support.processes import Site
+from tests.support.programs import require_programs
 from tests.support.redis import (
     DURABLE,
     RedisServer,
@@ -32,6 +33,7 @@ def pytest_configure(config):
     # A shell's background jobs ignore SIGINT, and so would every process that a test interrupts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "ray: compares with Ray itself; skipped without it")
+    config.addinivalue_line("markers", "programs(*names): skipped without these, except in CI")
     # Each process that imports NumPy would otherwise spend 0.2 s starting threads for BLAS.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # As in a server. At the default threshold, garbage collection takes a fifth of the tests' time.
@@ -49,6 +51,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs Ray: pip install --group ray")
     if item.path.is_relative_to(GUEST_TESTS) and not os.environ.get("GIM_TEST_GUEST"):
         pytest.skip("tests/isolation needs a virtual machine: run `make test-isolation`")
+    for marker in item.iter_markers("programs"):
+        require_programs(*marker.args)
 
 
 @pytest.fixture(scope="session")

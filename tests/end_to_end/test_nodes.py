@@ -216,9 +216,8 @@ def test_an_agents_flags_shape_its_node(site):
     assert client.nodes()[1].node.inventory.cpu_milli == 7000
 
 
+@pytest.mark.programs("systemd-analyze")
 def test_the_systemd_units_are_valid(pytestconfig):
-    if not shutil.which("systemd-analyze"):
-        pytest.skip("needs systemd-analyze")
     units = sorted((pytestconfig.rootpath / "deploy").glob("*.service"))
 
     done = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True)

@@ -23,11 +23,8 @@ _BCRYPT_OF_PASSWORD = "$2b$04$YLo1FKGGkmH2Ajs2Zr0oYe7uHF/tMjp8wo5q8LWP3aRTtUTsPn
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 _OCI = "application/vnd.oci.image"
 
-needs_registry = pytest.mark.skipif(
-    not (shutil.which("docker-registry") and shutil.which("busybox")),
-    reason="needs docker-registry and a static busybox",
-)
-needs_apptainer = pytest.mark.skipif(not shutil.which("apptainer"), reason="needs Apptainer")
+needs_registry = pytest.mark.programs("docker-registry", "busybox")
+needs_apptainer = pytest.mark.programs("apptainer")
 
 
 def digest_of(data):

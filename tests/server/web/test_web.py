@@ -31,6 +31,7 @@ from instance_manager.server.web.waiting import WaitingList
 from instance_manager.v1.node_pb2 import GpuFault
 from tests.support.agents import HandAgent
 from tests.support.processes import Site
+from tests.support.programs import require_programs
 from tests.support.waiting import wait_until
 from tests.support.world import World
 
@@ -163,8 +164,7 @@ def chromium(folder):
 
 @pytest.fixture(scope="module")
 def browser(tmp_path_factory):
-    if not (shutil.which("chromium") and shutil.which("chromedriver")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium and chromedriver")
+    require_programs("chromium", "chromedriver")
     with chromium(tmp_path_factory.mktemp("browser")) as browser:
         yield browser
 

@@ -11,6 +11,7 @@ from instance_manager.agent.clone_check import check_not_copied
 from instance_manager.agent.connection import ServerConnection, read_credentials
 from instance_manager.agent.data_folder import take_data_folder
 from instance_manager.agent.inventory.monitor import InventoryMonitor
+from instance_manager.agent.isolation.tree import Tree
 from instance_manager.agent.node_health import NodeHealth
 from instance_manager.agent.runtime.launcher import Launcher
 from instance_manager.agent.runtime.process_driver import ProcessDriver
@@ -34,17 +35,23 @@ async def run_agent(
         async with contextlib.AsyncExitStack() as stack:
             node_key = await take_data_folder(settings, stack)
             await asyncio.to_thread(check_not_copied, settings.data_dir)
+            state_dir, tree = StateDir(settings.data_dir), Tree(settings, node_key)
+            stack.callback(tree.close)
+            await asyncio.to_thread(lambda: tree.open(state_dir.unfinished()))
             changed = asyncio.Event()
             monitor = InventoryMonitor(settings, node_key, changed.set)
             stack.push_async_callback(monitor.close)
             launcher = Launcher()
             stack.push_async_callback(launcher.close)
-            health = await _first_health(settings, launcher, monitor)
+            health = await _first_health(settings, launcher, monitor, tree)
             tasks = await stack.enter_async_context(asyncio.TaskGroup())
-            state_dir = StateDir(settings.data_dir)
             tasks.create_task(health.watch())
             dependencies = AttemptDependencies(
-                ProcessDriver(state_dir, launcher), state_dir, health, monitor.cuda_setup_fault
+                ProcessDriver(state_dir, launcher),
+                state_dir,
+                health,
+                monitor.cuda_setup_fault,
+                tree,
             )
             attempts = AttemptManager(settings, monitor, dependencies, tasks, changed.set)
             await attempts.recover()
@@ -59,13 +66,16 @@ async def run_agent(
 
 
 async def _first_health(
-    settings: AgentSettings, launcher: Launcher, monitor: InventoryMonitor
+    settings: AgentSettings, launcher: Launcher, monitor: InventoryMonitor, tree: Tree
 ) -> NodeHealth:
     """Start the launcher and try the disk, so that a node that is unwell joins as closed."""
     test = SelfTest(settings.data_dir, launcher)
-    health = NodeHealth(
-        test.write_a_file, test.run_an_attempt, monitor.set_trouble, settings.probe_seconds
-    )
+
+    async def full_check() -> None:
+        await asyncio.to_thread(tree.check)
+        await test.run_an_attempt()
+
+    health = NodeHealth(test.write_a_file, full_check, monitor.set_trouble, settings.probe_seconds)
     try:
         await launcher.start()
     except OSError as error:

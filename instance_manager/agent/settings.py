@@ -4,8 +4,11 @@ import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Final
 
 from instance_manager.common.units import MIB
+
+ISOLATION_KINDS: Final = ("gpus", "memory", "cpus")
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ class AgentSettings:
     mps: bool = False
     # How many it has of each named resource, such as {"fpga": 2}.
     resources: Mapping[str, int] = field(default_factory=dict)
+    # The claims to enforce, out of ISOLATION_KINDS.
+    isolate: tuple[str, ...] = ()
     # The program that runs containers. Default: `apptainer`, if it is on PATH.
     apptainer: Path | None = None
     # Containers may mount these paths, and whatever is beneath them.

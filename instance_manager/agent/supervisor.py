@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Final
 
 from instance_manager import syscalls
+from instance_manager.agent.isolation import cgroup, verdict
 from instance_manager.agent.runtime import supervisor_protocol
 from instance_manager.agent.runtime.exec import become_command
 from instance_manager.agent.runtime.log_files import OutputWriter
@@ -42,6 +43,7 @@ _PR_SET_CHILD_SUBREAPER: Final = 36
 _READ_BYTES: Final = 2**20
 # SIGKILL is repeated, because a process may fork between being listed and being killed.
 _KILL_INTERVAL_SECONDS: Final = 0.1
+_GROUP_POLL_SECONDS: Final = 0.02
 
 _prctl: Final = ctypes.CDLL(None).prctl
 
@@ -51,6 +53,7 @@ class _Supervisor:
         self._spec = spec
         self._control = control
         self._folder = AttemptFolder(Path(spec.folder))
+        self._group = Path(spec.group) if spec.group else None
         self._log = OutputWriter(self._folder.path, spec.log_cap_bytes)
         self._output, self._output_end = os.pipe()
         self._signals, signals_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -78,6 +81,8 @@ class _Supervisor:
             become_command(self._spec, self._output_end, go, failure_end)
         os.close(failure_end)
         command, supervisor, *_ = procfs.lineage(self._pid)
+        if self._group:
+            cgroup.write(self._group, {"cgroup.procs": self._pid})
         # The command waits for this file, so its absence proves that the command never ran. It
         # needs no fsync, because after a reboot the agent assumes that the command did run.
         start = StartRecord(
@@ -93,12 +98,14 @@ class _Supervisor:
         return not refusal
 
     def watch(self) -> None:
-        while self._reap():
+        while (has_children := self._reap()) or self._group_has_processes():
             if self._code is not None:
                 self._stop()  # What the command left behind would go on holding its GPUs.
             if time.monotonic() >= self._deadline:
                 self._pass_deadline()
             wait = min(max(0, self._deadline - time.monotonic()), 3600)
+            if not has_children:  # No signal tells when another's child has left the group.
+                wait = min(wait, _GROUP_POLL_SECONDS)
             ready = select.select([self._output, self._control, self._signals], [], [], wait)[0]
             if self._output in ready:
                 self._log.write(os.read(self._output, _READ_BYTES))
@@ -115,6 +122,10 @@ class _Supervisor:
     def finish(self) -> None:
         with contextlib.suppress(OSError):
             Path(self._spec.scratch_dir).rmdir()  # Only if empty: results are left in place.
+        if self._group:
+            with contextlib.suppress(OSError):  # The agent tries again.
+                self._note_limits(self._group)
+                cgroup.remove(self._group)
         code = self._code
         if code == 0 and self._reason and not self._timed_out:
             code = 128 + signal.SIGTERM  # It was stopped early, so this is not a success.
@@ -130,6 +141,16 @@ class _Supervisor:
         # The exit code exists nowhere else, and a restarted agent may still need it.
         while not self._save(exit_record):
             time.sleep(1)
+
+    def _note_limits(self, group: Path) -> None:
+        if reason := verdict.out_of_memory(group):
+            self._reason = self._reason if self._timed_out else reason
+            self._code = self._code or 128 + signal.SIGKILL
+        elif self._code and not self._reason and (reason := verdict.out_of_processes(group)):
+            self._reason = f"exited with code {self._code} after {reason}"
+
+    def _group_has_processes(self) -> bool:
+        return self._group is not None and cgroup.is_populated(self._group)
 
     def _obey(self, order: str) -> None:
         if not order.startswith(NEW_LIMITS):
@@ -168,6 +189,8 @@ class _Supervisor:
 
     def _pass_deadline(self) -> None:
         if self._stopping:
+            if self._group:
+                cgroup.kill(self._group)
             self._signal_tree(signal.SIGKILL)
             self._deadline = time.monotonic() + _KILL_INTERVAL_SECONDS
         else:
@@ -177,6 +200,8 @@ class _Supervisor:
 
     def _signal_tree(self, *signals: signal.Signals) -> None:
         tree = procfs.descendants(os.getpid())
+        if self._group:
+            tree = {*{each.id: each for each in (*tree, *cgroup.processes(self._group))}.values()}
         # A signal to a group also reaches a child forked this instant. The group's number cannot
         # be reused until the command has been reaped.
         if self._code is None:

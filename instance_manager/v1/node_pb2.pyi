@@ -184,6 +184,7 @@ class Inventory(google.protobuf.message.Message):
     CAPABILITIES_FIELD_NUMBER: builtins.int
     TROUBLE_FIELD_NUMBER: builtins.int
     NAMED_RESOURCES_FIELD_NUMBER: builtins.int
+    ISOLATION_FIELD_NUMBER: builtins.int
     CONTAINER_RUNTIME_FIELD_NUMBER: builtins.int
     ALLOWED_MOUNTS_FIELD_NUMBER: builtins.int
     cpu_milli: builtins.int
@@ -222,6 +223,10 @@ class Inventory(google.protobuf.message.Message):
         """How many it has of each resource that its operator declared, such as "fpga"."""
 
     @property
+    def isolation(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The claims that the agent enforces: any of "gpus", "memory" and "cpus"."""
+
+    @property
     def allowed_mounts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Containers may mount these paths, and whatever is beneath them."""
 
@@ -241,10 +246,11 @@ class Inventory(google.protobuf.message.Message):
         capabilities: collections.abc.Iterable[builtins.str] | None = ...,
         trouble: builtins.str = ...,
         named_resources: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        isolation: collections.abc.Iterable[builtins.str] | None = ...,
         container_runtime: builtins.str = ...,
         allowed_mounts: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "admins_only", b"admins_only", "allowed_mounts", b"allowed_mounts", "artifacts", b"artifacts", "capabilities", b"capabilities", "container_runtime", b"container_runtime", "cpu_milli", b"cpu_milli", "gpus", b"gpus", "labels", b"labels", "memory_bytes", b"memory_bytes", "named_resources", b"named_resources", "no_gpu_reason", b"no_gpu_reason", "pool", b"pool", "probe_error", b"probe_error", "trouble", b"trouble"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "admins_only", b"admins_only", "allowed_mounts", b"allowed_mounts", "artifacts", b"artifacts", "capabilities", b"capabilities", "container_runtime", b"container_runtime", "cpu_milli", b"cpu_milli", "gpus", b"gpus", "isolation", b"isolation", "labels", b"labels", "memory_bytes", b"memory_bytes", "named_resources", b"named_resources", "no_gpu_reason", b"no_gpu_reason", "pool", b"pool", "probe_error", b"probe_error", "trouble", b"trouble"]) -> None: ...
 
 global___Inventory = Inventory
 

@@ -22,6 +22,7 @@ from instance_manager.v1 import agent_pb2 as pb
 from instance_manager.v1 import agent_pb2_grpc
 from instance_manager.v1.workload_pb2 import Claim, GpuClaim, Part
 from tests.agent import agent_main
+from tests.support.cgroups import remove_trees
 from tests.support.waiting import wait_until
 
 TOKEN = "the-agents-token"
@@ -258,4 +259,5 @@ class AgentProcess:
                 family |= marks.find_marked(json.loads(path.read_text())["mark"])
         for process in family:
             procfs.send_signals(process, signal.SIGKILL)
+        remove_trees(self.data_dir)
         shutil.rmtree(self._temporary, ignore_errors=True)

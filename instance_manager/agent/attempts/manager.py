@@ -18,6 +18,7 @@ from instance_manager.agent.attempts.runner import (
 )
 from instance_manager.agent.inventory.gpu_processes import TrackedAttempt, blocker
 from instance_manager.agent.inventory.monitor import InventoryMonitor
+from instance_manager.agent.isolation.limits import Claimed
 from instance_manager.agent.runtime import exec_spec
 from instance_manager.agent.runtime.state_dir import (
     SHORTAGES,
@@ -28,6 +29,7 @@ from instance_manager.agent.runtime.state_dir import (
 from instance_manager.agent.runtime.supervisor_protocol import CANNOT_START, ExecSpec, ExitRecord
 from instance_manager.agent.settings import AgentSettings
 from instance_manager.v1.agent_pb2 import Assignment, Assignments, AttemptStatus, Report
+from instance_manager.v1.node_pb2 import Gpu
 from instance_manager.v1.workload_pb2 import Part
 
 _log: Final = logging.getLogger(__name__)
@@ -255,6 +257,7 @@ class AttemptManager:
         ports = self._dependencies.free_ports(len(assignment.port_variables), taken)
         is_lease = not (assignment.command or assignment.image)
         checked = assignment.HasField("readiness") and ports and not is_lease
+        claim, tree = _claimed(assignment, self._monitor.inventory.gpus), self._dependencies.tree
         record = AttemptRecord(
             attempt_id=assignment.attempt_id,
             cluster_id=self._cluster_id,
@@ -270,6 +273,11 @@ class AttemptManager:
             is_lease=is_lease,
             earlier_pids=self._monitor.pids_on(gpus) if is_lease else [],
             named_resources=dict(assignment.claim.named_resources),
+            group=tree.group_for(assignment.attempt_id, claim)
+            if tree and assignment.command
+            else "",
+            cpu_milli=claim.cpu_milli,
+            memory_bytes=claim.memory_bytes,
         )
         attempt = self._track(record)
         build_exec_spec = functools.partial(self._build_exec_spec, assignment, record)
@@ -316,6 +324,15 @@ class AttemptManager:
             _log.warning("cannot delete old attempts: %s", error)
         except Exception:
             _log.exception("cannot delete old attempts")
+
+
+def _claimed(assignment: Assignment, gpus: Iterable[Gpu]) -> Claimed:
+    """A share of a GPU whose memory is the machine's adds to a claim of memory, as it does in the
+    scheduler. It sets no limit by itself, since it says nothing of what the program needs."""
+    claim = assignment.claim
+    unified = {gpu.uuid for gpu in gpus if gpu.unified_memory}
+    shares = sum(gpu.memory_bytes for gpu in claim.gpus if gpu.uuid in unified)
+    return Claimed(claim.cpu_milli, claim.memory_bytes and claim.memory_bytes + shares)
 
 
 def _direct(attempt: AttemptRunner, assignment: Assignment | None) -> None:

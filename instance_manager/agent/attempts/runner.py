@@ -7,12 +7,14 @@ import logging
 import math
 import signal
 from collections.abc import Awaitable, Callable, Collection
+from pathlib import Path
 from typing import Final, TypeVar
 
 from instance_manager.agent import subprocesses
 from instance_manager.agent.attempts.dependencies import AttemptDependencies
 from instance_manager.agent.inventory.gpu_processes import TrackedAttempt
 from instance_manager.agent.inventory.monitor import InventoryMonitor
+from instance_manager.agent.isolation import cgroup
 from instance_manager.agent.node_health import NodeHealth, describe
 from instance_manager.agent.runtime.driver import SupervisorHandle
 from instance_manager.agent.runtime.state_dir import SHORTAGES, AttemptRecord, ended_status
@@ -88,6 +90,7 @@ class AttemptRunner:
         self.known = asyncio.Event()
         self._dependencies, self._clock = dependencies, dependencies.clock
         self._driver, self._state_dir = dependencies.driver, dependencies.state_dir
+        self._group = Path(record.group) if record.group else None
         self._monitor = monitor
         self._on_change = on_change
         self._running = False
@@ -181,6 +184,8 @@ class AttemptRunner:
         def prepare() -> ExecSpec | None:
             spec = build_exec_spec()
             self._state_dir.save(self.record)
+            if self._dependencies.tree:
+                self._dependencies.tree.admit(self.record)
             return spec
 
         try:
@@ -206,6 +211,7 @@ class AttemptRunner:
         if not self.record.is_lease:
             self._supervisor = await self._patiently(self._driver.attach)
             if self._supervisor is None and not self._state_dir.has_run(self.record.attempt_id):
+                await self._release()
                 with contextlib.suppress(OSError):  # The next restart comes to the same answer.
                     await asyncio.to_thread(self._state_dir.forget, self.record.attempt_id)
                 return None
@@ -284,6 +290,7 @@ class AttemptRunner:
         left = await self._patiently(self._state_dir.exit_record)
         if left is None and (began or self._start):
             await self._stop_survivors()
+        await self._empty_group()
         return left
 
     async def _amend(self, left: ExitRecord) -> ExitRecord:
@@ -312,10 +319,29 @@ class AttemptRunner:
         return await despite_shortages(self._dependencies.health, step)
 
     async def _find_processes(self) -> Collection[ProcessId]:
-        return await despite_shortages(
-            self._dependencies.health,
-            lambda: asyncio.to_thread(self._driver.find_survivors, self.record),
-        )
+        def find() -> Collection[ProcessId]:
+            found = self._driver.find_survivors(self.record)
+            if self._group is None:
+                return found
+            return {*found, *(process.id for process in cgroup.processes(self._group))}
+
+        return await despite_shortages(self._dependencies.health, lambda: asyncio.to_thread(find))
+
+    async def _kill_group(self) -> None:
+        if group := self._group:
+            await self._patiently(lambda _: cgroup.kill(group))
+
+    async def _empty_group(self) -> None:
+        """Kill what no search has found, and wait for processes that are still exiting."""
+        if (group := self._group) is None:
+            return
+        while await self._patiently(lambda _: cgroup.is_populated(group)):
+            await self._kill_group()
+            await asyncio.sleep(_SURVIVOR_POLL_SECONDS)
+
+    async def _release(self) -> None:
+        if (tree := self._dependencies.tree) and (self._group or tree.isolates):
+            await asyncio.to_thread(tree.release, self.record)
 
     async def _enforce_max_grace(self, ending: asyncio.Task[ExitRecord | None]) -> None:
         """Kill the processes at `kill_at`. The agent does this itself, because supervisors outlive
@@ -335,6 +361,7 @@ class AttemptRunner:
             await self._let_lease_go(ending)
             return
         while True:
+            await self._kill_group()
             while processes := await self._find_processes():
                 for process in processes:
                     self._driver.signal(process, signal.SIGKILL)
@@ -405,6 +432,8 @@ class AttemptRunner:
         while empty_searches < 2:
             survivors = await self._find_processes()
             empty_searches = 0 if survivors else empty_searches + 1
+            if warned and self._clock.monotonic() >= deadline:
+                await self._kill_group()
             for process in survivors:
                 if process not in warned:
                     warned.add(process)
@@ -436,6 +465,7 @@ class AttemptRunner:
         finish = functools.partial(
             asyncio.to_thread, self._state_dir.finish, self.record.attempt_id, fallback, overwrite
         )
+        await self._release()
         async with self._record_lock:
             status = await despite_shortages(self._dependencies.health, finish)
             self.ended.set()

@@ -1,6 +1,7 @@
 """The machine's CPUs, memory and address."""
 
 import os
+import re
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,10 @@ def cpu_milli() -> int:
 def memory_bytes() -> int:
     limits = (int(limit) for (limit,) in _cgroup_limits("memory.max"))
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
+
+
+def has_swap() -> bool:
+    return not re.search(r"^SwapTotal: +0 ", Path("/proc/meminfo").read_text(), re.MULTILINE)
 
 
 def address_facing(server: str) -> str:

@@ -80,6 +80,7 @@ class InventoryMonitor:
             address=settings.address,
             admins_only=takes_only_admins(settings),
             pool=settings.pool,
+            isolation=settings.isolate,
         )
         if settings.fake_gpus:
             self._offer_fake_gpus(fake_gpus(settings.fake_gpus, f"{settings.node_name} {node_key}"))

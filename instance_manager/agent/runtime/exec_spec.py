@@ -85,6 +85,7 @@ def build_exec_spec(
         agent_reads_memory=True,
         umask=environment.umask if is_submitter and environment.HasField("umask") else None,
         fallbacks=fallbacks,
+        group=record.group,
     )
 
 

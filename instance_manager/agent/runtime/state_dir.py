@@ -66,6 +66,11 @@ class AttemptRecord(NamedTuple):
     # When its grace period is cut short, on the monotonic clock of this boot.
     kill_at: float | None = None
     named_resources: Mapping[str, int] = {}
+    # The folder of its cgroup, which is named here before it is made; "" if it has none.
+    group: str = ""
+    # The limits that its claim sets; 0 is no claim.
+    cpu_milli: int = 0
+    memory_bytes: int = 0
 
 
 def is_attempt_id(text: str) -> bool:

@@ -47,6 +47,8 @@ class ExecSpec(NamedTuple):
     # Each is a variable, a path, and the value to use if the account cannot reach that path. An
     # empty value unsets the variable.
     fallbacks: Sequence[tuple[str, str, str]] = ()
+    # The folder of the cgroup that the command runs in; "" for none. The supervisor stays outside.
+    group: str = ""
 
 
 class StartRecord(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from instance_manager.agent.settings import AgentSettings
+from instance_manager.agent.settings import ISOLATION_KINDS, AgentSettings
 from instance_manager.cli.commands.workloads import parse_pairs
 from instance_manager.common.amounts import parse_resources
 from instance_manager.common.errors import InvalidInput
@@ -42,6 +42,7 @@ def agent_settings(
         ignore_xids=_xids(flags["ignore_xid"], "--ignore-xid"),
         quarantine_xids=_xids(flags["quarantine_xid"], "--quarantine-xid"),
         mps=flags["mps"],
+        isolate=_isolation(flags["isolate"]),
         apptainer=flags["apptainer"] and full_path(flags["apptainer"]),
         allowed_mounts=tuple(full_path(path) for path in flags["allow_mount"] or ()),
     )
@@ -52,6 +53,15 @@ def agent_settings(
     if not settings.probe_seconds:
         raise InvalidInput("--probe-every is zero; write a time such as 5s")
     return settings
+
+
+def _isolation(entries: list[str] | None) -> tuple[str, ...]:
+    for word in (words := _split(entries)):
+        if word not in (*ISOLATION_KINDS, "all"):
+            raise InvalidInput(
+                f"--isolate has no {word!r}; write any of {','.join(ISOLATION_KINDS)}, or all"
+            )
+    return tuple(kind for kind in ISOLATION_KINDS if kind in words or "all" in words)
 
 
 def _xids(entries: list[str] | None, flag: str) -> tuple[int, ...]:

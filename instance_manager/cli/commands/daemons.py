@@ -53,6 +53,10 @@ def _agent_flags(
     resource: Annotated[
         list[str] | None, Option(metavar="NAME=N", help="Offer a named resource; repeatable.")
     ] = None,
+    isolate: Annotated[
+        list[str] | None,
+        Option(metavar="gpus,memory,cpus", help="Enforce these claims, or `all`. [default: none]"),
+    ] = None,
     gpu_reserve: Annotated[str, Option(metavar="SIZE", help="Keep free on each GPU.")] = "0",
     exclude_gpu: Annotated[
         list[str] | None, Option(metavar="INDEX|UUID", help="Do not offer this GPU; repeatable.")

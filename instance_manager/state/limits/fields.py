@@ -385,6 +385,7 @@ _AGENTS: Final[_Limits] = {
         "pool": _WORD,
         "capabilities": Many(1_000, text(MAX_NAME_LENGTH)),
         "trouble": _REMARK,
+        "isolation": Many(16, text(MAX_NAME_LENGTH)),
         "container_runtime": cut(256),
         "allowed_mounts": Many(1_000, _PATH),
         "named_resources": Many(

@@ -25,8 +25,8 @@ _GPU_NODES: Final = ("nvidia[0-9]*", "nvidia-caps/*", "dxg", "nvgpu/*/*", "nvhos
 _ROOT: Final = Path("/")
 
 
-class CannotIsolate(Exception):
-    """A GPU cannot be told from the others by its device nodes. The message says why."""
+class UnknownNodes(OSError):
+    """The device nodes of a GPU cannot be found, so it cannot be isolated. The message says why."""
 
 
 class DeviceNode(NamedTuple):
@@ -59,7 +59,7 @@ def own_nodes(
 ) -> list[DeviceNode]:
     """The nodes that these GPUs need. A fake GPU is on no card, and has none.
 
-    Raises CannotIsolate.
+    Raises UnknownNodes.
     """
     return [
         node
@@ -77,7 +77,7 @@ def obstacles(cards: Iterable[PhysicalGpu], root: Path = _ROOT) -> Mapping[str, 
         for device in card["devices"]:
             try:
                 _nodes_of(card, device, root)
-            except CannotIsolate as error:
+            except UnknownNodes as error:
                 reasons[device["uuid"]] = str(error)
     return reasons
 
@@ -85,12 +85,12 @@ def obstacles(cards: Iterable[PhysicalGpu], root: Path = _ROOT) -> Mapping[str, 
 def _nodes_of(card: PhysicalGpu, device: GpuDevice, root: Path) -> list[DeviceNode]:
     for name, platform in _OTHER_PLATFORMS.items():
         if (root / "dev" / name).exists():
-            raise CannotIsolate(f"on {platform}, GPUs are reached through /dev/{name}")
+            raise UnknownNodes(f"on {platform}, GPUs are reached through /dev/{name}")
     # A history that an earlier agent saved has no minor numbers.
     if (minor := card.get("minor")) is None:
-        raise CannotIsolate("the driver does not give its minor number")
+        raise UnknownNodes("the driver does not give its minor number")
     if not (node := _node_at(root / f"dev/nvidia{minor}")):
-        raise CannotIsolate(f"its device node /dev/nvidia{minor} is missing")
+        raise UnknownNodes(f"its device node /dev/nvidia{minor} is missing")
     nodes = [node]
     if address := card["pci_address"]:
         domain, _, rest = address.partition(":")
@@ -106,14 +106,14 @@ def _capability(name: str, root: Path) -> DeviceNode:
     """The node that grants a MIG GPU instance or compute instance."""
     file = f"proc/driver/nvidia/capabilities/{name}/access"
     if not (found := re.search(r"^DeviceFileMinor: (\d+)", _text(root / file), re.MULTILINE)):
-        raise CannotIsolate(f"/{file} does not name its MIG capability's node")
+        raise UnknownNodes(f"/{file} does not name its MIG capability's node")
     path = root / f"dev/nvidia-caps/nvidia-cap{found[1]}"
     if node := _node_at(path):
         return node
     # The driver's libraries make these nodes when they first need them.
     for major in _capability_majors(root):
         return DeviceNode(path, major, int(found[1]))
-    raise CannotIsolate("/proc/devices does not list nvidia-caps")
+    raise UnknownNodes("/proc/devices does not list nvidia-caps")
 
 
 def _capability_majors(root: Path) -> list[int]:

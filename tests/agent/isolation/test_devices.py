@@ -1,4 +1,4 @@
-"""Which nodes are allowed. Links to /dev/zero (1:5) and the like stand in, so any user can run it."""
+"""Which nodes are allowed. Links to /dev/zero (1:5) and the like stand in, so no root is needed."""
 
 import pytest
 
@@ -82,7 +82,7 @@ def test_a_gpu_whose_nodes_are_unknown_cannot_be_isolated(root, gpu, reason):
     obstacles = devices.obstacles([WHOLE, gpu], root)
     assert list(obstacles) == ["x"]
     assert reason in obstacles["x"]
-    with pytest.raises(devices.CannotIsolate):
+    with pytest.raises(devices.UnknownNodes):
         devices.own_nodes(["x"], [gpu], root)
 
 

@@ -1,12 +1,13 @@
 """`gim doctor`: what an agent would see on this machine, and whether it could work.
 
-It changes nothing on the machine or in the cluster.
+It changes nothing in the cluster, and on the machine only what `--isolate` needs for its trial.
 """
 
 import asyncio
 import os
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Final
 
@@ -18,11 +19,14 @@ from instance_manager.agent.inventory.cuda_health import answer_of, start_cuda_c
 from instance_manager.agent.inventory.gpu_processes import TrackedAttempt
 from instance_manager.agent.inventory.logind import remove_ipc_warning
 from instance_manager.agent.inventory.monitor import InventoryMonitor
+from instance_manager.agent.isolation import devices, proof
+from instance_manager.agent.isolation.root import CannotIsolate
+from instance_manager.agent.isolation.tree import Tree
 from instance_manager.agent.node_health import describe
 from instance_manager.agent.runtime.launcher import Launcher
 from instance_manager.agent.runtime.self_test import SelfTest
 from instance_manager.agent.runtime.state_dir import StateDir
-from instance_manager.agent.settings import AgentSettings
+from instance_manager.agent.settings import ISOLATION_KINDS, AgentSettings
 from instance_manager.common import channels
 from instance_manager.common.credentials import Credentials
 from instance_manager.common.errors import GimError
@@ -89,6 +93,8 @@ async def _diagnose(settings: AgentSettings) -> Diagnosis:
     for gpu in monitor.inventory.gpus:
         if not gpu.fake and not monitor.inventory.probe_error:
             checks.append(await _gpu(gpu, monitor.cuda_indexes, settings.probe_deadline_seconds))
+    for kind in ISOLATION_KINDS:
+        checks += await _isolation(kind, settings, monitor)
     if warning := remove_ipc_warning(os.geteuid()):
         checks.append(DoctorCheck("shared memory", True, warning, is_warning=True))
     try:
@@ -141,12 +147,14 @@ def _driver(inventory: Inventory) -> DoctorCheck:
     return DoctorCheck("GPUs", True, plural(len(inventory.gpus), noun))
 
 
-async def _gpu(gpu: Gpu, indexes: dict[str, int], deadline_seconds: float) -> DoctorCheck:
+async def _gpu(
+    gpu: Gpu, indexes: Mapping[str, int], deadline_seconds: float, group: Path | None = None
+) -> DoctorCheck:
     """Whether a child process that is assigned this GPU gets it, and no other."""
     name = f"GPU {gpu.index} ({gpu.uuid})"
     if gpu.unavailable:
         return DoctorCheck(name, False, gpu.unavailable)
-    child = await start_cuda_check([gpu.uuid], indexes)
+    child = await start_cuda_check([gpu.uuid], indexes, group)
     if (answer := await answer_of(child, deadline_seconds)) is None:
         return DoctorCheck(name, False, "CUDA does not answer")
     if child.returncode:
@@ -157,6 +165,68 @@ async def _gpu(gpu: Gpu, indexes: dict[str, int], deadline_seconds: float) -> Do
     # An operator may have cleared it, which only the server knows.
     fault = f"; its last fault: {gpu.fault.reason}" if gpu.HasField("fault") else ""
     return DoctorCheck(name, True, f"a child process assigned this GPU gets it{fault}")
+
+
+async def _isolation(
+    kind: str, settings: AgentSettings, monitor: InventoryMonitor
+) -> list[DoctorCheck]:
+    """Try a kind that was asked for, in a tree that no running agent uses. Others cannot fail."""
+    name = f"isolate {kind}"
+    if kind not in settings.isolate:
+        outlook = proof.foreseen_obstacle(kind) or f"add --isolate {kind} to try it"
+        return [DoctorCheck(name, True, f"off; {outlook}")]
+    with tempfile.TemporaryDirectory(prefix="gim-doctor-") as folder:
+        tree = Tree(replace(settings, data_dir=Path(folder), isolate=(kind,)), node_key="")
+        try:
+            tree.open(())
+            if kind != "gpus":
+                return [DoctorCheck(name, True, "a child process ran in a cgroup with a limit")]
+            monitor.check_isolation()
+            return await _gpu_isolation(tree, settings, monitor)
+        except CannotIsolate as error:
+            return [DoctorCheck(name, False, str(error))]
+        except OSError as error:
+            return [DoctorCheck(name, False, describe(error))]
+        finally:
+            tree.close()
+
+
+async def _gpu_isolation(
+    tree: Tree, settings: AgentSettings, monitor: InventoryMonitor
+) -> list[DoctorCheck]:
+    name, deadline = "isolate gpus", settings.probe_deadline_seconds
+    nodes = proof.others_nodes(())
+    with tree.trial_group() as group:
+        problem = await proof.try_nodes(group, (), nodes, deadline)
+    if problem or nodes:
+        success = f"a child process with no claim is refused {plural(len(nodes), 'device node')}"
+        checks = [DoctorCheck(name, not problem, problem or success)]
+    else:
+        detail = "a filter can be attached, but there is no real GPU to prove it on"
+        checks = [DoctorCheck(name, True, detail, is_warning=True)]
+    for gpu in monitor.inventory.gpus:
+        if not (gpu.fake or gpu.unavailable or monitor.inventory.probe_error):
+            checks.append(await _isolated_gpu(gpu, tree, monitor, deadline))
+    if settings.mps:
+        detail = "its server runs outside the attempts' cgroups, so no filter applies to it"
+        checks.append(DoctorCheck("MPS", True, detail, is_warning=True))
+    return checks
+
+
+async def _isolated_gpu(
+    gpu: Gpu, tree: Tree, monitor: InventoryMonitor, deadline_seconds: float
+) -> DoctorCheck:
+    """Whether a child in the group of an attempt with this GPU can use it, and open no other."""
+    name = f"isolation of GPU {gpu.index}" + f" ({gpu.uuid})" * bool(gpu.mig_parent)
+    own = devices.own_nodes([gpu.uuid], monitor.cards)
+    with tree.trial_group(own) as group:
+        cuda = await _gpu(gpu, monitor.indexes_for([gpu.uuid]), deadline_seconds, group)
+        if not cuda.ok:
+            return replace(cuda, name=name)
+        others = proof.others_nodes(own)
+        problem = await proof.try_nodes(group, own, others, deadline_seconds)
+    success = f"CUDA works under its filter, which refuses {plural(len(others), 'other node')}"
+    return DoctorCheck(name, not problem, problem or success)
 
 
 def _server(credentials: Credentials, address: str, pinned_cluster: str) -> DoctorCheck:

@@ -7,23 +7,30 @@ import os
 import sys
 import threading
 from asyncio.subprocess import Process
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Final
 
 # A process stuck in the driver cannot be killed, and must not hold up the agent's exit.
 _EXIT_SECONDS: Final = 2
+_JOIN_GROUP: Final = 'echo $$ > "$0/cgroup.procs" && exec "$@"'
 
 
 async def start_module(
-    name: str, variables: Mapping[str, str] | None = None, **streams: Any
+    name: str,
+    variables: Mapping[str, str] | None = None,
+    arguments: Iterable[str] = (),
+    group: Path | None = None,
+    **streams: Any,
 ) -> Process:
-    """Run a module of this package, out of reach of the terminal's Ctrl-C."""
+    """Run a module of this package, out of reach of the terminal's Ctrl-C. With `group`, the
+    process joins that cgroup first."""
+    prefix = ("/bin/sh", "-c", _JOIN_GROUP, str(group)) if group else ()
     search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
     try:
         return await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", f"{__package__}.{name}"),
+            *(*prefix, sys.executable, "-P", "-m", f"{__package__}.{name}", *arguments),
             env={**os.environ, **(variables or {}), "PYTHONPATH": search_path},
             cwd="/",
             start_new_session=True,

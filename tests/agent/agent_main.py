@@ -14,11 +14,12 @@ from instance_manager.agent.settings import AgentSettings
 from instance_manager.common.errors import GimError
 
 
-def enter(arguments, variables, errors, new_interpreter):
+def enter(arguments, variables, errors, new_interpreter, prefix=()):
     """Become an agent. This runs in a fork of a process that has already imported the agent."""
     os.dup2(os.open(errors, os.O_WRONLY | os.O_APPEND), 2)
-    if new_interpreter:
-        os.execve(sys.executable, [sys.executable, "-P", __file__, *arguments], variables)
+    if new_interpreter or prefix:
+        command = [*prefix, sys.executable, "-P", __file__, *arguments]
+        os.execvpe(command[0], command, variables)
     os.environ.clear()
     os.environ.update(variables)
     main(*arguments)

@@ -219,6 +219,8 @@ class AgentProcess:
         own = {"HF_HUB_CACHE": f"{data_dir}-hub", "TMPDIR": self._temporary}
         self.variables = own | (variables or {})
         self.process = None
+        # A command to start it through, such as `unshare`.
+        self.prefix = ()
         self._errors = Path(f"{data_dir}.stderr")
 
     def start(self):
@@ -226,7 +228,13 @@ class AgentProcess:
         self._errors.write_text("")
         self.process = _FORKS.Process(
             target=agent_main.enter,
-            args=(arguments, os.environ | self.variables, self._errors, self._new_interpreter),
+            args=(
+                arguments,
+                os.environ | self.variables,
+                self._errors,
+                self._new_interpreter,
+                self.prefix,
+            ),
         )
         self.process.start()
         return self

@@ -74,7 +74,7 @@ class FakeMonitor:
     """Stands in for the InventoryMonitor. A lease's holder starts no process on its GPUs."""
 
     def __init__(self, machine):
-        self.inventory, self.cuda_indexes = machine.inventory, {}
+        self.inventory, self.indexes_for = machine.inventory, lambda uuids: {}
 
     def pids_on(self, uuids):
         return []

@@ -1,7 +1,7 @@
 """Everything outside the agent's memory that its attempts depend on."""
 
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -15,9 +15,10 @@ from instance_manager.agent.runtime.supervisor_protocol import ExecSpec
 from instance_manager.agent.settings import AgentSettings
 from instance_manager.common import procfs
 from instance_manager.v1.agent_pb2 import Assignment
+from instance_manager.v1.node_pb2 import Gpu
 
 _BuildExecSpec = Callable[
-    [Assignment, AttemptRecord, Path, Mapping[str, int], AgentSettings], ExecSpec
+    [Assignment, AttemptRecord, Path, Mapping[str, int], AgentSettings, Iterable[Gpu]], ExecSpec
 ]
 
 

@@ -293,9 +293,9 @@ class AttemptManager:
         if record.is_lease:
             return None
         folder = self.state_dir.folder(record.attempt_id).path
-        indexes = self._monitor.cuda_indexes
+        indexes = self._monitor.indexes_for(record.gpus)
         return self._dependencies.build_exec_spec(
-            assignment, record, folder, indexes, self._settings
+            assignment, record, folder, indexes, self._settings, self._monitor.inventory.gpus
         )
 
     def _track(self, record: AttemptRecord) -> AttemptRunner:

@@ -185,7 +185,7 @@ class AttemptRunner:
             spec = build_exec_spec()
             self._state_dir.save(self.record)
             if self._dependencies.tree:
-                self._dependencies.tree.admit(self.record)
+                self._dependencies.tree.admit(self.record, self._monitor.cards)
             return spec
 
         try:

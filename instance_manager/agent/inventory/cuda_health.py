@@ -5,6 +5,7 @@ import logging
 import re
 from asyncio.subprocess import DEVNULL, PIPE, Process
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Final, NamedTuple
 
 from instance_manager.agent import subprocesses
@@ -41,10 +42,14 @@ _FAULTS: Final = {
 _LIBRARY_GONE: Final = CudaFault("CUDA fails: libcuda.so.1 can no longer be loaded", True)
 
 
-async def start_cuda_check(uuids: Collection[str], indexes: Mapping[str, int]) -> Process:
+async def start_cuda_check(
+    uuids: Collection[str], indexes: Mapping[str, int], group: Path | None = None
+) -> Process:
     """Start cuda_check.py as a job with these GPUs would be started."""
     variables = exec_spec.gpu_variables(uuids, indexes if exec_spec.need_indexes(uuids) else {})
-    return await subprocesses.start_module("cuda_check", variables, stdout=PIPE, stderr=DEVNULL)
+    return await subprocesses.start_module(
+        "cuda_check", variables, group=group, stdout=PIPE, stderr=DEVNULL
+    )
 
 
 async def answer_of(check: Process, deadline_seconds: float) -> str | None:

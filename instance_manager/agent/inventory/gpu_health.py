@@ -133,6 +133,12 @@ def cuda_indexes(history: GpuHistory, count: int) -> dict[str, int]:
     whole = all([device["uuid"] for device in card["devices"]] == [card["uuid"]] for card in cards)
     if history.lost or count != len(cards) or not whole:
         return {}
+    return indexes_among(history, history.cards)
+
+
+def indexes_among(history: GpuHistory, uuids: Collection[str]) -> dict[str, int]:
+    """CUDA numbers the cards that it can open from 0, in PCI order. A MIG slice gets no index."""
+    cards = [card for uuid, card in history.cards.items() if uuid in uuids]
     cards.sort(key=lambda card: (card["pci_address"] or "", card["index"]))
     return {card["uuid"]: index for index, card in enumerate(cards)}
 

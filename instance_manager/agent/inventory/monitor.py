@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from typing import Any, Final
 
 from instance_manager.agent import subprocesses
@@ -17,7 +17,14 @@ from instance_manager.agent.inventory.gpu_processes import (
     attribute_processes,
 )
 from instance_manager.agent.inventory.probe import HUNG, GpuProbe
-from instance_manager.agent.inventory.readings import GpuDevice, ProbeReading, ProbeRequest
+from instance_manager.agent.inventory.readings import (
+    GpuDevice,
+    PhysicalGpu,
+    ProbeReading,
+    ProbeRequest,
+)
+from instance_manager.agent.isolation import devices
+from instance_manager.agent.isolation.root import CannotIsolate
 from instance_manager.agent.runtime import supervisor_protocol
 from instance_manager.agent.runtime.exec_spec import takes_only_admins
 from instance_manager.agent.runtime.state_dir import AttemptRecord
@@ -65,6 +72,8 @@ class InventoryMonitor:
         # Those that the last reading covered.
         self._devices: list[GpuDevice] = []
         self._quarantined: set[str] = set()
+        # Why a GPU cannot be isolated, by UUID.
+        self._obstacles: Mapping[str, str] = {}
         self._full_reading_due = 0.0
         self._occupancy = GpuOccupancy()
         self._read_now = asyncio.Event()
@@ -99,6 +108,7 @@ class InventoryMonitor:
             await subprocesses.wait_at_most(_FIRST_READING_SECONDS, read)
             if not read.is_set():
                 self._fail(HUNG)
+            self.check_isolation()
             checked = self._cuda.next_round
             tasks.create_task(self._cuda.watch(lambda: [each["uuid"] for each in self._devices]))
             await subprocesses.wait_at_most(_FIRST_READING_SECONDS, checked)
@@ -106,6 +116,26 @@ class InventoryMonitor:
 
     async def close(self) -> None:
         await self._probe.close()
+
+    @property
+    def cards(self) -> list[PhysicalGpu]:
+        """The machine's cards as they were last read, whether offered or not."""
+        return list(self._history.cards.values())
+
+    def indexes_for(self, uuids: Collection[str]) -> Mapping[str, int]:
+        """The indexes that CUDA gives these GPUs in an attempt that has claimed them."""
+        if "gpus" not in self._settings.isolate:
+            return self.cuda_indexes
+        if self._settings.fake_gpus:
+            return {uuid: index for index, uuid in enumerate(uuids)}
+        return gpu_health.indexes_among(self._history, uuids)
+
+    def check_isolation(self) -> None:
+        """Raise CannotIsolate if the driver has GPUs to offer, and none can be isolated."""
+        reasons = [self._obstacles.get(device["uuid"], "") for device in self._devices]
+        if reasons and all(reasons):
+            cause = f"no GPU has a device node of its own to filter ({reasons[0]})"
+            raise CannotIsolate(["gpus"], cause, "leave gpus out of --isolate on this machine")
 
     def set_trouble(self, reason: str) -> None:
         self._set(trouble=reason)
@@ -155,6 +185,8 @@ class InventoryMonitor:
             self.read_soon()
         if save:
             await self._save_history()  # Save a fault before reporting it, so its id lasts.
+        if "gpus" in self._settings.isolate:
+            self._obstacles = await asyncio.to_thread(devices.obstacles, self.cards)
         self.cuda_indexes = gpu_health.cuda_indexes(self._history, reading["count"])
         offered = gpu_health.offered(self._history, self._settings, self._ram_bytes)
         read = {card["uuid"] for card in reading["cards"]}
@@ -184,8 +216,8 @@ class InventoryMonitor:
         self._read_now.set()
 
     def pids_on(self, uuids: Collection[str]) -> list[int]:
-        devices = (device for device in self._devices if device["uuid"] in uuids)
-        return [pid for device in devices for pid, _ in device["processes"] or ()]
+        wanted = (device for device in self._devices if device["uuid"] in uuids)
+        return [pid for device in wanted for pid, _ in device["processes"] or ()]
 
     async def lease_processes(self, lease: AttemptRecord) -> AsyncIterator[list[int]]:
         """Yield, at each reading from now on, the PIDs that have appeared on the lease's GPUs."""
@@ -215,6 +247,8 @@ class InventoryMonitor:
             gpu for gpu, _ in gpu_health.offered(self._history, self._settings, self._ram_bytes)
         ]
         for gpu in gpus:
+            if obstacle := self._obstacles.get(gpu.uuid):
+                gpu.unavailable = gpu.unavailable or f"it cannot be isolated: {obstacle}"
             if fault := self._cuda.faults.get(gpu.uuid):
                 gpu.unavailable = gpu.unavailable or fault.reason
             if foreign := self._occupancy.foreign.get(gpu.uuid):

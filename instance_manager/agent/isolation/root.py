@@ -59,6 +59,12 @@ def find_group(mountinfo: str, groups: str) -> Path | None:
     return None
 
 
+def check_account(kinds: Collection[str]) -> None:
+    if "gpus" in kinds and os.geteuid() != 0:
+        cure = "run the agent as root, or use --isolate memory,cpus"
+        raise CannotIsolate(["gpus"], "only root may filter a cgroup's devices", cure)
+
+
 def controllers_for(kinds: Collection[str]) -> list[str]:
     return sorted({name for kind in kinds for name in _CONTROLLERS[kind]})
 

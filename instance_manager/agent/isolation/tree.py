@@ -8,12 +8,14 @@ import os
 import subprocess
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path, PurePath
 from typing import Final
 
 from instance_manager.agent.inventory import host
-from instance_manager.agent.isolation import cgroup, limits, root
+from instance_manager.agent.inventory.readings import PhysicalGpu
+from instance_manager.agent.isolation import cgroup, device_filter, devices, limits, root
+from instance_manager.agent.isolation.devices import DeviceNode
 from instance_manager.agent.isolation.limits import Capacity, Claimed, Limits
 from instance_manager.agent.isolation.root import CannotIsolate
 from instance_manager.agent.runtime.state_dir import AttemptRecord
@@ -30,6 +32,14 @@ _CURES: Final = {
     errno.EAGAIN: "raise cgroup.max.descendants and cgroup.max.depth of the groups above it",
 }
 _GENERAL_CURE: Final = "start the agent in a cgroup v2 group of its own, on a standard kernel"
+_FILTER_CURE: Final = (
+    "give the agent CAP_SYS_ADMIN and the bpf call, as `docker run --privileged` does, on a kernel "
+    "with CONFIG_CGROUP_BPF, and in a cgroup whose own filter allows more beneath it"
+)
+
+
+class _FilterRefused(OSError):
+    """The kernel would not load or attach a device filter."""
 
 
 class Tree:
@@ -69,14 +79,14 @@ class Tree:
         """Set the tree up again, and prove that a process can be put in a group with limits."""
         if not self._kinds:
             return
-        if "gpus" in self._kinds and os.geteuid() != 0:
-            cure = "run the agent as root, or use --isolate memory,cpus"
-            raise CannotIsolate(["gpus"], "only root may filter a cgroup's devices", cure)
+        root.check_account(self._kinds)
         try:
             with self._lock:
                 self._set_up()
             self._try_a_group()
         except OSError as error:
+            if isinstance(error, _FilterRefused):
+                raise CannotIsolate(["gpus"], _describe(error), _FILTER_CURE) from error
             cure = _CURES.get(error.errno or 0, _GENERAL_CURE)
             raise CannotIsolate(self._kinds, _describe(error), cure) from error
 
@@ -89,7 +99,7 @@ class Tree:
         """Name the group that a new attempt will have, or return "" if it will have none."""
         return str(self._path / limits.place(self._kinds, attempt_id, claim)) if self._kinds else ""
 
-    def admit(self, record: AttemptRecord) -> None:
+    def admit(self, record: AttemptRecord, cards: Collection[PhysicalGpu] = ()) -> None:
         """Take the claim from unclaimed work, and make the group that the record names."""
         if not self._kinds:
             return
@@ -98,7 +108,8 @@ class Tree:
                 self._claims[record.attempt_id] = _claim_of(record)
                 self._limit_pools()
             if record.group:
-                self._make_group(Path(record.group), _claim_of(record), record.gpus)
+                own = devices.own_nodes(record.gpus, cards) if "gpus" in self._kinds else ()
+                self._make_group(Path(record.group), _claim_of(record), own)
         except OSError as error:
             raise OSError(error.errno, _describe(error)) from error
 
@@ -115,10 +126,22 @@ class Tree:
         for tree in self._trees - {self._path}:
             _prune(tree)
 
-    def _make_group(self, group: Path, claim: Claimed, gpus: Collection[str]) -> None:
+    @contextlib.contextmanager
+    def trial_group(self, own: Collection[DeviceNode] = ()) -> Iterator[Path]:
+        """Make a group like that of an attempt whose GPUs have these nodes, and then remove it."""
+        group = self._path / _TRIAL
+        _remove(group)
+        try:
+            self._make_group(group, Claimed(cpu_milli=1000, memory_bytes=2**30), own)
+            yield group
+        finally:
+            _remove(group)
+
+    def _make_group(self, group: Path, claim: Claimed, own: Collection[DeviceNode]) -> None:
         cgroup.make(group)
         cgroup.write(group, limits.attempt_limits(self._kinds, claim, self._capacity))
-        # With "gpus" in self._kinds, the device filter for `gpus` is attached here.
+        if "gpus" in self._kinds:
+            _filter_devices(group, own)
 
     def _set_up(self) -> None:
         top = root.choose_root(self._kinds)
@@ -166,14 +189,20 @@ class Tree:
                 self._pools[pool] = values
 
     def _try_a_group(self) -> None:
-        group = self._path / _TRIAL
-        _remove(group)
-        try:
-            self._make_group(group, Claimed(cpu_milli=1000, memory_bytes=2**30), ())
-            with subprocess.Popen(["/bin/sh"], stdin=subprocess.PIPE) as child:
-                cgroup.write(group, {"cgroup.procs": child.pid})
-        finally:
-            _remove(group)
+        with (
+            self.trial_group() as group,
+            subprocess.Popen(["/bin/sh"], stdin=subprocess.PIPE) as child,
+        ):
+            cgroup.write(group, {"cgroup.procs": child.pid})
+
+
+def _filter_devices(group: Path, own: Collection[DeviceNode]) -> None:
+    rules = devices.rules_for(own)
+    try:
+        device_filter.attach(group, rules)
+    except OSError as error:
+        cause = f"the kernel refuses a device filter ({error.strerror})"
+        raise _FilterRefused(error.errno, cause) from error
 
 
 def _claim_of(record: AttemptRecord) -> Claimed:

@@ -5,16 +5,18 @@ import os
 import pwd
 import socket
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Final
 
+from instance_manager.agent.isolation.shares import jax_variables
 from instance_manager.agent.runtime.state_dir import AttemptRecord
 from instance_manager.agent.runtime.supervisor_protocol import ExecSpec
 from instance_manager.agent.settings import AgentSettings
 from instance_manager.common.errors import PermissionDenied
 from instance_manager.common.job_variables import OWN_VARIABLES, listing, users_variables
 from instance_manager.v1.agent_pb2 import Assignment
+from instance_manager.v1.node_pb2 import Gpu
 from instance_manager.v1.workload_pb2 import Environment
 
 _STANDARD_PATH: Final = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -40,6 +42,7 @@ def build_exec_spec(
     folder: Path,
     gpu_indexes: Mapping[str, int],
     settings: AgentSettings,
+    gpus: Iterable[Gpu] = (),
 ) -> ExecSpec:
     """Describe how to run the assignment on this node.
 
@@ -65,6 +68,9 @@ def build_exec_spec(
         ),
     }
     variables = {**inherited, **environment.variables, **own}
+    if "gpus" in settings.isolate:
+        totals = {gpu.uuid: gpu.memory_bytes + settings.gpu_reserve_bytes for gpu in gpus}
+        defaults |= jax_variables(record.gpus, totals, variables)
     own |= {name: value for name, value in defaults.items() if name not in variables}
     fallbacks = _fallbacks(inherited, account)
     replaced = [(name, value) for name, _, value in fallbacks if value != inherited[name]]

@@ -1,6 +1,6 @@
 import pytest
 
-from instance_manager.agent.isolation.gpu_variables import jax_variables, own_indexes
+from instance_manager.agent.isolation.shares import jax_variables
 from instance_manager.common.units import GIB
 
 TOTALS = {"a": 80 * GIB, "b": 40 * GIB}
@@ -26,13 +26,3 @@ def test_jaxs_pool_leaves_room_for_the_context_within_the_share(claimed, fractio
 @pytest.mark.parametrize("name", ["XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"])
 def test_a_users_own_fraction_stands_alone(name):
     assert jax_variables({"a": GIB}, TOTALS, [name]) == {}
-
-
-def test_an_attempts_cards_are_numbered_from_zero_in_pci_order():
-    buses = {"a": "3b", "b": "af", "c": "86", "d": "18"}
-    cards = [
-        {"uuid": uuid, "index": index, "pci_address": f"00000000:{bus}:00"}
-        for index, (uuid, bus) in enumerate(buses.items())
-    ]
-    assert own_indexes(["b", "c"], cards) == {"c": 0, "b": 1}
-    assert own_indexes(["MIG-of-a"], cards) == {}

@@ -1,10 +1,9 @@
-"""How an attempt's variables differ when it can open only its own GPUs."""
+"""Keeping JAX, which takes 75% of a card at once, to an attempt's share of it."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Final
 
-from instance_manager.agent.inventory.readings import PhysicalGpu
 from instance_manager.common.units import GIB
 
 # Every JAX reads the first name. Newer ones read the second too, and refuse to start with both.
@@ -12,13 +11,6 @@ _JAX_NAMES: Final = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
 # The CUDA context and the libraries' kernels lie outside JAX's pool, but count toward the share.
 _OUTSIDE_POOL_BYTES: Final = GIB
 _STEPS: Final = 10_000
-
-
-def own_indexes(uuids: Collection[str], cards: Iterable[PhysicalGpu]) -> dict[str, int]:
-    """CUDA numbers the cards that it can open from 0, in PCI order. A MIG slice gets no index."""
-    own = [card for card in cards if card["uuid"] in uuids]
-    own.sort(key=lambda card: (card["pci_address"] or "", card["index"]))
-    return {card["uuid"]: index for index, card in enumerate(own)}
 
 
 def jax_variables(

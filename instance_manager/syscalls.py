@@ -6,6 +6,7 @@ Supervisors load this module, so it uses only the standard library.
 import ctypes
 import errno
 import os
+import signal
 from typing import Final
 
 _MFD_CLOEXEC: Final = 1
@@ -14,8 +15,12 @@ _PIDFD_SEND_SIGNAL: Final = 424
 _PIDFD_OPEN: Final = 434
 # glibc has no function for this one, and its number depends on the architecture.
 _BPF: Final = {"x86_64": 321, "aarch64": 280, "riscv64": 280, "ppc64le": 361}
+_CLONE3: Final = 435
+_CLONE_INTO_CGROUP: Final = 1 << 33
 
 _libc: Final = ctypes.CDLL(None, use_errno=True)
+# Its calls keep the interpreter's lock, as a fork must.
+_libc_locked: Final = ctypes.PyDLL(None, use_errno=True)
 
 
 def memfd_create(name: str) -> int:
@@ -38,10 +43,21 @@ def bpf(command: int, attributes: bytes) -> int:
     return _call("syscall", number, ctypes.c_long(command), buffer, size)
 
 
-def _call(function: str, *arguments: object) -> int:
-    if not hasattr(_libc, function):
+def fork_into_cgroup(folder: int) -> int:
+    """Fork a child that is born in the cgroup whose folder is open as this descriptor.
+
+    No fork handlers run, so it is only for a process with one thread, whose child soon calls exec.
+    """
+    # The fields of clone_args that are set are flags, exit_signal and cgroup.
+    fields = (ctypes.c_uint64 * 11)(_CLONE_INTO_CGROUP, 0, 0, 0, signal.SIGCHLD, *[0] * 5, folder)
+    size = ctypes.c_long(ctypes.sizeof(fields))
+    return _call("syscall", ctypes.c_long(_CLONE3), fields, size, library=_libc_locked)
+
+
+def _call(function: str, *arguments: object, library: ctypes.CDLL = _libc) -> int:
+    if not hasattr(library, function):
         raise OSError(errno.ENOSYS, f"the C library has no {function}")
-    result: int = getattr(_libc, function)(*arguments)
+    result: int = getattr(library, function)(*arguments)
     if result < 0:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number))

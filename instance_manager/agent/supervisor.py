@@ -74,19 +74,19 @@ class _Supervisor:
     def start(self) -> bool:
         """Start the command, and return whether it began to run. After OSError it never will."""
         (go, go_end), (failure, failure_end) = os.pipe(), os.pipe()
-        self._pid = os.fork()
+        self._pid = cgroup.fork_into(self._group) if self._group else os.fork()
         if not self._pid:
             os.close(self._control)
             os.close(go_end)
             become_command(self._spec, self._output_end, go, failure_end)
         os.close(failure_end)
-        command, supervisor, *_ = procfs.lineage(self._pid)
-        if self._group:
-            cgroup.write(self._group, {"cgroup.procs": self._pid})
+        supervisor = next(procfs.lineage(os.getpid()))
+        # Under a tiny limit on memory, the kernel may have killed the child already.
+        command = child.id if (child := procfs.find(self._pid)) else (self._pid, 0)
         # The command waits for this file, so its absence proves that the command never ran. It
         # needs no fsync, because after a reboot the agent assumes that the command did run.
         start = StartRecord(
-            time.time(), supervisor.id, command.id, self._exit_in_memory, SUPERVISOR_VERSION
+            time.time(), supervisor.id, command, self._exit_in_memory, SUPERVISOR_VERSION
         )
         self._folder.start.write_bytes(supervisor_protocol.encode(start))
         os.write(go_end, b"!")

@@ -249,6 +249,7 @@ class Assignment(google.protobuf.message.Message):
     OWN_VARIABLES_FIELD_NUMBER: builtins.int
     IMAGE_FIELD_NUMBER: builtins.int
     MOUNTS_FIELD_NUMBER: builtins.int
+    OFFLOADED_BYTES_FIELD_NUMBER: builtins.int
     attempt_id: builtins.str
     action: global___Assignment.Action.ValueType
     workload_id: builtins.str
@@ -276,6 +277,8 @@ class Assignment(google.protobuf.message.Message):
     """Run it in this container image. It is then no lease, even if `command` is empty. An agent that
     can do so states the capability `containers`.
     """
+    offloaded_bytes: builtins.int
+    """How much of the claim's memory is for layers that were left off the GPUs."""
     @property
     def claim(self) -> instance_manager.v1.workload_pb2.Claim: ...
     @property
@@ -328,9 +331,10 @@ class Assignment(google.protobuf.message.Message):
         own_variables: collections.abc.Iterable[builtins.str] | None = ...,
         image: builtins.str = ...,
         mounts: collections.abc.Iterable[instance_manager.v1.workload_pb2.Mount] | None = ...,
+        offloaded_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "claim", b"claim", "environment", b"environment", "max_grace_seconds", b"max_grace_seconds", "readiness", b"readiness"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "action", b"action", "attempt_id", b"attempt_id", "claim", b"claim", "command", b"command", "environment", b"environment", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "image", b"image", "linger_seconds", b"linger_seconds", "max_grace_seconds", b"max_grace_seconds", "mounts", b"mounts", "own_variables", b"own_variables", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "port_variables", b"port_variables", "readiness", b"readiness", "stop_over_claim", b"stop_over_claim", "time_limit_changed", b"time_limit_changed", "time_limit_seconds", b"time_limit_seconds", "workload_id", b"workload_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "action", b"action", "attempt_id", b"attempt_id", "claim", b"claim", "command", b"command", "environment", b"environment", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "image", b"image", "linger_seconds", b"linger_seconds", "max_grace_seconds", b"max_grace_seconds", "mounts", b"mounts", "offloaded_bytes", b"offloaded_bytes", "own_variables", b"own_variables", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "port_variables", b"port_variables", "readiness", b"readiness", "stop_over_claim", b"stop_over_claim", "time_limit_changed", b"time_limit_changed", "time_limit_seconds", b"time_limit_seconds", "workload_id", b"workload_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_grace_seconds", b"_max_grace_seconds"]) -> typing.Literal["max_grace_seconds"] | None: ...
 
 global___Assignment = Assignment

@@ -273,12 +273,11 @@ class AttemptManager:
             is_lease=is_lease,
             earlier_pids=self._monitor.pids_on(gpus) if is_lease else [],
             named_resources=dict(assignment.claim.named_resources),
-            group=tree.group_for(assignment.attempt_id, claim)
-            if tree and assignment.command
-            else "",
             cpu_milli=claim.cpu_milli,
             memory_bytes=claim.memory_bytes,
         )
+        if tree and not record.is_lease:
+            record = record._replace(group=tree.group_for(record.attempt_id, claim))
         attempt = self._track(record)
         build_exec_spec = functools.partial(self._build_exec_spec, assignment, record)
         run = functools.partial(attempt.start, build_exec_spec)
@@ -327,12 +326,14 @@ class AttemptManager:
 
 
 def _claimed(assignment: Assignment, gpus: Iterable[Gpu]) -> Claimed:
-    """A share of a GPU whose memory is the machine's adds to a claim of memory, as it does in the
-    scheduler. It sets no limit by itself, since it says nothing of what the program needs."""
+    """Offloaded layers, and a share of a GPU whose memory is the machine's, add to a claim of
+    memory. They set no limit by themselves, as they say nothing of what else the program needs."""
     claim = assignment.claim
+    if claim.memory_bytes <= assignment.offloaded_bytes:
+        return Claimed(claim.cpu_milli)
     unified = {gpu.uuid for gpu in gpus if gpu.unified_memory}
     shares = sum(gpu.memory_bytes for gpu in claim.gpus if gpu.uuid in unified)
-    return Claimed(claim.cpu_milli, claim.memory_bytes and claim.memory_bytes + shares)
+    return Claimed(claim.cpu_milli, claim.memory_bytes + shares)
 
 
 def _direct(attempt: AttemptRunner, assignment: Assignment | None) -> None:

@@ -138,6 +138,9 @@ class AttemptRunner:
     def change_limits(self, time_limit_seconds: float, grace_seconds: float) -> None:
         if self._limits != (time_limit_seconds, grace_seconds):
             self._limits = time_limit_seconds, grace_seconds
+            if self._group and grace_seconds != self.record.grace_seconds:
+                self.record = self.record._replace(grace_seconds=grace_seconds)
+                self._kill_at_changed.set()  # This has the record saved.
             self._send_limits()
 
     @property
@@ -153,6 +156,9 @@ class AttemptRunner:
 
         They are killed `max_grace_seconds` after the first call, if their own grace is longer.
         """
+        if self._group:  # A frozen supervisor would never send SIGKILL.
+            grace = self.record.grace_seconds + _SUPERVISOR_EXIT_SECONDS
+            max_grace_seconds = min(max_grace_seconds, grace)
         self._stopped_at = min(self._stopped_at, self._clock.monotonic())
         if (kill_at := self._stopped_at + max_grace_seconds) < self._kill_at:
             self.record = self.record._replace(kill_at=kill_at)
@@ -385,6 +391,8 @@ class AttemptRunner:
             if not self._has_exit_record():
                 self._was_prompted = True
             self._supervisor.request_stop(self._stop_reason)
+            if self._group and self._start:
+                self._driver.signal(ProcessId(*self._start.supervisor), signal.SIGCONT)
 
     def _has_exit_record(self) -> bool:
         with contextlib.suppress(OSError):

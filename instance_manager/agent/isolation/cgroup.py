@@ -7,10 +7,12 @@ library.
 import contextlib
 import errno
 import os
+import signal
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Final
 
+from instance_manager import syscalls
 from instance_manager.common import procfs
 from instance_manager.common.procfs import ProcessInfo
 
@@ -61,6 +63,41 @@ def processes(group: Path) -> set[ProcessInfo]:
             if error.errno != errno.EOPNOTSUPP:  # A threaded group's parent lists its processes.
                 raise
     return {process for pid in pids if (process := procfs.find(int(pid)))}
+
+
+def fork_into(group: Path) -> int:
+    """Fork as `os.fork` does. The child is in the group by the time that the parent returns.
+
+    To move a process takes a lock of the whole kernel, and waits 5 ms or more for it. So the child
+    is born in the group, and is moved only where that fails: a container may forbid clone3, and
+    some kernels kill the child if either side's group has ever been killed.
+    """
+    with contextlib.suppress(OSError):
+        if (born := _born_in(group)) is not None:
+            return born
+    if pid := os.fork():
+        try:
+            write(group, {"cgroup.procs": pid})
+        except OSError:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+            raise
+    return pid
+
+
+def _born_in(group: Path) -> int | None:
+    """Fork, and return None if the child died at birth."""
+    with contextlib.ExitStack() as opened:
+        opened.callback(os.close, folder := os.open(group, os.O_RDONLY))
+        alive, alive_end = os.pipe()
+        opened.callback(os.close, alive)
+        with os.fdopen(alive_end, "wb", buffering=0) as sign:
+            if not (pid := syscalls.fork_into_cgroup(folder)):
+                sign.write(b"!")
+        if not pid or os.read(alive, 1):
+            return pid
+    os.waitpid(pid, 0)
+    return None
 
 
 def kill(group: Path) -> None:

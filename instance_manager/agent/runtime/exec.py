@@ -78,6 +78,9 @@ def _variables_here(spec: ExecSpec) -> dict[str, str]:
 
 def _set_up_process(spec: ExecSpec, output: int) -> None:
     marks.set_mark(spec.mark)
+    if spec.oom_score_adj is not None:
+        with contextlib.suppress(PermissionError):  # The agent itself may be held to a higher one.
+            Path("/proc/self/oom_score_adj").write_text(str(spec.oom_score_adj))
     os.setsid()
     # Ignored and blocked signals pass through exec: Python's SIGPIPE, or nohup's SIGHUP.
     signal.set_wakeup_fd(-1)

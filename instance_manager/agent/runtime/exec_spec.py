@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Final
 
+from instance_manager.agent.isolation import limits
 from instance_manager.agent.isolation.shares import jax_variables
 from instance_manager.agent.runtime.state_dir import AttemptRecord
 from instance_manager.agent.runtime.supervisor_protocol import ExecSpec
@@ -92,6 +93,7 @@ def build_exec_spec(
         umask=environment.umask if is_submitter and environment.HasField("umask") else None,
         fallbacks=fallbacks,
         group=record.group,
+        oom_score_adj=limits.oom_score_adj(settings.isolate, record.memory_bytes),
     )
 
 

@@ -49,6 +49,8 @@ class ExecSpec(NamedTuple):
     fallbacks: Sequence[tuple[str, str, str]] = ()
     # The folder of the cgroup that the command runs in; "" for none. The supervisor stays outside.
     group: str = ""
+    # How readily the kernel kills it when the machine is out of memory. None keeps the agent's.
+    oom_score_adj: int | None = None
 
 
 class StartRecord(NamedTuple):

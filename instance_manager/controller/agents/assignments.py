@@ -178,6 +178,7 @@ def _add_launch(
         variables |= {"GIM_ARRAY_ID": workload.array_id, "GIM_ARRAY_INDEX": workload.array_index}
     if replica.HasField("gpu_layers"):
         variables["GIM_GPU_LAYERS"] = replica.gpu_layers
+        assignment.offloaded_bytes = assignment.claim.memory_bytes - spec.resources.memory_bytes
     if len(parts) > 1:
         lead = parts[0]
         node = snapshot.nodes.get(lead.node)

@@ -10,6 +10,9 @@ import signal
 from typing import Final
 
 _MFD_CLOEXEC: Final = 1
+_CLONE_NEWNS: Final = 0x20000
+_MS_BIND: Final = 0x1000
+_MS_REC_SLAVE: Final = 0x4000 | 0x80000
 # glibc has functions for these only from 2.36 on. All architectures share the numbers.
 _PIDFD_SEND_SIGNAL: Final = 424
 _PIDFD_OPEN: Final = 434
@@ -41,6 +44,14 @@ def bpf(command: int, attributes: bytes) -> int:
     buffer = ctypes.create_string_buffer(attributes, len(attributes))
     number, size = ctypes.c_long(_BPF[machine]), ctypes.c_long(len(attributes))
     return _call("syscall", number, ctypes.c_long(command), buffer, size)
+
+
+def bind_privately(source: str, target: str) -> None:
+    """Mount `source` on `target` for this process and its descendants alone. The mount goes when
+    they do, and they still see the mounts that the machine makes later."""
+    _call("unshare", _CLONE_NEWNS)
+    _call("mount", None, b"/", None, ctypes.c_ulong(_MS_REC_SLAVE), None)
+    _call("mount", os.fsencode(source), os.fsencode(target), None, ctypes.c_ulong(_MS_BIND), None)
 
 
 def fork_into_cgroup(folder: int) -> int:

@@ -56,6 +56,8 @@ class AgentSettings:
     apptainer: Path | None = None
     # Containers may mount these paths, and whatever is beneath them.
     allowed_mounts: tuple[Path, ...] = ()
+    # No container sees these, nor `data_dir` and `credentials`.
+    private_paths: tuple[Path, ...] = ()
 
     @property
     def node_name(self) -> str:

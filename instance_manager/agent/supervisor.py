@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Final
 
 from instance_manager import syscalls
+from instance_manager.agent.containers.stopping import ContainerStop
 from instance_manager.agent.isolation import cgroup, verdict
 from instance_manager.agent.runtime import supervisor_protocol
 from instance_manager.agent.runtime.exec import become_command
@@ -43,6 +44,7 @@ _PR_SET_CHILD_SUBREAPER: Final = 36
 _READ_BYTES: Final = 2**20
 # SIGKILL is repeated, because a process may fork between being listed and being killed.
 _KILL_INTERVAL_SECONDS: Final = 0.1
+_CONTAINER_POLL_SECONDS: Final = 0.1
 _GROUP_POLL_SECONDS: Final = 0.02
 
 _prctl: Final = ctypes.CDLL(None).prctl
@@ -67,6 +69,8 @@ class _Supervisor:
         self._timed_out = False
         self._unprompted = self._node_fault = False
         self._stopping = False
+        self._container_stop: ContainerStop | None = None
+        self._next_look = 0.0
         # When the time limit ends or, once stopping, when SIGKILL is due.
         self._deadline = math.inf
         self._started = 0.0
@@ -106,6 +110,8 @@ class _Supervisor:
             wait = min(max(0, self._deadline - time.monotonic()), 3600)
             if not has_children:  # No signal tells when another's child has left the group.
                 wait = min(wait, _GROUP_POLL_SECONDS)
+            if self._container_stop and self._code is None:
+                wait = min(wait, self._advance_stop(self._container_stop))
             ready = select.select([self._output, self._control, self._signals], [], [], wait)[0]
             if self._output in ready:
                 self._log.write(os.read(self._output, _READ_BYTES))
@@ -185,7 +191,17 @@ class _Supervisor:
             self._stopping = True
             self._reason = self._reason or reason
             self._deadline = time.monotonic() + self._spec.grace_seconds
-            self._signal_tree(signal.SIGTERM, signal.SIGCONT)
+            if self._spec.container and self._code is None:
+                self._container_stop = ContainerStop(self._pid)
+            else:
+                self._signal_tree(signal.SIGTERM, signal.SIGCONT)
+
+    def _advance_stop(self, stop: ContainerStop) -> float:
+        """Return how soon to call again. Output wakes the loop far more often than that."""
+        if (now := time.monotonic()) >= self._next_look:
+            self._next_look = now + _CONTAINER_POLL_SECONDS
+            stop.advance(self._tree())
+        return self._next_look - now
 
     def _pass_deadline(self) -> None:
         if self._stopping:
@@ -198,10 +214,14 @@ class _Supervisor:
             limit = format_duration(self._spec.time_limit_seconds)
             self._stop(f"it reached its time limit of {limit}")
 
-    def _signal_tree(self, *signals: signal.Signals) -> None:
+    def _tree(self) -> set[procfs.ProcessInfo]:
         tree = procfs.descendants(os.getpid())
         if self._group:
             tree = {*{each.id: each for each in (*tree, *cgroup.processes(self._group))}.values()}
+        return tree
+
+    def _signal_tree(self, *signals: signal.Signals) -> None:
+        tree = self._tree()
         # A signal to a group also reaches a child forked this instant. The group's number cannot
         # be reused until the command has been reaped.
         if self._code is None:

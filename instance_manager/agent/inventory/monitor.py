@@ -1,5 +1,6 @@
 """The node's inventory and readings, kept current."""
 
+import os
 import asyncio
 import contextlib
 import logging
@@ -139,6 +140,17 @@ class InventoryMonitor:
 
     def set_trouble(self, reason: str) -> None:
         self._set(trouble=reason)
+
+    def set_container_runtime(self, runtime: str) -> None:
+        """`runtime` is its name and version, or "" if none works."""
+        # The scheduler compares paths as users write them, which may be either way.
+        paths = self._settings.allowed_mounts if runtime else ()
+        allowed = {form(path) for path in paths for form in (os.path.abspath, os.path.realpath)}
+        self._set(
+            container_runtime=runtime,
+            allowed_mounts=sorted(allowed),
+            capabilities=[c for c in AGENT_CAPABILITIES if runtime or c != CONTAINERS],
+        )
 
     def set_quarantined(self, uuids: Collection[str]) -> None:
         """Only the server knows which faults an operator has cleared."""

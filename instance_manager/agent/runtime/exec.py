@@ -9,10 +9,12 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
+from instance_manager.agent.containers.command import CannotSetUp, become_runtime, make_folder
 from instance_manager.agent.runtime import marks, start_errors
 from instance_manager.agent.runtime.supervisor_protocol import (
     CANNOT_START,
     NOT_FOUND,
+    Container,
     ExecSpec,
     ExitRecord,
 )
@@ -37,11 +39,17 @@ def become_command(spec: ExecSpec, output: int, go: int, failure: int) -> NoRetu
 def _start(spec: ExecSpec, output: int) -> ExitRecord:
     """Returns only if the command cannot start."""
     try:
+        if container := spec.container and Container(*spec.container):
+            make_folder(container, spec.account)
         _set_up_process(spec, output)
+        if container:
+            become_runtime(spec, container, _enter_folder)
         variables = _variables_here(spec) | {"PWD": _enter_folder(spec)}
         if spec.umask is not None:
             os.umask(spec.umask)
         return _execute(spec.command, variables)
+    except CannotSetUp as error:
+        return error.exit_record()
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         reason = f"cannot start {spec.command[0][:200]!r}: {cause}"

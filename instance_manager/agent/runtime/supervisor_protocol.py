@@ -5,7 +5,7 @@ that have defaults.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final, NamedTuple, TypeVar
 
@@ -20,6 +20,25 @@ BEGAN: Final = b"!"
 SUPERVISOR_VERSION: Final = 1
 # A line to the supervisor that starts with this gives a new time limit and grace period.
 NEW_LIMITS: Final = "\0limits"
+
+
+class Container(NamedTuple):
+    """The container that an attempt's command runs in. Paths are the node's, unless said."""
+
+    runtime: str
+    image_file: str
+    # Made for it, to hold what it writes outside its mounts. The agent deletes it.
+    folder: str
+    has_gpus: bool
+    # Each is a source, a target in the container, and whether it is read-only.
+    mounts: Sequence[tuple[str, str, bool]]
+    # Where sources may lead, and what no mount may show. These paths have no links in them.
+    allowed: Sequence[str]
+    hidden: Sequence[str] = ()
+    # The image's PATH and LD_LIBRARY_PATH.
+    image_paths: Mapping[str, str] = {}
+    # The image's folder to start in, or "" for the job's.
+    image_working_dir: str = ""
 
 
 class ExecSpec(NamedTuple):
@@ -51,6 +70,8 @@ class ExecSpec(NamedTuple):
     group: str = ""
     # How readily the kernel kills it when the machine is out of memory. None keeps the agent's.
     oom_score_adj: int | None = None
+    # After its trip through JSON, this is a list of the fields.
+    container: Container | None = None
 
 
 class StartRecord(NamedTuple):

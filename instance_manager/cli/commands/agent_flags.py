@@ -44,6 +44,7 @@ def agent_settings(
         mps=flags["mps"],
         isolate=_isolation(flags["isolate"]),
         apptainer=flags["apptainer"] and full_path(flags["apptainer"]),
+        private_paths=(home,),  # A server may keep its store and tokens there.
         allowed_mounts=tuple(full_path(path) for path in flags["allow_mount"] or ()),
     )
     if both := set(settings.ignore_xids) & set(settings.quarantine_xids):

@@ -244,7 +244,7 @@ def _lacks_capabilities(fit: NodeFit, columns: Ints) -> str:
         c for c in fit.request.constraints.capabilities if any(c not in each for each in stated)
     ]
     if lacking == [CONTAINERS]:
-        return "no container runtime; install Apptainer there, and restart an up-to-date agent"
+        return "no working container runtime; install Apptainer there (`gim doctor` checks it)"
     return f"the agent does not support {' or '.join(lacking)}; upgrade it"
 
 

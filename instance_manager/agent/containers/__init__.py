@@ -1,0 +1,1 @@
+"""Running an attempt in a container, through Apptainer."""

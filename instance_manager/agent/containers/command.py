@@ -1,0 +1,145 @@
+"""Turning a fresh child of the supervisor into Apptainer, which then runs the command.
+
+Each container has a folder on the node for its /tmp and for what it writes over its image.
+"""
+
+import contextlib
+import errno
+import os
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Final, NoReturn
+
+from instance_manager import syscalls
+from instance_manager.agent.containers import mounts
+from instance_manager.agent.containers.mounts import Bind, is_within
+from instance_manager.agent.runtime.supervisor_protocol import Container, ExecSpec, ExitRecord
+
+# Apptainer's exit code when it gives up. The agent then finds out whether the node is at fault.
+RUNTIME_FAILED: Final = 255
+_FLAGS: Final = (
+    # Root's containers too are set up without privileges, so there is one way to get right.
+    "--userns",
+    "--cleanenv",
+    "--no-eval",
+    "--no-mount=home,cwd,tmp,hostfs",
+)
+_IMAGE: Final = "image.sif"
+
+
+class CannotSetUp(OSError):
+    """The node could not make what a container needs."""
+
+    def exit_record(self) -> ExitRecord:
+        return ExitRecord(time.time(), RUNTIME_FAILED, f"cannot start a container: {self}")
+
+
+def runtime_variables(runtime: str) -> dict[str, str]:
+    """None of the user's variables reach Apptainer itself. It finds its helpers beside it."""
+    return {"PATH": f"{Path(runtime).parent}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"}
+
+
+def make_folder(container: Container, account: tuple[int, int, list[int]] | None) -> None:
+    """Make the container's folder. This comes before the switch of account.
+
+    Apptainer opens an image by its real path, even if given a descriptor, and the cache is private.
+    So another account gets the image as a mount that only this attempt's processes have.
+    """
+    folder = Path(container.folder)
+    try:
+        folder.mkdir(0o700)
+        for name in ("tmp", "layer", "layer/upper", "empty"):
+            (folder / name).mkdir()
+        (folder / "empty-file").touch()
+        if account is None:
+            (folder / _IMAGE).symlink_to(container.image_file)
+            return
+        (folder / _IMAGE).touch()
+        for path in folder.rglob("*"):
+            os.chown(path, *account[:2])
+        Path(container.image_file).chmod(0o644)
+        syscalls.bind_privately(container.image_file, str(folder / _IMAGE))
+        os.chown(folder, *account[:2])  # Last, or the account could redirect the steps above.
+    except OSError as error:
+        raise CannotSetUp(f"cannot prepare {folder.parent} for it ({error.strerror})") from None
+
+
+def become_runtime(spec: ExecSpec, container: Container, enter: Callable[[ExecSpec], str]) -> NoReturn:
+    """Run Apptainer in place of this process. `enter` changes to a plain job's folder.
+
+    Raises ValueError or OSError if the job is at fault, and CannotSetUp if the node is.
+    """
+    folder, variables = Path(container.folder), dict(spec.variables)
+    binds = mounts.named_binds(container)
+    start, own = _working_folder(spec, container, binds, enter)
+    # Of two with one target, the later is kept.
+    binds = [*{b.target: b for b in (Bind(f"{folder}/tmp", "/tmp"), *own, *binds)}.values()]
+    binds += mounts.covers(binds, container.hidden, f"{folder}/empty", f"{folder}/empty-file")
+    home = os.path.normpath(f"/{variables.pop('HOME', '/tmp').lstrip('/')}")
+    with contextlib.suppress(OSError):
+        above = folder if is_within(home, "/tmp") else folder / "layer/upper"
+        (above / home[1:]).mkdir(parents=True, exist_ok=True)
+    if spec.umask is not None:
+        os.umask(spec.umask)
+    command = [
+        *(container.runtime, "--silent", "exec", *_FLAGS, *["--nv"] * container.has_gpus),
+        *(f"--overlay={folder}/layer", f"--home={home}", f"--cwd={start}"),
+        *_mount_flags(binds),
+        *(str(folder / _IMAGE), *spec.command),
+    ]
+    # The variables may be secrets, so they stay off the command line.
+    given = {f"APPTAINERENV_{name}": value for name, value in variables.items()}
+    given |= runtime_variables(container.runtime) | {"APPTAINER_CONFIGDIR": f"{folder}/config"}
+    try:
+        os.execve(container.runtime, [*map(_raw, command)], {k: _raw(v) for k, v in given.items()})
+    except OSError as error:
+        if error.errno == errno.E2BIG:
+            raise
+        raise CannotSetUp(f"cannot run {container.runtime} ({error.strerror})") from None
+
+
+def _working_folder(
+    spec: ExecSpec, container: Container, named: list[Bind], enter: Callable[[ExecSpec], str]
+) -> tuple[str, list[Bind]]:
+    """Where the command starts, and the mount of the job's folder if it needs one."""
+    wanted = os.path.normpath(spec.working_dir) if spec.working_dir else ""
+    real, start = os.path.realpath(wanted or "/"), container.image_working_dir
+    # A folder that is mounted already keeps that mount's source and mode.
+    if any(is_within(wanted, bind.target) for bind in named):
+        is_there = spec.working_dir_required or any(
+            is_within(wanted, bind.target) and is_within(real, bind.source) for bind in named
+        )
+        if is_there and not is_within(real, *container.hidden):
+            return start or wanted, []
+        obstacle = "a mount takes its place"
+    elif is_within(real, *container.hidden):
+        obstacle = "it is among gim's own files"
+    elif any(mounts.hides_image(path, container.image_paths) for path in (wanted, real)):
+        obstacle = "it would hide the image's own files"
+    elif start and is_within(start, wanted):
+        obstacle = "it would hide the image's working folder"
+    else:
+        obstacle = ""
+    if spec.working_dir_required and (obstacle or not os.path.lexists(wanted)):
+        return wanted, []  # The user means the image's folder of that name.
+    if obstacle:
+        if wanted:
+            note = f"{wanted!r} is not mounted, as {obstacle}; running in "
+            os.write(2, _raw(f"gim: {note}{start or spec.scratch_dir}\n"))
+        spec = spec._replace(working_dir="")
+    entered = os.path.normpath(enter(spec))
+    return start or entered, [Bind(os.path.realpath(entered), entered)]
+
+
+def _mount_flags(binds: Iterable[Bind]) -> list[str]:
+    """Outer mounts come first. Apptainer reads each flag as a line of CSV."""
+    flags = []
+    for source, target, read_only in sorted(binds, key=lambda bind: bind.target.count("/")):
+        fields = ("type=bind", f"src={source}", f"dst={target}", *["ro"] * read_only)
+        flags.append("--mount=" + ",".join('"' + f.replace('"', '""') + '"' for f in fields))
+    return flags
+
+
+def _raw(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")

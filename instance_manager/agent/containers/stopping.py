@@ -1,0 +1,51 @@
+"""Asking a container's processes to end, while Apptainer keeps their image mounted.
+
+A signal to the whole tree would go wrong in three ways. Apptainer would pass it on, so the command
+would get it twice. The FUSE programs that serve the image would die of it. And Apptainer unmounts
+the image as soon as the command exits, which a shell does at once, while the program that it
+started is still saving a checkpoint. So only the work is signalled, and Apptainer is paused until
+all of the work has gone.
+"""
+
+import os
+import signal
+from collections.abc import Collection
+from typing import Final
+
+from instance_manager.common import procfs
+from instance_manager.common.procfs import ProcessInfo
+
+# Apptainer becomes this program to set a container up, and so is the command until it is run.
+_STARTER: Final = "starter"
+_HELPERS: Final = ("squashfuse", "squashfuse_ll", "fuse-overlayfs", _STARTER)
+
+
+class ContainerStop:
+    """One graceful stop. Call `advance` again and again, until Apptainer has been reaped."""
+
+    def __init__(self, runtime_pid: int) -> None:
+        self._runtime = runtime_pid
+        self._is_signalled = False
+
+    def advance(self, tree: Collection[ProcessInfo]) -> None:
+        """`tree` is all of the attempt's processes."""
+        work = self._work(tree)
+        if work and not self._is_signalled:
+            self._is_signalled = True
+            os.kill(self._runtime, signal.SIGSTOP)
+            for process in work:
+                procfs.send_signals(process.id, signal.SIGTERM, signal.SIGCONT)
+        elif self._is_signalled and not work:
+            os.kill(self._runtime, signal.SIGCONT)
+
+    def _work(self, tree: Collection[ProcessInfo]) -> list[ProcessInfo]:
+        starters = {process.pid for process in tree if process.name == _STARTER}
+        if self._runtime not in starters:
+            return []  # The command has yet to start.
+        own = starters & {self._runtime, *(p.pid for p in tree if p.parent == self._runtime)}
+        return [
+            process
+            for process in tree
+            if process.pid != self._runtime
+            and not (process.parent in own and process.name in _HELPERS)
+        ]

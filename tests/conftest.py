@@ -15,7 +15,7 @@ import pytest
 from gim_storage import open_storage
 from instance_manager.cli.main import set_grpc_defaults
 from tests.support.processes import Site
-from tests.support.programs import require_programs
+from tests.support.programs import require_programs, show_apptainer
 from tests.support.redis import (
     DURABLE,
     RedisServer,
@@ -51,8 +51,9 @@ def pytest_runtest_setup(item):
         pytest.skip("needs Ray: pip install --group ray")
     if item.path.is_relative_to(GUEST_TESTS) and not os.environ.get("GIM_TEST_GUEST"):
         pytest.skip("tests/isolation needs a virtual machine: run `make test-isolation`")
-    for marker in item.iter_markers("programs"):
-        require_programs(*marker.args)
+    programs = [name for marker in item.iter_markers("programs") for name in marker.args]
+    show_apptainer("apptainer" in programs)
+    require_programs(*programs)
 
 
 @pytest.fixture(scope="session")

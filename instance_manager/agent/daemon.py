@@ -9,6 +9,7 @@ from instance_manager.agent.attempts.dependencies import AttemptDependencies
 from instance_manager.agent.attempts.manager import AttemptManager
 from instance_manager.agent.clone_check import check_not_copied
 from instance_manager.agent.connection import ServerConnection, read_credentials
+from instance_manager.agent.containers.apptainer import Apptainer
 from instance_manager.agent.data_folder import take_data_folder
 from instance_manager.agent.inventory.monitor import InventoryMonitor
 from instance_manager.agent.isolation.tree import Tree
@@ -46,12 +47,16 @@ async def run_agent(
             health = await _first_health(settings, launcher, monitor, tree)
             tasks = await stack.enter_async_context(asyncio.TaskGroup())
             tasks.create_task(health.watch())
+            apptainer = Apptainer(settings, launcher, monitor.set_container_runtime)
+            await apptainer.check()
+            tasks.create_task(apptainer.watch())
             dependencies = AttemptDependencies(
                 ProcessDriver(state_dir, launcher),
                 state_dir,
                 health,
                 monitor.cuda_setup_fault,
                 tree,
+                apptainer=apptainer,
             )
             attempts = AttemptManager(settings, monitor, dependencies, tasks, changed.set)
             await attempts.recover()

@@ -14,6 +14,7 @@ from typing import Final
 import grpc
 
 from instance_manager.agent.connection import read_credentials
+from instance_manager.agent.containers.apptainer import NOT_INSTALLED, Apptainer
 from instance_manager.agent.data_folder import saved_node_key
 from instance_manager.agent.inventory.cuda_health import answer_of, start_cuda_check
 from instance_manager.agent.inventory.gpu_processes import TrackedAttempt
@@ -89,6 +90,7 @@ async def _diagnose(settings: AgentSettings) -> Diagnosis:
         await monitor.close()
     await monitor.scan_artifacts()
     checks = [_data_dir(settings.data_dir, len(unfinished)), await _attempt()]
+    checks.append(await _containers(settings, monitor))
     checks.append(_driver(monitor.inventory))
     for gpu in monitor.inventory.gpus:
         if not gpu.fake and not monitor.inventory.probe_error:
@@ -136,6 +138,24 @@ async def _attempt() -> DoctorCheck:
         reason = ended.reason or f"it exited with {ended.code}"
         return DoctorCheck("attempts", False, f"a trial attempt failed: {reason}")
     return DoctorCheck("attempts", True, "a trial attempt ran under a supervisor")
+
+
+async def _containers(settings: AgentSettings, monitor: InventoryMonitor) -> DoctorCheck:
+    """A runtime that nobody named is optional, so its faults are only warnings."""
+    apptainer = Apptainer(settings, launcher := Launcher(), monitor.set_container_runtime)
+    try:
+        await apptainer.check()
+    finally:
+        await launcher.close()
+    if apptainer.problem == NOT_INSTALLED:
+        return DoctorCheck("containers", True, "none; install Apptainer to run work with --image")
+    if apptainer.problem:
+        is_optional = settings.apptainer is None
+        detail = f"work with --image cannot run here: {apptainer.problem}"
+        return DoctorCheck("containers", is_optional, detail, is_warning=is_optional)
+    allowed = ", ".join(monitor.inventory.allowed_mounts) or "none (see --allow-mount)"
+    detail = f"{monitor.inventory.container_runtime} ran a trial container; mounts: {allowed}"
+    return DoctorCheck("containers", True, detail)
 
 
 def _driver(inventory: Inventory) -> DoctorCheck:

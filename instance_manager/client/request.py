@@ -8,12 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from instance_manager.client.shell_syntax import unread_syntax
 from instance_manager.common import procfs
 from instance_manager.common.amounts import MAX_RESOURCES_PER_PART, parse_resources
 from instance_manager.common.errors import InvalidInput
+from instance_manager.common.images.reference import parse_image
 from instance_manager.common.job_variables import users_variables
 from instance_manager.common.paths import full_path
 from instance_manager.common.units import parse_milli, parse_moment
@@ -159,6 +160,11 @@ def _node_names(value: object) -> list[str]:
     return [name.strip() for entry in _listed(value) for name in str(entry).split(",")]
 
 
+def _image(text: str) -> str:
+    parse_image(text)
+    return text
+
+
 def _mounts(value: object) -> tuple[Mount, ...]:
     return tuple(_mount(str(entry)) for entry in _listed(value))
 
@@ -225,7 +231,7 @@ class WorkloadRequest(StrictModel):
     readiness: Annotated[Readiness | None, PlainValidator(_readiness)] = None
     gpu_indexes: bool = False
     rendezvous_port: bool = False
-    image: Annotated[str, Field(min_length=1)] = ""
+    image: Annotated[str, AfterValidator(_image)] = ""
     mount: Annotated[tuple[Mount, ...], PlainValidator(_mounts)] = ()
     working_dir: Path | None = None
     env: Annotated[Mapping[str, str], BeforeValidator(_variables)] = {}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from instance_manager.agent.containers.apptainer import Apptainer
 from instance_manager.agent.isolation.tree import Tree
 from instance_manager.agent.node_health import NodeHealth
 from instance_manager.agent.runtime import exec_spec, readiness
@@ -41,6 +42,7 @@ class AttemptDependencies:
     cuda_setup_fault: Callable[[Collection[str]], Awaitable[str]]
     # None where there are no cgroups, as in the simulation.
     tree: Tree | None = None
+    apptainer: Apptainer | None = None
     clock: _AgentClock = time
     boot_id: str = field(default_factory=procfs.boot_id)
     free_ports: Callable[[int, Collection[int]], list[int]] = exec_spec.free_ports

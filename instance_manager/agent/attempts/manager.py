@@ -293,9 +293,12 @@ class AttemptManager:
             return None
         folder = self.state_dir.folder(record.attempt_id).path
         indexes = self._monitor.indexes_for(record.gpus)
-        return self._dependencies.build_exec_spec(
+        spec = self._dependencies.build_exec_spec(
             assignment, record, folder, indexes, self._settings, self._monitor.inventory.gpus
         )
+        if assignment.image and (apptainer := self._dependencies.apptainer):
+            return apptainer.contain(spec, assignment, record)
+        return spec
 
     def _track(self, record: AttemptRecord) -> AttemptRunner:
         attempt = AttemptRunner(record, self._dependencies, self._monitor, self._on_change)

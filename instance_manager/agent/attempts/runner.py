@@ -12,6 +12,7 @@ from typing import Final, TypeVar
 
 from instance_manager.agent import subprocesses
 from instance_manager.agent.attempts.dependencies import AttemptDependencies
+from instance_manager.agent.containers.apptainer import remove_folder
 from instance_manager.agent.inventory.gpu_processes import TrackedAttempt
 from instance_manager.agent.inventory.monitor import InventoryMonitor
 from instance_manager.agent.isolation import cgroup
@@ -304,6 +305,10 @@ class AttemptRunner:
         if left.node_fault:
             self._dependencies.health.close(OSError("its temporary directory is full"))
             return left
+        if self.record.image_file and (apptainer := self._dependencies.apptainer):
+            left = await apptainer.explain(
+                left, self._state_dir.folder(self.record.attempt_id).path
+            )
         if left.unprompted is None and self._was_prompted is False and not left.reason:
             left = left._replace(unprompted=True)
         if self._is_overdue and left.code == 128 + signal.SIGKILL:
@@ -346,6 +351,8 @@ class AttemptRunner:
             await asyncio.sleep(_SURVIVOR_POLL_SECONDS)
 
     async def _release(self) -> None:
+        if self.record.image_file:
+            await asyncio.to_thread(remove_folder, self.record)
         if (tree := self._dependencies.tree) and (self._group or tree.isolates):
             await asyncio.to_thread(tree.release, self.record)
 

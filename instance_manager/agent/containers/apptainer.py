@@ -74,11 +74,9 @@ class Apptainer:
             if self.problem:
                 await self.check()
 
-    def contain(
-        self, spec: ExecSpec, assignment: Assignment, record: AttemptRecord, image_file: Path
-    ) -> ExecSpec:
+    def contain(self, spec: ExecSpec, assignment: Assignment, record: AttemptRecord) -> ExecSpec:
         """Rewrite a plain attempt's spec. This blocks. Raises GimError if the job is at fault."""
-        image, settings = read_config(image_file), self._settings
+        image, settings = read_config(Path(record.image_file)), self._settings
         if not (command := spec.command or image.command):
             raise GimError("its image has no command of its own; give one after `--`")
         named = [(m.source, m.target or m.source, m.read_only) for m in assignment.mounts]
@@ -89,7 +87,7 @@ class Apptainer:
         keeps_folder = spec.command or spec.working_dir_required or image.working_dir == "/"
         container = Container(
             runtime=self.program,
-            image_file=str(image_file),
+            image_file=record.image_file,
             folder=str(_folder_of(record)),
             has_gpus=bool(record.gpus),
             mounts=named,

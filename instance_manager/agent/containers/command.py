@@ -65,7 +65,9 @@ def make_folder(container: Container, account: tuple[int, int, list[int]] | None
         raise CannotSetUp(f"cannot prepare {folder.parent} for it ({error.strerror})") from None
 
 
-def become_runtime(spec: ExecSpec, container: Container, enter: Callable[[ExecSpec], str]) -> NoReturn:
+def become_runtime(
+    spec: ExecSpec, container: Container, enter: Callable[[ExecSpec], str]
+) -> NoReturn:
     """Run Apptainer in place of this process. `enter` changes to a plain job's folder.
 
     Raises ValueError or OSError if the job is at fault, and CannotSetUp if the node is.

@@ -1,9 +1,9 @@
 """The node's inventory and readings, kept current."""
 
-import os
 import asyncio
 import contextlib
 import logging
+import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from typing import Any, Final

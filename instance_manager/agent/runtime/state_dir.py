@@ -71,6 +71,8 @@ class AttemptRecord(NamedTuple):
     # The limits that its claim sets; 0 is no claim.
     cpu_milli: int = 0
     memory_bytes: int = 0
+    # The SIF file of its container; "" for plain processes.
+    image_file: str = ""
 
 
 def is_attempt_id(text: str) -> bool:

@@ -108,6 +108,7 @@ def _note(workload: Workload, replica: Replica, part: Part) -> str:
 def print_nodes(statuses: Collection[NodeStatus]) -> None:
     has_named = any(status.node.inventory.named_resources for status in statuses)
     any_isolates = any(status.node.inventory.isolation for status in statuses)
+    any_runtime = any(status.node.inventory.container_runtime for status in statuses)
     header = (
         "NAME",
         "STATE",
@@ -118,13 +119,18 @@ def print_nodes(statuses: Collection[NodeStatus]) -> None:
         "FREE MEMORY",
         *["FREE RESOURCES"] * has_named,
         *["ISOLATES"] * any_isolates,
+        *["CONTAINERS"] * any_runtime,
         "LABELS",
         "NOTE",
     )
-    print_table(header, (_node_row(status, has_named, any_isolates) for status in statuses))
+    print_table(
+        header, (_node_row(status, has_named, any_isolates, any_runtime) for status in statuses)
+    )
 
 
-def _node_row(status: NodeStatus, with_named: bool, with_isolation: bool) -> tuple[object, ...]:
+def _node_row(
+    status: NodeStatus, with_named: bool, with_isolation: bool, with_runtime: bool
+) -> tuple[object, ...]:
     inventory, claims = status.node.inventory, [holder.claim for holder in status.holders]
     unusable = [gpu for gpu in inventory.gpus if gpu_trouble(status.node, gpu)]
     # A closed node's GPUs count as free here, because the STATE column says that it is closed.
@@ -146,6 +152,7 @@ def _node_row(status: NodeStatus, with_named: bool, with_isolation: bool) -> tup
         MEMORY.format(left.memory_bytes),
         *[formatting.pairs(named) or "-"] * with_named,
         *[",".join(inventory.isolation) or "-"] * with_isolation,
+        *[inventory.container_runtime or "-"] * with_runtime,
         formatting.pairs(inventory.labels) or "-",
         inventory.trouble or inventory.probe_error or inventory.no_gpu_reason or out_of_use,
     )

@@ -4,6 +4,7 @@ It changes nothing in the cluster, and on the machine only what `--isolate` need
 """
 
 import asyncio
+import dataclasses
 import os
 import tempfile
 from collections.abc import Mapping
@@ -142,9 +143,12 @@ async def _attempt() -> DoctorCheck:
 
 async def _containers(settings: AgentSettings, monitor: InventoryMonitor) -> DoctorCheck:
     """A runtime that nobody named is optional, so its faults are only warnings."""
-    apptainer = Apptainer(settings, launcher := Launcher(), monitor.set_container_runtime)
+    launcher = Launcher()
     try:
-        await apptainer.check()
+        with tempfile.TemporaryDirectory(prefix="gim-doctor-") as folder:
+            apart = dataclasses.replace(settings, data_dir=Path(folder))
+            apptainer = Apptainer(apart, launcher, monitor.set_container_runtime)
+            await apptainer.check()
     finally:
         await launcher.close()
     if apptainer.problem == NOT_INSTALLED:

@@ -192,7 +192,7 @@ class _Supervisor:
             self._reason = self._reason or reason
             self._deadline = time.monotonic() + self._spec.grace_seconds
             if self._spec.container and self._code is None:
-                self._container_stop = ContainerStop(self._pid)
+                self._container_stop = ContainerStop(self._pid, self._tree)
             else:
                 self._signal_tree(signal.SIGTERM, signal.SIGCONT)
 
@@ -200,7 +200,7 @@ class _Supervisor:
         """Return how soon to call again. Output wakes the loop far more often than that."""
         if (now := time.monotonic()) >= self._next_look:
             self._next_look = now + _CONTAINER_POLL_SECONDS
-            stop.advance(self._tree())
+            stop.advance()
         return self._next_look - now
 
     def _pass_deadline(self) -> None:

@@ -307,7 +307,7 @@ class AttemptRunner:
             return left
         if self.record.image_file and (apptainer := self._dependencies.apptainer):
             left = await apptainer.explain(
-                left, self._state_dir.folder(self.record.attempt_id).path
+                left, self.record, self._state_dir.folder(self.record.attempt_id).path
             )
         if left.unprompted is None and self._was_prompted is False and not left.reason:
             left = left._replace(unprompted=True)

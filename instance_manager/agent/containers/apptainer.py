@@ -14,7 +14,12 @@ from pathlib import Path
 from typing import Final
 
 from instance_manager.agent.containers import mounts
-from instance_manager.agent.containers.command import RUNTIME_FAILED, runtime_variables
+from instance_manager.agent.containers.command import (
+    CANNOT_SET_UP,
+    RUNTIME_FAILED,
+    runtime_variables,
+    was_set_up,
+)
 from instance_manager.agent.containers.image_config import read_config
 from instance_manager.agent.containers.variables import container_variables
 from instance_manager.agent.node_health import describe
@@ -40,7 +45,7 @@ _TRIAL_SECONDS: Final = 60
 _RETRY_PERIODS: Final = 12
 # The trial's image is empty, and borrows the node's own `true`.
 _BORROWED: Final = ("/usr", "/bin", "/lib", "/lib64")
-_COMPLAINT: Final = re.compile(r"(?:FATAL|ERROR) *: +(.*)")
+_COMPLAINT: Final = re.compile(r"(FATAL|ERROR):   |ERROR  : ")
 _MISSING_PROGRAM: Final = re.compile(
     r'"(.*)": executable file not found in \$PATH|stat (.*): no such file or directory'
 )
@@ -102,22 +107,28 @@ class Apptainer:
         variables = container_variables(spec.variables, by_name, image.variables, seen)
         return spec._replace(command=command, variables=variables, container=container)
 
-    async def explain(self, left: ExitRecord, folder: Path) -> ExitRecord:
+    async def explain(self, left: ExitRecord, record: AttemptRecord, folder: Path) -> ExitRecord:
         """Tell Apptainer's failures from the command's. `folder` holds the attempt's output."""
-        if left.code != RUNTIME_FAILED:
+        if not left.code or not left.unprompted:
             return left
-        if not (complaint := left.reason or await asyncio.to_thread(_last_complaint, folder)):
+        if left.reason and not left.reason.startswith(CANNOT_SET_UP):
             return left
+        complaint = left.reason.removeprefix(CANNOT_SET_UP)
+        if not complaint and left.code == RUNTIME_FAILED:
+            complaint = await asyncio.to_thread(_last_complaint, folder)
         if missing := _MISSING_PROGRAM.fullmatch(complaint):
-            program = (missing[1] or missing[2])[:200]
+            program = (missing[1] or missing[2] or "")[:200]
             reason = f"the program {program!r} was not found in the container; check its name"
             return left._replace(code=NOT_FOUND, reason=reason)
+        if not complaint and await asyncio.to_thread(was_set_up, _folder_of(record)):
+            return left
         await self.check()
         if self.problem:
             reason = f"its node cannot run containers: {self.problem}"
             return left._replace(code=CANNOT_START, reason=reason, node_fault=True)
-        reason = left.reason or f"cannot start it in its container: {complaint}"
-        return left._replace(code=CANNOT_START, reason=reason)
+        if complaint:
+            return left._replace(code=CANNOT_START, reason=CANNOT_SET_UP + complaint)
+        return left
 
     async def _check(self) -> None:
         version, problem = "", NOT_INSTALLED
@@ -134,11 +145,13 @@ class Apptainer:
 
     async def _try_out(self) -> str:
         """Run a container as an attempt would, and return the runtime's name and version."""
-        root = Path(tempfile.mkdtemp(prefix=f"gim-{_TRIAL}-"))
+        root = self._settings.data_dir / _TRIAL
         state_dir, own = StateDir(root), Path(exec_spec.new_scratch_dir(_TRIAL))
         driver, folder = ProcessDriver(state_dir, self._launcher), state_dir.folder(_TRIAL)
         try:
+            await asyncio.to_thread(_remove_trial, root)  # A killed agent may have left one.
             folder.path.mkdir(0o700, parents=True)
+            (root / "container").symlink_to(own)
             os.mkfifo(folder.control, 0o600)
             version = await asyncio.to_thread(self._build_trial_image, root)
             await driver.start(self._trial_spec(folder.path, root / "image.sif", own))
@@ -150,8 +163,7 @@ class Apptainer:
             complaint = (left and left.reason) or _last_complaint(folder.path)
             raise OSError(complaint or "a trial container failed")
         finally:
-            for path in (root, own):
-                await asyncio.to_thread(_remove, path)
+            await asyncio.to_thread(_remove_trial, root)
 
     def _build_trial_image(self, root: Path) -> str:
         (root / "empty").mkdir()
@@ -207,6 +219,12 @@ def remove_folder(record: AttemptRecord) -> None:
 def _folder_of(record: AttemptRecord) -> Path:
     """The mark is random, so no other account can take this name first."""
     return Path(tempfile.gettempdir(), f"gim-container-{record.attempt_id}-{record.mark:x}")
+
+
+def _remove_trial(root: Path) -> None:
+    with contextlib.suppress(OSError):
+        _remove((root / "container").readlink())
+    shutil.rmtree(root, ignore_errors=True)
 
 
 def _remove(folder: Path) -> None:

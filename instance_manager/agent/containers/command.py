@@ -16,8 +16,10 @@ from instance_manager.agent.containers import mounts
 from instance_manager.agent.containers.mounts import Bind, is_within
 from instance_manager.agent.runtime.supervisor_protocol import Container, ExecSpec, ExitRecord
 
-# Apptainer's exit code when it gives up. The agent then finds out whether the node is at fault.
+# Apptainer's exit code when it gives up.
 RUNTIME_FAILED: Final = 255
+# After a reason that starts with this, the agent finds out whether the node is at fault.
+CANNOT_SET_UP: Final = "cannot start it in a container: "
 _FLAGS: Final = (
     # Root's containers too are set up without privileges, so there is one way to get right.
     "--userns",
@@ -26,18 +28,21 @@ _FLAGS: Final = (
     "--no-mount=home,cwd,tmp,hostfs",
 )
 _IMAGE: Final = "image.sif"
+_SUBFOLDERS: Final = ("tmp", "layer", "layer/upper", "empty")
 
 
 class CannotSetUp(OSError):
     """The node could not make what a container needs."""
 
     def exit_record(self) -> ExitRecord:
-        return ExitRecord(time.time(), RUNTIME_FAILED, f"cannot start a container: {self}")
+        return ExitRecord(time.time(), RUNTIME_FAILED, f"{CANNOT_SET_UP}{self}")
 
 
 def runtime_variables(runtime: str) -> dict[str, str]:
-    """None of the user's variables reach Apptainer itself. It finds its helpers beside it."""
-    return {"PATH": f"{Path(runtime).parent}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"}
+    """None of the user's variables reach Apptainer itself. It finds its helpers beside it, or on
+    the agent's PATH."""
+    folders = (str(Path(runtime).parent), *os.get_exec_path(), "/usr/sbin", "/sbin")
+    return {"PATH": ":".join(folder for folder in folders if folder.startswith("/"))}
 
 
 def make_folder(container: Container, account: tuple[int, int, list[int]] | None) -> None:
@@ -49,20 +54,25 @@ def make_folder(container: Container, account: tuple[int, int, list[int]] | None
     folder = Path(container.folder)
     try:
         folder.mkdir(0o700)
-        for name in ("tmp", "layer", "layer/upper", "empty"):
+        for name in _SUBFOLDERS:
             (folder / name).mkdir()
         (folder / "empty-file").touch()
         if account is None:
             (folder / _IMAGE).symlink_to(container.image_file)
             return
         (folder / _IMAGE).touch()
-        for path in folder.rglob("*"):
-            os.chown(path, *account[:2])
+        for name in _SUBFOLDERS:
+            os.chown(folder / name, *account[:2])
         Path(container.image_file).chmod(0o644)
         syscalls.bind_privately(container.image_file, str(folder / _IMAGE))
         os.chown(folder, *account[:2])  # Last, or the account could redirect the steps above.
     except OSError as error:
         raise CannotSetUp(f"cannot prepare {folder.parent} for it ({error.strerror})") from None
+
+
+def was_set_up(folder: Path) -> bool:
+    """Whether Apptainer got as far as the writable layer. One that crashes says nothing else."""
+    return os.path.lexists(folder / "layer/work")
 
 
 def become_runtime(
@@ -110,11 +120,14 @@ def _working_folder(
     # A folder that is mounted already keeps that mount's source and mode.
     if any(is_within(wanted, bind.target) for bind in named):
         is_there = spec.working_dir_required or any(
-            is_within(wanted, bind.target) and is_within(real, bind.source) for bind in named
+            is_within(wanted, bind.target)
+            and is_within(real, bind.source)
+            and os.access(real, os.X_OK)
+            for bind in named
         )
         if is_there and not is_within(real, *container.hidden):
             return start or wanted, []
-        obstacle = "a mount takes its place"
+        obstacle = "this node lacks it or a mount takes its place"
     elif is_within(real, *container.hidden):
         obstacle = "it is among gim's own files"
     elif any(mounts.hides_image(path, container.image_paths) for path in (wanted, real)):

@@ -9,7 +9,7 @@ all of the work has gone.
 
 import os
 import signal
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Final
 
 from instance_manager.common import procfs
@@ -23,13 +23,16 @@ _HELPERS: Final = ("squashfuse", "squashfuse_ll", "fuse-overlayfs", _STARTER)
 class ContainerStop:
     """One graceful stop. Call `advance` again and again, until Apptainer has been reaped."""
 
-    def __init__(self, runtime_pid: int) -> None:
-        self._runtime = runtime_pid
+    def __init__(self, runtime_pid: int, list_tree: Callable[[], Collection[ProcessInfo]]) -> None:
+        self._runtime, self._list_tree = runtime_pid, list_tree
         self._is_signalled = False
+        self._last_seen: list[ProcessInfo] = []
 
-    def advance(self, tree: Collection[ProcessInfo]) -> None:
-        """`tree` is all of the attempt's processes."""
-        work = self._work(tree)
+    def advance(self) -> None:
+        # Listing the tree reads all of /proc, which is too much to repeat for a long grace period.
+        if any((now := procfs.find(p.pid)) and now.id == p.id for p in self._last_seen):
+            return
+        self._last_seen = work = self._work(self._list_tree())
         if work and not self._is_signalled:
             self._is_signalled = True
             os.kill(self._runtime, signal.SIGSTOP)

@@ -24,6 +24,7 @@ from instance_manager import Client, Workload
 from instance_manager.common import procfs
 from instance_manager.common.units import GIB
 from tests.agent.stand_in import StandIn
+from tests.support.cgroups import CAN_ISOLATE, remove_trees
 from tests.support.processes import Daemon, address_of, processes_in
 from tests.support.waiting import wait_until
 
@@ -104,11 +105,11 @@ class Fleet:
         self._start("server", code, flags).wait_for("listening")
         self.client = self.cleanup.enter_context(Client(data / "admin.yaml"))
 
-    def start_agent(self, code: Path, fake_gpus: str = "H100:4,A100:1") -> None:
+    def start_agent(self, code: Path, *more: str, fake_gpus: str = "H100:4,A100:1") -> None:
         data, credentials = self.agent_paths
         flags = ["--data-dir", data, "--credentials", credentials, "--name", "a", "--cpus", 64]
         flags += ["--fake-gpus", fake_gpus] if fake_gpus else []
-        self._start("agent", code, flags).wait_for("is ready")
+        self._start("agent", code, [*flags, *more]).wait_for("is ready")
 
     def stop(self, role: str) -> None:
         daemon = self.daemons.pop(role)
@@ -293,6 +294,15 @@ def a_drain_does_not_rerun_what_finished_under_a_released_supervisor(fleet: Flee
     fleet.expect_end("finishing", Workload.SUCCEEDED, 0)
 
 
+def turn_isolation_on_if_this_account_can(fleet: Fleet) -> None:
+    """The steps after this one end attempts that have no cgroup, and start some that have one."""
+    if CAN_ISOLATE:
+        fleet.stop("agent")
+        fleet.cleanup.callback(remove_trees, fleet.agent_paths[0] / "agent")
+        fleet.start_agent(ROOT, "--isolate", "gpus")
+        assert "/attempt-" in fleet.gim(ROOT, "run", "cat", "/proc/self/cgroup")
+
+
 def a_released_supervisors_time_limit_cannot_be_changed(fleet: Fleet) -> None:
     refusal = fleet.gim(ROOT, "update", "parent", "--time", "1h", exit_code=1)
     assert "started before the agent on a was upgraded" in refusal, refusal
@@ -422,6 +432,7 @@ SCENARIOS: Mapping[str, Sequence[Callable[[Fleet], None]]] = {
         upgrade_the_agent,
         a_released_supervisors_time_limit_cannot_be_changed,
         the_new_agent_kills_work_under_released_supervisors,
+        turn_isolation_on_if_this_account_can,
         running_work_is_undisturbed,
         waiting_work_still_waits,
         adopted_work_exits_and_can_be_cancelled,

@@ -25,7 +25,8 @@ def remove_trees(data_dir):
 
 
 _own = group_of(os.getpid())
+CAN_ISOLATE = os.geteuid() == 0 and _own is not None and os.access(_own, os.W_OK)
 needs_cgroups = pytest.mark.skipif(
-    os.geteuid() != 0 or _own is None or not os.access(_own, os.W_OK),
+    not CAN_ISOLATE,
     reason="isolation needs root and a writable cgroup v2 tree",
 )

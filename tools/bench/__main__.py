@@ -18,6 +18,7 @@ NAMES = (
     "cordon",
     "many_agents",
     "agent",
+    "isolation",
     "reconciling",
     "instances",
     "store_commits",

@@ -10,6 +10,7 @@ import sys
 from typing import Any, NamedTuple
 
 from instance_manager import Client, GimError
+from instance_manager.common.nodes import pool_of
 
 # This runs on the node, where only the standard library and PyTorch can be counted on.
 JOB = """
@@ -99,7 +100,7 @@ def main() -> int:
             parser.error(f"{node.name} offers no real GPU")
         # A process can use only one MIG slice.
         most = 1 if any(gpu.mig_parent for gpu in gpus) else len(gpus)
-        options = {"node": [node.name], "pool": node.pool, "time": "5m"}
+        options = {"node": [node.name], "pool": pool_of(node.inventory), "time": "5m"}
         failures = 0
         for case in CASES:
             if case.gpus > most:

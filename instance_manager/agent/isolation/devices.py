@@ -22,6 +22,8 @@ _COMMON_MINORS: Final = (254, 255)
 # On these machines, the driver does not go through /dev/nvidiaN.
 _OTHER_PLATFORMS: Final = {"dxg": "WSL", "nvgpu": "a Jetson", "nvhost-gpu": "a Jetson"}
 _GPU_NODES: Final = ("nvidia[0-9]*", "nvidia-caps/*", "dxg", "nvgpu/*/*", "nvhost-*gpu")
+# Containers hide a card by mounting /dev/null over its node. Denying that would break every job.
+_NULL: Final = os.makedev(1, 3)
 _ROOT: Final = Path("/")
 
 
@@ -134,7 +136,8 @@ def _graphics_nodes(pci_pattern: str, root: Path) -> list[DeviceNode]:
 
 def _node_at(path: Path) -> DeviceNode | None:
     with contextlib.suppress(FileNotFoundError):
-        if stat.S_ISCHR((status := path.stat()).st_mode):
+        status = path.stat()
+        if stat.S_ISCHR(status.st_mode) and status.st_rdev != _NULL:
             return DeviceNode(path, os.major(status.st_rdev), os.minor(status.st_rdev))
     return None
 

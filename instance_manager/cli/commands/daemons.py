@@ -153,7 +153,7 @@ def agent(
 @app.command()
 @_with_agent_flags
 def doctor(data_dir: DataDir = None, credentials: _Credentials = None, **flags: Any) -> int:
-    """Check this machine as an agent would see it. Changes nothing."""
+    """Check this machine as an agent would see it. Safe beside a running agent."""
     from instance_manager.agent.doctor import diagnose
     from instance_manager.cli.commands.agent_flags import agent_settings
     from instance_manager.cli.output.gpus import print_diagnosis

@@ -91,3 +91,9 @@ def test_a_way_round_the_cards_nodes_is_an_obstacle_and_is_denied(root, node, pl
     (root / "dev" / node).symlink_to("/dev/random")
     assert platform in devices.obstacles([WHOLE], root)["whole"]
     assert allowed(root, ["GPU-fake-1"], [(1, 8)]) == set()
+
+
+def test_a_card_that_is_hidden_under_dev_null_does_not_get_that_denied(root):
+    (root / "dev/nvidia2").symlink_to("/dev/null")
+    assert allowed(root, [], [(1, 3)]) == {(1, 3)}
+    assert list(devices.obstacles([card("x", 2)], root)) == ["x"]

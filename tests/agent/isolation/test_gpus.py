@@ -153,7 +153,7 @@ def gim(machine, server, folder, *arguments, start_up=""):
 
 def test_an_agent_that_can_isolate_none_of_its_gpus_exits(server, tmp_path):
     machine = Machine(tmp_path)
-    machine.add_node("dxg", 1, 3)
+    machine.add_node("dxg", 62, 0)
     done = gim(machine, server, tmp_path, "agent", "--isolate", "gpus")
     assert done.returncode
     assert re.search("cannot isolate gpus: .*WSL.*; leave gpus out of --isolate", done.stderr)

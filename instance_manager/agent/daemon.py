@@ -42,7 +42,7 @@ async def run_agent(
             changed = asyncio.Event()
             monitor = InventoryMonitor(settings, node_key, changed.set)
             stack.push_async_callback(monitor.close)
-            launcher = Launcher()
+            launcher = Launcher(on_start=tree.scope.adopt)
             stack.push_async_callback(launcher.close)
             health = await _first_health(settings, launcher, monitor, tree)
             tasks = await stack.enter_async_context(asyncio.TaskGroup())

@@ -8,12 +8,12 @@ from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Final
 
-from instance_manager.agent.isolation import cgroup
+from instance_manager.agent.isolation import cgroup, systemd
 from instance_manager.common.errors import GimError
 
 # The processes that were in the root move to this group, as the kernel lets a group have either
 # processes or limited children, but not both.
-_LEAF: Final = "gim.leaf"
+LEAF: Final = "gim.leaf"
 _CONTROLLERS: Final = {"gpus": (), "memory": ("memory", "pids"), "cpus": ("cpu", "pids")}
 _MOVE_ROUNDS: Final = 20
 _BOOT_WITH_V2: Final = "boot with systemd.unified_cgroup_hierarchy=1 cgroup_no_v1=all"
@@ -30,9 +30,15 @@ class CannotIsolate(GimError):
         super().__init__(f"cannot isolate {' and '.join(kinds)}: {cause}; {cure}")
 
 
-def choose_root(kinds: Collection[str]) -> Path:
+def choose_root(kinds: Collection[str], scope: systemd.Scope) -> Path:
     """Return the group in which the agent may make its tree."""
-    return own_group(kinds)
+    if not systemd.needs_scope(own := own_group(kinds)):
+        return own
+    try:
+        return scope.open(next(folder for folder in own.parents if folder.is_mount()))
+    except systemd.ScopeError as error:
+        cure = "see that `systemd-run --scope true` works for root where the agent runs"
+        raise CannotIsolate(kinds, str(error), cure) from None
 
 
 def own_group(kinds: Collection[str]) -> Path:
@@ -41,7 +47,7 @@ def own_group(kinds: Collection[str]) -> Path:
     if (group := find_group(mounts, groups)) is None:
         cure = f"{_BOOT_WITH_V2} or, in a container, mount cgroup2 on /sys/fs/cgroup"
         raise CannotIsolate(kinds, "no cgroup v2 mount holds the agent's group", cure)
-    return group.parent if group.name == _LEAF else group
+    return group.parent if group.name == LEAF else group
 
 
 def find_group(mountinfo: str, groups: str) -> Path | None:
@@ -102,10 +108,10 @@ def _move_processes_to_leaf(group: Path) -> None:
     for _ in range(_MOVE_ROUNDS):
         if not (pids := cgroup.read(group, "cgroup.procs").split()):
             return
-        cgroup.make(group / _LEAF)
+        cgroup.make(group / LEAF)
         for pid in pids:
             with contextlib.suppress(ProcessLookupError):
-                cgroup.write(group / _LEAF, {"cgroup.procs": pid})
+                cgroup.write(group / LEAF, {"cgroup.procs": pid})
     raise OSError(errno.EBUSY, os.strerror(errno.EBUSY), str(group))
 
 

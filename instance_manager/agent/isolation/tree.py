@@ -14,7 +14,7 @@ from typing import Final
 
 from instance_manager.agent.inventory import host
 from instance_manager.agent.inventory.readings import PhysicalGpu
-from instance_manager.agent.isolation import cgroup, device_filter, devices, limits, root
+from instance_manager.agent.isolation import cgroup, device_filter, devices, limits, root, systemd
 from instance_manager.agent.isolation.devices import DeviceNode
 from instance_manager.agent.isolation.limits import Capacity, Claimed, Limits
 from instance_manager.agent.isolation.root import CannotIsolate
@@ -55,6 +55,7 @@ class Tree:
         # No other agent has this name, even one whose data folder is a copy of this one's.
         identity = os.fsencode(f"{node_key} {settings.data_dir.resolve()}")
         self._name = f"gim-{hashlib.sha256(identity).hexdigest()[:16]}"
+        self.scope = systemd.Scope(self._name, root.LEAF)
         self._path = Path()
         self._capacity = Capacity(0, 0, 0, 0)
         self._claims: dict[str, Claimed] = {}
@@ -94,6 +95,7 @@ class Tree:
         """Remove what no attempt needs any more."""
         for tree in self._trees:
             _prune(tree)
+        self.scope.close()
 
     def group_for(self, attempt_id: str, claim: Claimed) -> str:
         """Name the group that a new attempt will have, or return "" if it will have none."""
@@ -144,7 +146,7 @@ class Tree:
             _filter_devices(group, own)
 
     def _set_up(self) -> None:
-        top = root.choose_root(self._kinds)
+        top = root.choose_root(self._kinds, self.scope)
         root.check_controllers(top, self._kinds)
         self._path = top / self._name
         self._trees.add(self._path)

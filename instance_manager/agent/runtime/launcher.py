@@ -6,6 +6,7 @@ import json
 import os
 import socket
 from asyncio.subprocess import DEVNULL, Process
+from collections.abc import Callable
 from pathlib import Path
 
 from instance_manager import syscalls
@@ -16,7 +17,9 @@ from instance_manager.agent.runtime.supervisor_protocol import BEGAN, AttemptFol
 class Launcher:
     """Keeps the launcher process running, and sends it the ExecSpec of each new attempt."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_start: Callable[[int], None] = lambda _: None) -> None:
+        """`on_start` is given the PID of each new launcher, before that forks any supervisor."""
+        self._on_start = on_start
         self._running: tuple[Process, socket.socket] | None = None
         # Specs are sent one at a time, so that a dead launcher is replaced only once.
         self._send_lock = asyncio.Lock()
@@ -31,6 +34,7 @@ class Launcher:
                     "supervisor", stdin=theirs, stdout=DEVNULL
                 )
                 on_failure.pop_all()
+            self._on_start(process.pid)
             self._running = process, ours
         return self._running[1]
 

@@ -6,8 +6,9 @@ from collections.abc import Collection, Mapping
 from typing import Final
 
 from instance_manager.agent.containers.mounts import is_within
+from instance_manager.agent.isolation.shares import JAX_FRACTION, NEWER_JAX_FRACTION
 from instance_manager.common.errors import InvalidInput
-from instance_manager.common.job_variables import OWN_VARIABLES, users_variables
+from instance_manager.common.job_variables import OWN_VARIABLES, listing, users_variables
 
 _STANDARD_PATH: Final = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # What gim sets only for want of a better value.
@@ -38,6 +39,10 @@ def container_variables(
             )
     gims = job.keys() - users_variables(job).keys() - _DEFAULTS | {OWN_VARIABLES}
     firm = {name: value for name, value in job.items() if name in named or name in gims}
+    if JAX_FRACTION in gims and NEWER_JAX_FRACTION in image:  # JAX would refuse both.
+        firm[NEWER_JAX_FRACTION] = fraction = firm.pop(JAX_FRACTION)
+        firm[OWN_VARIABLES] += f" {listing([(NEWER_JAX_FRACTION, fraction)])}"
+        job = {name: value for name, value in job.items() if name != JAX_FRACTION}
     weak = {
         name: value
         for name, value in job.items()

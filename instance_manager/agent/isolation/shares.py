@@ -7,7 +7,8 @@ from typing import Final
 from instance_manager.common.units import GIB
 
 # Every JAX reads the first name. Newer ones read the second too, and refuse to start with both.
-_JAX_NAMES: Final = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+JAX_FRACTION: Final = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+NEWER_JAX_FRACTION: Final = "XLA_CLIENT_MEM_FRACTION"
 # The CUDA context and the libraries' kernels lie outside JAX's pool, but count toward the share.
 _OUTSIDE_POOL_BYTES: Final = GIB
 _STEPS: Final = 10_000
@@ -25,6 +26,6 @@ def jax_variables(
         for uuid, share in claimed.items()
         if share and totals.get(uuid)
     ]
-    if not fractions or any(name in users_names for name in _JAX_NAMES):
+    if not fractions or JAX_FRACTION in users_names or NEWER_JAX_FRACTION in users_names:
         return {}
-    return {_JAX_NAMES[0]: str(max(1, math.floor(min(fractions) * _STEPS)) / _STEPS)}
+    return {JAX_FRACTION: str(max(1, math.floor(min(fractions) * _STEPS)) / _STEPS)}

@@ -1,6 +1,8 @@
 import pytest
 
+from instance_manager.agent.containers.variables import container_variables
 from instance_manager.agent.isolation.shares import jax_variables
+from instance_manager.common.job_variables import OWN_VARIABLES, listing, users_variables
 from instance_manager.common.units import GIB
 
 TOTALS = {"a": 80 * GIB, "b": 40 * GIB}
@@ -26,3 +28,12 @@ def test_jaxs_pool_leaves_room_for_the_context_within_the_share(claimed, fractio
 @pytest.mark.parametrize("name", ["XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"])
 def test_a_users_own_fraction_stands_alone(name):
     assert jax_variables({"a": GIB}, TOTALS, [name]) == {}
+
+
+@pytest.mark.parametrize("name", ["XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"])
+def test_an_images_fraction_is_replaced_under_its_own_name(name):
+    own = jax_variables({"a": 21 * GIB}, TOTALS, [])
+    job = own | {OWN_VARIABLES: listing(own.items())}
+    found = container_variables(job, (), {name: "0.95"}, ())
+    assert {key: value for key, value in found.items() if "XLA" in key} == {name: "0.25"}
+    assert name not in users_variables(found)

@@ -227,6 +227,7 @@ def test_as_many_layers_as_fit_go_on_the_gpu_and_the_rest_into_ram(world, how):
         17 * GIB,
     )
     assert world.starts[0].environment.variables["GIM_GPU_LAYERS"] == "24"
+    assert world.starts[0].offloaded_bytes == 16 * GIB
 
 
 def test_offload_stops_at_the_fewest_layers_allowed(world):

@@ -43,7 +43,7 @@ class Claimed(NamedTuple):
     memory_bytes: int = 0
 
 
-class Capacity(NamedTuple):
+class NodeSize(NamedTuple):
     """What the node offers to work, and what its machine has."""
 
     cpu_milli: int
@@ -62,7 +62,7 @@ def place(kinds: Collection[str], attempt_id: str, claim: Claimed) -> PurePath:
     return PurePath(*pools, _ATTEMPT_PREFIX + attempt_id)
 
 
-def attempt_limits(kinds: Collection[str], claim: Claimed, capacity: Capacity) -> Limits:
+def attempt_limits(kinds: Collection[str], claim: Claimed, capacity: NodeSize) -> Limits:
     limits: Limits = {}
     if "memory" in kinds:
         limits |= {"memory.oom.group": 1, "memory.max": claim.memory_bytes or "max"}
@@ -84,7 +84,7 @@ def oom_score_adj(kinds: Collection[str], memory_bytes: int) -> int | None:
 
 
 def pool_limits(
-    kinds: Collection[str], claims: Collection[Claimed], capacity: Capacity
+    kinds: Collection[str], claims: Collection[Claimed], capacity: NodeSize
 ) -> dict[PurePath, Limits]:
     """Return the limits of the tree itself and of its pools, with each parent before its child."""
     pools: dict[PurePath, Limits] = {PurePath(): {}}
@@ -108,7 +108,7 @@ def pool_limits(
     return pools
 
 
-def _spare_memory(claims: Collection[Claimed], capacity: Capacity) -> int:
+def _spare_memory(claims: Collection[Claimed], capacity: NodeSize) -> int:
     machine = capacity.machine_memory_bytes
     reserve = _RESERVE_BYTES + machine * _RESERVE_PERCENT // 100 + len(claims) * _SUPERVISOR_BYTES
     claimed = sum(claim.memory_bytes for claim in claims)

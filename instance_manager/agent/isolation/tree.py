@@ -16,7 +16,7 @@ from instance_manager.agent.inventory import host
 from instance_manager.agent.inventory.readings import PhysicalGpu
 from instance_manager.agent.isolation import cgroup, device_filter, devices, limits, root, systemd
 from instance_manager.agent.isolation.devices import DeviceNode
-from instance_manager.agent.isolation.limits import Capacity, Claimed, Limits
+from instance_manager.agent.isolation.limits import Claimed, Limits, NodeSize
 from instance_manager.agent.isolation.root import CannotIsolate
 from instance_manager.agent.runtime.state_dir import AttemptRecord
 from instance_manager.agent.settings import AgentSettings
@@ -57,7 +57,7 @@ class Tree:
         self._name = f"gim-{hashlib.sha256(identity).hexdigest()[:16]}"
         self.scope = systemd.Scope(self._name, root.LEAF)
         self._path = Path()
-        self._capacity = Capacity(0, 0, 0, 0)
+        self._capacity = NodeSize(0, 0, 0, 0)
         self._claims: dict[str, Claimed] = {}
         self._pools: dict[PurePath, Limits] = {}
         self._lock = threading.Lock()
@@ -165,7 +165,7 @@ class Tree:
             root.pass_down(self._path / pool, controllers)
         self._limit_pools()
 
-    def _measure(self) -> Capacity:
+    def _measure(self) -> NodeSize:
         counts_swap = (self._path / "memory.swap.max").exists()
         if "memory" in self._kinds and not counts_swap and host.has_swap():
             cause = "the kernel does not count each cgroup's use of swap"
@@ -173,7 +173,7 @@ class Tree:
         kernel = Path("/proc/sys/kernel")
         most_tasks = [cgroup.read(kernel, "pid_max"), cgroup.read(kernel, "threads-max")]
         most_tasks += [cgroup.read(group, "pids.max") for group in self._path.parents]
-        return Capacity(
+        return NodeSize(
             cpu_milli=self._settings.cpu_milli or host.cpu_milli(),
             memory_bytes=self._settings.memory_bytes or host.memory_bytes(),
             machine_memory_bytes=host.memory_bytes(),

@@ -4,14 +4,14 @@ import pytest
 
 from instance_manager.agent.attempts.manager import _claimed
 from instance_manager.agent.isolation import limits
-from instance_manager.agent.isolation.limits import Capacity, Claimed
+from instance_manager.agent.isolation.limits import Claimed, NodeSize
 from instance_manager.common.units import GIB, MIB
 from instance_manager.v1.agent_pb2 import Assignment
 from instance_manager.v1.node_pb2 import Gpu
 from instance_manager.v1.workload_pb2 import Claim, GpuClaim
 
 BOTH = ("memory", "cpus")
-NODE = Capacity(8000, 64 * GIB, machine_memory_bytes=100 * GIB, tasks=4000)
+NODE = NodeSize(8000, 64 * GIB, machine_memory_bytes=100 * GIB, tasks=4000)
 NEITHER = PurePath("spare-memory/spare-cpus")
 
 

@@ -218,7 +218,7 @@ def test_gim_show_tells_of_a_kill_for_memory(place, folder):
         site.up("--isolate", "memory,cpus", "--memory", "1G")
         client = user.client()
 
-        hog = client.wait(client.submit(["tail", "/dev/zero"], memory="64M", cwd="/"))
+        hog = client.wait(client.submit(["tail", "/dev/zero"], memory="64M"))
 
         assert hog.exit_code == 137
         assert "out of memory (peak 64 MiB, claim 64 MiB)" in user.out("show", hog.id)

@@ -10,7 +10,7 @@ from typing import Final, NamedTuple
 from rpds import HashTrieMap
 
 from instance_manager.common.amounts import Amounts, amounts_of
-from instance_manager.state.specs import longest_run, spec_at
+from instance_manager.state.specs import longest_run, prepared_at, spec_at
 from instance_manager.state.tables import Record
 from instance_manager.v1.agent_pb2 import AttemptStatus
 from instance_manager.v1.workload_pb2 import Part, Replica, Workload, WorkloadSpec
@@ -74,7 +74,7 @@ def _add_claims(
     ends_by, is_service = 0.0, False
     if not replica.stop_cause:
         ends_by, is_service = (
-            replica.placed_at + longest_run(spec),
+            prepared_at(spec, replica) + longest_run(spec),
             spec.kind == WorkloadSpec.SERVICE,
         )
     for rank, part in enumerate(replica.parts[:]):

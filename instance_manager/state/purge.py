@@ -13,6 +13,7 @@ from instance_manager.state.tables import (
     FINISHED,
     FINISHED_HOURS,
     HOUR_SECONDS,
+    IMAGE_PINS,
     LOG_TAILS,
     OWN_NAMES,
     RESUBMITS,
@@ -111,6 +112,8 @@ def _purge_workload(storage: Storage, workload: Workload) -> Transaction:
     key = workload.id
     writes = [FINISHED.delete(key), ENVIRONMENTS.delete(environment_key(key, workload.revision))]
     writes.append(RESUBMITS.delete(key))
+    if workload.spec.image:
+        writes.append(IMAGE_PINS.delete(environment_key(key, workload.revision)))
     positions = ((r.index, rank) for r in workload.ended for rank in range(len(r.parts)))
     writes += (LOG_TAILS.delete(log_tail_key(key, *position)) for position in positions)
     if workload.submit_key:
@@ -146,5 +149,7 @@ def _purge_array(storage: Storage, member: Workload, kept: list[str], hour: int)
     """The members that were kept are listed again, so that the next rounds delete them."""
     array_id = member.array_id
     writes = [ARRAYS.delete(array_id), ENVIRONMENTS.delete(environment_key(array_id, 0))]
+    if member.spec.image:
+        writes.append(IMAGE_PINS.delete(environment_key(array_id, 0)))
     writes += (finished_in(hour).put(key, index_entry(member)) for key in kept)
     return merged([Transaction(tuple(writes)), _purge_name(storage, member, array_id)])

@@ -7,6 +7,7 @@ from typing import Final
 
 from instance_manager.common.amounts import check_resource_names
 from instance_manager.common.errors import InvalidInput
+from instance_manager.common.images.reference import parse_image
 from instance_manager.state.limits.check import within_limits
 from instance_manager.state.limits.fields import (
     MAX_ENVIRONMENT_BYTES,
@@ -16,7 +17,7 @@ from instance_manager.state.limits.fields import (
     TOO_MANY_PARTS,
 )
 from instance_manager.state.tables import copy_of
-from instance_manager.v1.workload_pb2 import Environment, Labels, Workload, WorkloadSpec
+from instance_manager.v1.workload_pb2 import Environment, Labels, Replica, Workload, WorkloadSpec
 
 MAX_LEASE_SECONDS: Final = 86_400
 DEFAULT_GRACE_SECONDS: Final = 10.0
@@ -174,6 +175,8 @@ def checked_spec(given: WorkloadSpec) -> WorkloadSpec:
             raise InvalidInput(message)
     if need.named_resources:
         check_resource_names(need.named_resources)
+    if spec.image:
+        parse_image(spec.image)
     return spec
 
 
@@ -211,6 +214,19 @@ def longest_run(spec: WorkloadSpec) -> float:
     if not spec.time_limit_seconds or spec.kind == WorkloadSpec.SERVICE:
         return math.inf
     return spec.time_limit_seconds + spec.grace_seconds
+
+
+def prefers_cached(spec: WorkloadSpec) -> bool:
+    """Whether it names something that nodes may already hold."""
+    return bool(spec.artifact or spec.draft_artifact or spec.image)
+
+
+def prepared_at(spec: WorkloadSpec, replica: Replica) -> float:
+    """When the replica could begin to run, as far as is known: once it was placed, and its nodes
+    had pulled its image."""
+    if not spec.image:
+        return replica.placed_at
+    return max(replica.placed_at, *(part.prepared_at for part in replica.parts[:]))
 
 
 def gpu_milli_of(spec: WorkloadSpec) -> int:

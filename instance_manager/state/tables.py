@@ -135,6 +135,7 @@ ARRIVALS: Final = MessageTable("arrivals", RequestMix)  # what the next mix is m
 COUNTERS: Final = TextTable("counters")
 FINISHED: Final = MessageTable("finished_workloads", Workload)
 ENVIRONMENTS: Final = MessageTable("environments", Environment)
+IMAGE_PINS: Final = TextTable("image_pins")  # an environment's key -> its image's digest
 LOG_TAILS: Final = MessageTable("log_tails", LogTail)
 SERVICE_NAMES: Final = TextTable("service_names")  # name -> the live service's id
 OWN_NAMES: Final = TextTable("own_names")  # owner and name -> the latest workload's id

@@ -24,6 +24,7 @@ from instance_manager.state.tables import (
     FINISHED,
     FINISHED_HOURS,
     HOUR_SECONDS,
+    IMAGE_PINS,
     SERVICE_NAMES,
     WORKLOADS,
     Record,
@@ -195,6 +196,8 @@ def save(record: Record[Workload], draft: Workload, now: float) -> Transaction:
     replicas, writes = draft.replicas[:], []
     if earlier := draft.earlier_specs:
         for revision in sorted(set(earlier) - {replica.revision for replica in replicas}):
+            if earlier[revision].image:
+                writes.append(IMAGE_PINS.delete(environment_key(key, revision)))
             del earlier[revision]
             writes.append(ENVIRONMENTS.delete(environment_key(key, revision)))
     if not replicas and draft.state in FINAL_STATES:
@@ -285,8 +288,8 @@ def _notice_failure(workload: Workload, replica: Replica, exits: list[Exit], now
         replica.failures = 1 if was_healthy else replica.failures + 1
         return
     replica.failures += 1
-    # Another try would only run into the same time limit.
-    if replica.failures > workload.spec.retries or replica.exit.timed_out:
+    # Another try would only run into the same time limit, or the same refusal.
+    if replica.failures > workload.spec.retries or replica.exit.timed_out or replica.exit.permanent:
         if replica.exit.HasField("code"):
             workload.exit_code = replica.exit.code
         conclude(workload, Workload.FAILED, describe_exit(replica.exit))

@@ -213,7 +213,7 @@ class Assignment(google.protobuf.message.Message):
         START: Assignment._Action.ValueType  # 0
         """Start it, unless it has been started before."""
         WAIT: Assignment._Action.ValueType  # 1
-        """Do not start it yet: it waits for its lead part's port, or for room in a later set."""
+        """Do not start it yet: it waits for its replica's other parts, or for room in a later set."""
         KEEP: Assignment._Action.ValueType  # 2
         """It has been seen running. If the agent has no record of it, it has ended."""
         STOP: Assignment._Action.ValueType  # 3
@@ -223,7 +223,7 @@ class Assignment(google.protobuf.message.Message):
     START: Assignment.Action.ValueType  # 0
     """Start it, unless it has been started before."""
     WAIT: Assignment.Action.ValueType  # 1
-    """Do not start it yet: it waits for its lead part's port, or for room in a later set."""
+    """Do not start it yet: it waits for its replica's other parts, or for room in a later set."""
     KEEP: Assignment.Action.ValueType  # 2
     """It has been seen running. If the agent has no record of it, it has ended."""
     STOP: Assignment.Action.ValueType  # 3
@@ -250,6 +250,7 @@ class Assignment(google.protobuf.message.Message):
     IMAGE_FIELD_NUMBER: builtins.int
     MOUNTS_FIELD_NUMBER: builtins.int
     OFFLOADED_BYTES_FIELD_NUMBER: builtins.int
+    IMAGE_DIGEST_FIELD_NUMBER: builtins.int
     attempt_id: builtins.str
     action: global___Assignment.Action.ValueType
     workload_id: builtins.str
@@ -279,11 +280,15 @@ class Assignment(google.protobuf.message.Message):
     """
     offloaded_bytes: builtins.int
     """How much of the claim's memory is for layers that were left off the GPUs."""
+    image_digest: builtins.str
+    """The digest that `image` stands for. While it is empty, the agent only resolves the tag, and
+    reports the digest that it finds.
+    """
     @property
     def claim(self) -> instance_manager.v1.workload_pb2.Claim: ...
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The fields from here on are sent only with START.
+        """The fields from here on are sent only with START, or with WAIT if there is an image to pull.
         Empty for a lease, which runs nothing: it is RUNNING at once and, after STOP, has ended when
         the processes that appeared on its GPUs are gone.
         """
@@ -332,9 +337,10 @@ class Assignment(google.protobuf.message.Message):
         image: builtins.str = ...,
         mounts: collections.abc.Iterable[instance_manager.v1.workload_pb2.Mount] | None = ...,
         offloaded_bytes: builtins.int = ...,
+        image_digest: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "claim", b"claim", "environment", b"environment", "max_grace_seconds", b"max_grace_seconds", "readiness", b"readiness"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "action", b"action", "attempt_id", b"attempt_id", "claim", b"claim", "command", b"command", "environment", b"environment", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "image", b"image", "linger_seconds", b"linger_seconds", "max_grace_seconds", b"max_grace_seconds", "mounts", b"mounts", "offloaded_bytes", b"offloaded_bytes", "own_variables", b"own_variables", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "port_variables", b"port_variables", "readiness", b"readiness", "stop_over_claim", b"stop_over_claim", "time_limit_changed", b"time_limit_changed", "time_limit_seconds", b"time_limit_seconds", "workload_id", b"workload_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "action", b"action", "attempt_id", b"attempt_id", "claim", b"claim", "command", b"command", "environment", b"environment", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "image", b"image", "image_digest", b"image_digest", "linger_seconds", b"linger_seconds", "max_grace_seconds", b"max_grace_seconds", "mounts", b"mounts", "offloaded_bytes", b"offloaded_bytes", "own_variables", b"own_variables", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "port_variables", b"port_variables", "readiness", b"readiness", "stop_over_claim", b"stop_over_claim", "time_limit_changed", b"time_limit_changed", "time_limit_seconds", b"time_limit_seconds", "workload_id", b"workload_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_grace_seconds", b"_max_grace_seconds"]) -> typing.Literal["max_grace_seconds"] | None: ...
 
 global___Assignment = Assignment
@@ -379,6 +385,8 @@ class AttemptStatus(google.protobuf.message.Message):
     OVER_CLAIM_FIELD_NUMBER: builtins.int
     GPUS_FIELD_NUMBER: builtins.int
     SUPERVISOR_VERSION_FIELD_NUMBER: builtins.int
+    IMAGE_DIGEST_FIELD_NUMBER: builtins.int
+    PREPARED_FIELD_NUMBER: builtins.int
     attempt_id: builtins.str
     state: instance_manager.v1.workload_pb2.Part.State.ValueType
     """ENDED only once the whole process tree is gone."""
@@ -393,6 +401,10 @@ class AttemptStatus(google.protobuf.message.Message):
     """The process that watches an attempt outlives upgrades of the agent, so it may be able to do
     less than the agent states. From version 1 on, it follows a changed time limit.
     """
+    image_digest: builtins.str
+    """With ASSIGNED: what its image's tag resolves to, if its assignment had no digest."""
+    prepared: builtins.bool
+    """With ASSIGNED: it had something to fetch before it could start, and has done so."""
     @property
     def ports(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -416,9 +428,11 @@ class AttemptStatus(google.protobuf.message.Message):
         over_claim: builtins.bool = ...,
         gpus: collections.abc.Iterable[instance_manager.v1.workload_pb2.GpuClaim] | None = ...,
         supervisor_version: builtins.int = ...,
+        image_digest: builtins.str = ...,
+        prepared: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["exit", b"exit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "detail", b"detail", "exit", b"exit", "gpus", b"gpus", "log_tail", b"log_tail", "log_tail_offset", b"log_tail_offset", "over_claim", b"over_claim", "ports", b"ports", "ready", b"ready", "started_at", b"started_at", "state", b"state", "supervisor_version", b"supervisor_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "detail", b"detail", "exit", b"exit", "gpus", b"gpus", "image_digest", b"image_digest", "log_tail", b"log_tail", "log_tail_offset", b"log_tail_offset", "over_claim", b"over_claim", "ports", b"ports", "prepared", b"prepared", "ready", b"ready", "started_at", b"started_at", "state", b"state", "supervisor_version", b"supervisor_version"]) -> None: ...
 
 global___AttemptStatus = AttemptStatus
 

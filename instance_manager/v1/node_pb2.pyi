@@ -187,6 +187,7 @@ class Inventory(google.protobuf.message.Message):
     ISOLATION_FIELD_NUMBER: builtins.int
     CONTAINER_RUNTIME_FIELD_NUMBER: builtins.int
     ALLOWED_MOUNTS_FIELD_NUMBER: builtins.int
+    IMAGE_KEYS_FIELD_NUMBER: builtins.int
     cpu_milli: builtins.int
     memory_bytes: builtins.int
     address: builtins.str
@@ -230,6 +231,10 @@ class Inventory(google.protobuf.message.Message):
     def allowed_mounts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Containers may mount these paths, and whatever is beneath them."""
 
+    @property
+    def image_keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The cached images, each as the first 32 hexadecimal digits of the SHA-256 of its full name."""
+
     def __init__(
         self,
         *,
@@ -249,8 +254,9 @@ class Inventory(google.protobuf.message.Message):
         isolation: collections.abc.Iterable[builtins.str] | None = ...,
         container_runtime: builtins.str = ...,
         allowed_mounts: collections.abc.Iterable[builtins.str] | None = ...,
+        image_keys: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "admins_only", b"admins_only", "allowed_mounts", b"allowed_mounts", "artifacts", b"artifacts", "capabilities", b"capabilities", "container_runtime", b"container_runtime", "cpu_milli", b"cpu_milli", "gpus", b"gpus", "isolation", b"isolation", "labels", b"labels", "memory_bytes", b"memory_bytes", "named_resources", b"named_resources", "no_gpu_reason", b"no_gpu_reason", "pool", b"pool", "probe_error", b"probe_error", "trouble", b"trouble"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "admins_only", b"admins_only", "allowed_mounts", b"allowed_mounts", "artifacts", b"artifacts", "capabilities", b"capabilities", "container_runtime", b"container_runtime", "cpu_milli", b"cpu_milli", "gpus", b"gpus", "image_keys", b"image_keys", "isolation", b"isolation", "labels", b"labels", "memory_bytes", b"memory_bytes", "named_resources", b"named_resources", "no_gpu_reason", b"no_gpu_reason", "pool", b"pool", "probe_error", b"probe_error", "trouble", b"trouble"]) -> None: ...
 
 global___Inventory = Inventory
 

@@ -593,6 +593,7 @@ class Exit(google.protobuf.message.Message):
     AT_FIELD_NUMBER: builtins.int
     UNPROMPTED_FIELD_NUMBER: builtins.int
     NODE_FAULT_FIELD_NUMBER: builtins.int
+    PERMANENT_FIELD_NUMBER: builtins.int
     code: builtins.int
     """As a shell gives it: 128 + N after signal N, 127 for a missing program, 126 for one that
     cannot start. Unset if it is not known, as after a reboot.
@@ -610,6 +611,8 @@ class Exit(google.protobuf.message.Message):
     attempt is placed again. An agent that sets this also closes its node or its GPUs, unless its
     inventory already shows that the attempt has no room.
     """
+    permanent: builtins.bool
+    """Another try would fail in the same way: the image does not exist, say. A job is not retried."""
     def __init__(
         self,
         *,
@@ -619,9 +622,10 @@ class Exit(google.protobuf.message.Message):
         at: builtins.float = ...,
         unprompted: builtins.bool = ...,
         node_fault: builtins.bool = ...,
+        permanent: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_code", b"_code", "code", b"code"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_code", b"_code", "at", b"at", "code", b"code", "node_fault", b"node_fault", "reason", b"reason", "timed_out", b"timed_out", "unprompted", b"unprompted"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_code", b"_code", "at", b"at", "code", b"code", "node_fault", b"node_fault", "permanent", b"permanent", "reason", b"reason", "timed_out", b"timed_out", "unprompted", b"unprompted"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_code", b"_code"]) -> typing.Literal["code"] | None: ...
 
 global___Exit = Exit
@@ -659,6 +663,7 @@ class Part(google.protobuf.message.Message):
     DETAIL_FIELD_NUMBER: builtins.int
     OVER_CLAIM_FIELD_NUMBER: builtins.int
     SUPERVISOR_VERSION_FIELD_NUMBER: builtins.int
+    PREPARED_AT_FIELD_NUMBER: builtins.int
     node: builtins.str
     state: global___Part.State.ValueType
     ready: builtins.bool
@@ -670,6 +675,8 @@ class Part(google.protobuf.message.Message):
     """It has been seen using more memory on some GPU than it claimed there."""
     supervisor_version: builtins.int
     """What its agent has reported in AttemptStatus."""
+    prepared_at: builtins.float
+    """If it has an image: when the server learned that its node had pulled it."""
     @property
     def claim(self) -> global___Claim: ...
     @property
@@ -691,9 +698,10 @@ class Part(google.protobuf.message.Message):
         detail: builtins.str = ...,
         over_claim: builtins.bool = ...,
         supervisor_version: builtins.int = ...,
+        prepared_at: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["claim", b"claim", "exit", b"exit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["claim", b"claim", "detail", b"detail", "exit", b"exit", "node", b"node", "over_claim", b"over_claim", "ports", b"ports", "ready", b"ready", "started_at", b"started_at", "state", b"state", "supervisor_version", b"supervisor_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["claim", b"claim", "detail", b"detail", "exit", b"exit", "node", b"node", "over_claim", b"over_claim", "ports", b"ports", "prepared_at", b"prepared_at", "ready", b"ready", "started_at", b"started_at", "state", b"state", "supervisor_version", b"supervisor_version"]) -> None: ...
 
 global___Part = Part
 
@@ -763,6 +771,7 @@ class Replica(google.protobuf.message.Message):
     SCORES_FIELD_NUMBER: builtins.int
     KILLED_FIELD_NUMBER: builtins.int
     CHANGED_TIME_LIMIT_SECONDS_FIELD_NUMBER: builtins.int
+    IMAGE_DIGEST_FIELD_NUMBER: builtins.int
     index: builtins.int
     attempt_id: builtins.str
     revision: builtins.int
@@ -780,6 +789,8 @@ class Replica(google.protobuf.message.Message):
     """It was cancelled by force, and gets no grace period."""
     changed_time_limit_seconds: builtins.float
     """Set if the job's time limit was changed after this attempt was placed. 0 means no limit."""
+    image_digest: builtins.str
+    """The digest of the image that it runs, once that is known."""
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]:
         """One for each node that it spans; the first is the lead."""
@@ -808,9 +819,10 @@ class Replica(google.protobuf.message.Message):
         scores: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         killed: builtins.bool = ...,
         changed_time_limit_seconds: builtins.float | None = ...,
+        image_digest: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_changed_time_limit_seconds", b"_changed_time_limit_seconds", "_gpu_layers", b"_gpu_layers", "changed_time_limit_seconds", b"changed_time_limit_seconds", "exit", b"exit", "gpu_layers", b"gpu_layers"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_changed_time_limit_seconds", b"_changed_time_limit_seconds", "_gpu_layers", b"_gpu_layers", "attempt_id", b"attempt_id", "changed_time_limit_seconds", b"changed_time_limit_seconds", "exit", b"exit", "failures", b"failures", "gpu_layers", b"gpu_layers", "index", b"index", "killed", b"killed", "parts", b"parts", "placed_at", b"placed_at", "ready_at", b"ready_at", "revision", b"revision", "scores", b"scores", "stop_cause", b"stop_cause"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_changed_time_limit_seconds", b"_changed_time_limit_seconds", "_gpu_layers", b"_gpu_layers", "attempt_id", b"attempt_id", "changed_time_limit_seconds", b"changed_time_limit_seconds", "exit", b"exit", "failures", b"failures", "gpu_layers", b"gpu_layers", "image_digest", b"image_digest", "index", b"index", "killed", b"killed", "parts", b"parts", "placed_at", b"placed_at", "ready_at", b"ready_at", "revision", b"revision", "scores", b"scores", "stop_cause", b"stop_cause"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_changed_time_limit_seconds", b"_changed_time_limit_seconds"]) -> typing.Literal["changed_time_limit_seconds"] | None: ...
     @typing.overload

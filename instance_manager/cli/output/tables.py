@@ -55,6 +55,7 @@ def print_workload(workload: Workload) -> None:
         "endpoints": " ".join(workload.endpoints),
         "command": shlex.join(spec.command),
         "image": spec.image,
+        "digest": _image_digest(workload),
         "mounts": shlex.join(
             f"{m.source}:{m.target or m.source}{':ro' * m.read_only}" for m in spec.mounts
         ),
@@ -91,6 +92,11 @@ def print_workload(workload: Workload) -> None:
     if rows:
         print()
         print_table(("REPLICA", "NODE", "STATE", "GPUS", "NOTE"), rows)
+
+
+def _image_digest(workload: Workload) -> str:
+    current = (r for r in (*workload.replicas, *workload.ended) if r.revision == workload.revision)
+    return next((replica.image_digest for replica in current if replica.image_digest), "")
 
 
 def _note(workload: Workload, replica: Replica, part: Part) -> str:

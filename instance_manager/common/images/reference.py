@@ -1,5 +1,7 @@
 """The names of container images, by Docker's grammar: [REGISTRY/]REPOSITORY[:TAG][@DIGEST]."""
 
+import functools
+import hashlib
 import re
 from typing import Final, NamedTuple
 
@@ -25,6 +27,15 @@ class ImageReference(NamedTuple):
         tag, digest = f":{self.tag}" * bool(self.tag), f"@{self.digest}" * bool(self.digest)
         return f"{self.registry}/{self.repository}{tag}{digest}"
 
+    def pinned(self, digest: str) -> "ImageReference":
+        return self._replace(tag="", digest=digest)
+
+    @property
+    def key(self) -> str:
+        """Stands for the image in inventories and file names, without giving its name away."""
+        name = self.pinned(self.digest) if self.digest else self
+        return hashlib.sha256(str(name).encode()).hexdigest()[:32]
+
 
 def is_digest(text: str) -> bool:
     return re.fullmatch(r"sha256:[0-9a-f]{64}", text) is not None
@@ -36,6 +47,7 @@ def is_registry(text: str) -> bool:
     return match is not None and 0 < int(match[1] or 1) < 2**16
 
 
+@functools.lru_cache(256)
 def parse_image(text: str) -> ImageReference:
     """Raises InvalidInput. The message leaves the text out, as a wrong one may hold a password."""
     rest = text.removeprefix("docker://")

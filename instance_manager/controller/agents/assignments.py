@@ -8,6 +8,7 @@ from typing import Final
 from gim_storage import Storage
 from instance_manager.common.isolate import WORKLOAD, Isolate, unisolated
 from instance_manager.common.nodes import joined, pool_of, quarantine_of
+from instance_manager.controller.agents.image_pins import ImagePins
 from instance_manager.reconciler.config import FleetConfig
 from instance_manager.scheduler.queue.turns import by_turns
 from instance_manager.state.snapshot import Snapshot, claims_on, is_frozen
@@ -23,6 +24,7 @@ _START_BYTES: Final = 2 * 2**20
 # Long enough for a load balancer that lists the endpoints each second to have dropped one.
 _LINGER_SECONDS: Final = 2.0
 _DEFAULTS: Final = FleetConfig()
+_UNSTARTED: Final = (Assignment.START, Assignment.WAIT)
 _LINGERING_CAUSES: Final = (Replica.REPLACED, Replica.SCALED_DOWN)
 
 
@@ -70,7 +72,12 @@ def assignments_for(
                     if replica.HasField("changed_time_limit_seconds"):
                         assignment.time_limit_changed = True
                         _add_limits(assignment, workload.spec, config.queue.max_grace)
-                    if action == Assignment.START:
+                    if len(parts) > 1 and action in _UNSTARTED and _pulls(workload, replica):
+                        # All parts pull side by side, and the lead starts once the others have.
+                        if not rank and not all(other.prepared_at for other in parts[1:]):
+                            assignment.action = Assignment.WAIT
+                        starting.append((assignment, workload, replica, rank, node))
+                    elif action == Assignment.START:
                         starting.append((assignment, workload, replica, rank, node))
                     elif action == Assignment.STOP:
                         is_draining = _is_draining(snapshot, node)
@@ -84,6 +91,7 @@ def assignments_for(
     sent = dict.fromkeys(sets, 0)
     # Jobs that were submitted together mostly have the same.
     decoded = functools.lru_cache(8)(ENVIRONMENTS.decode)
+    pins = ImagePins(storage) if keys else None
 
     def start(
         key: str, assignment: Assignment, workload: Workload, replica: Replica, rank: int
@@ -91,6 +99,8 @@ def assignments_for(
         if entry := stored.get(key):
             assignment.environment.CopyFrom(decoded(entry.value, 0).value)
         _add_launch(assignment, snapshot, workload, replica, rank, config.queue.max_grace)
+        if pins and assignment.image:
+            assignment.image_digest = pins.digest_for(workload, replica)
         return assignment.ByteSize()
 
     for key, (assignment, workload, replica, rank, node) in zip(keys, starting, strict=True):
@@ -101,6 +111,10 @@ def assignments_for(
         else:
             assignment.action = Assignment.WAIT
     return sets
+
+
+def _pulls(workload: Workload, replica: Replica) -> bool:
+    return bool(spec_at(workload, replica.revision).image)
 
 
 def _is_draining(snapshot: Snapshot, node: str) -> bool:

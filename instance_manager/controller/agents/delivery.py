@@ -34,8 +34,8 @@ class Delivery:
         self._connected: set[str] = set()
         # The connected nodes that have had no set on their present stream.
         self._new: set[str] = set()
-        # The nodes whose last set told an attempt to wait or to stop. Any change to their replicas
-        # may end that wait, or make that stop a forced one.
+        # The nodes whose last set told an attempt to wait, to resolve a tag or to stop. Any change
+        # to their replicas may end that wait, bring the digest, or make that stop a forced one.
         self._unsettled: set[str] = set()
         # By crowded node and then by workload: encoded sets with its assignments, if those keep or
         # stop attempts. They hold until the workload, the node or the config changes.
@@ -122,4 +122,7 @@ def _set_inputs(snapshot: Snapshot, node: str) -> object:
 
 
 def _is_unsettled(wanted: Assignments) -> bool:
-    return any(each.action in (Assignment.WAIT, Assignment.STOP) for each in wanted.assignments[:])
+    return any(
+        each.action in (Assignment.WAIT, Assignment.STOP) or (each.image and not each.image_digest)
+        for each in wanted.assignments[:]
+    )

@@ -7,6 +7,7 @@ from typing import Final
 
 from instance_manager.common.isolate import WORKLOAD, Isolate, unisolated
 from instance_manager.controller.agents.advice import advice_for
+from instance_manager.controller.agents.image_pins import ImagePins
 from instance_manager.scheduler.queue.turns import by_turns
 from instance_manager.state.claims import is_steady
 from instance_manager.state.limits.check import within_limits
@@ -18,7 +19,7 @@ from instance_manager.state.transactions import Transaction, merged
 from instance_manager.state.workload_lifecycle import latest_attempts, save_with_event, take_report
 from instance_manager.v1.agent_pb2 import AttemptStatus, Report
 from instance_manager.v1.cluster_pb2 import LogTail
-from instance_manager.v1.workload_pb2 import Exit, Part, Workload
+from instance_manager.v1.workload_pb2 import Exit, Part, Replica, Workload
 
 LOG_TAIL_BYTES: Final = 16 * 2**10
 
@@ -44,10 +45,12 @@ def report_transactions(
     now: float,
     isolate: Isolate = unisolated,
     most: int | None = None,
+    pins: ImagePins | None = None,
 ) -> tuple[list[Transaction], set[str]]:
     """A transaction for each workload that the reports change, and the nodes that had news.
 
-    At most `most` workloads are changed, with owners taking turns. The rest stays news.
+    At most `most` workloads are changed, with owners taking turns. The rest stays news. So does
+    a report that resolves a tag, until its digest has been committed.
     """
     news: defaultdict[str, dict[tuple[str, str], AttemptStatus]] = defaultdict(dict)
     for node, report in reports.items():
@@ -69,24 +72,31 @@ def report_transactions(
     for key in by_turns(news, lambda k: snapshot.workloads[k].value.owner) if is_too_much else news:
         statuses, transaction = news[key], None
         if len(transactions) != most:
-            work = partial(_apply, snapshot.workloads[key], statuses, now)
+            work = partial(_apply, snapshot.workloads[key], statuses, now, pins)
             transaction = isolate(WORKLOAD, key, work)
         # The reports about a workload that is set aside stay news until they can be applied.
         if transaction is None or transaction.writes:
             nodes.update(node for _, node in statuses)
         if transaction and transaction.writes:
             transactions.append(transaction)
-    return transactions, nodes
+    return transactions + (pins.transactions if pins else []), nodes
 
 
 def _apply(
-    record: Record[Workload], statuses: Mapping[tuple[str, str], AttemptStatus], now: float
-) -> Transaction:
-    """`statuses` is by attempt id and node. The transaction is empty if they change nothing."""
+    record: Record[Workload], statuses: Mapping[tuple[str, str], AttemptStatus], now: float, pins: ImagePins | None
+) -> Transaction | None:
+    """`statuses` is by attempt id and node. The transaction is empty if they change nothing, and
+    None if they must wait."""
     draft, ended, is_changed = copy_of(record.value), [], False
     for replica in draft.replicas[:]:
         for rank, part in enumerate(replica.parts[:]):
             status = statuses.get((replica.attempt_id, part.node))
+            if status and pins and spec_at(draft, replica.revision).image:
+                digest = pins.digest_for(draft, replica)
+                is_unstarted = status.state == part.state == Part.ASSIGNED
+                if not digest and is_unstarted and pins.propose(draft, replica, status.image_digest):
+                    return None
+                is_changed |= _note_image(replica, part, status, digest, now)
             if status and take_report(part, status := within_limits(status)):
                 is_changed = True
                 if part.state == Part.ENDED and part.exit.code and part.claim.gpus:
@@ -101,6 +111,17 @@ def _apply(
     # A large record keeps only the start of a detail, so the rest of one is no news.
     is_same = any(status.detail for status in statuses.values()) and draft == record.value
     return Transaction() if is_same else saved
+
+
+def _note_image(
+    replica: Replica, part: Part, status: AttemptStatus, digest: str, now: float
+) -> bool:
+    """Record the replica's digest, and when the part had its image. Returns whether that is news."""
+    before = replica.image_digest, part.prepared_at
+    replica.image_digest = digest
+    if not part.prepared_at and (status.prepared or status.state == Part.RUNNING):
+        part.prepared_at = now
+    return before != (replica.image_digest, part.prepared_at)
 
 
 def _vanished(attempt_id: str, now: float) -> AttemptStatus:

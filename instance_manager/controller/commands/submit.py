@@ -28,6 +28,7 @@ from instance_manager.state.tables import (
     ARRAYS,
     COUNTERS,
     ENVIRONMENTS,
+    IMAGE_PINS,
     OWN_NAMES,
     SERVICE_NAMES,
     SUBMIT_KEYS,
@@ -278,6 +279,8 @@ class Submit:
             transaction = begin_revision(draft, environment)
             for replica in (r for r in draft.replicas if r.revision in same):
                 replica.revision = draft.revision
+            if same and spec.image:
+                transaction = merged([transaction, self._same_image(draft, max(same))])
             check_earlier_specs(draft)
         if draft.spec.labels != spec.labels:
             draft.former_labels.CopyFrom(Labels(labels=draft.spec.labels))
@@ -286,6 +289,13 @@ class Submit:
             return Transaction(), draft
         logged = self._event(draft.id, f"applied, now at revision {draft.revision}")
         return merged([transaction, save(record, draft, self._now), logged]), draft
+
+    def _same_image(self, service: Workload, earlier: int) -> Transaction:
+        """Give the latest revision the digest of an earlier one, whose replicas it takes over."""
+        pin = IMAGE_PINS.get(self._storage, key := environment_key(service.id, earlier))
+        latest = environment_key(service.id, service.revision)
+        writes = (IMAGE_PINS.put(latest, pin.value),) if pin else ()
+        return Transaction(writes, (IMAGE_PINS.at(key, version_of(pin)),))
 
     def _event(self, workload_id: str, action: str) -> Transaction:
         return event(self._now, self._caller.name, "workload", workload_id, action)

@@ -4,6 +4,7 @@ from typing import Final
 
 import numpy as np
 
+from instance_manager.common.images.reference import parse_image
 from instance_manager.common.amounts import MEMORY
 from instance_manager.scheduler.placement.candidates import NONE, CandidateSet
 from instance_manager.scheduler.resources.node_table import Bools, Floats, Ints
@@ -75,7 +76,8 @@ def _fewness(counts: Ints, compared: Ints) -> Floats:
 
 
 def locality(candidates: CandidateSet) -> Floats:
-    """The share of the nodes that hold the artifact. A draft counts half, if any node has it."""
+    """The share of the nodes that hold the artifact and the image, which count the same. A draft
+    counts half, if any node has it."""
     spec, columns = candidates.spec, np.sort(candidates.columns, axis=1)
     distinct = (columns != NONE) & (np.diff(columns, axis=1, prepend=NONE) != 0)
 
@@ -84,8 +86,16 @@ def locality(candidates: CandidateSet) -> Floats:
         return candidates.table.nodes_where(key, lambda m: name in m.node.inventory.artifacts)
 
     draft = nodes_with(spec.draft_artifact)
-    draft_weight = _DRAFT_WEIGHT if draft.any() else 0
-    held = (nodes_with(spec.artifact) + draft_weight * draft) / (1 + draft_weight)
+    draft_weight = _DRAFT_WEIGHT if draft.any() else 0.0
+    held = nodes_with(spec.artifact) + draft_weight * draft
+    weight = 1 + draft_weight
+    if spec.image:
+        image = parse_image(spec.image).key
+        held += candidates.table.nodes_where(
+            ("image", image), lambda m: image in m.node.inventory.image_keys
+        )
+        weight += bool(spec.artifact)
+    held /= weight
     unknown = 1 + candidates.followers - (columns != NONE).sum(axis=1)
     scores: Floats = (held[columns] * distinct).sum(axis=1) / (distinct.sum(axis=1) + unknown)
     return scores

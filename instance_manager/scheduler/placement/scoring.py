@@ -29,6 +29,7 @@ from instance_manager.scheduler.placement.strategies import (
     strategy_name,
 )
 from instance_manager.scheduler.resources.node_table import Floats
+from instance_manager.state.specs import prefers_cached
 from instance_manager.v1.workload_pb2 import WorkloadSpec
 
 # The names that users' scorers may not take. In the config, `scale_down_total` is taken too.
@@ -92,13 +93,13 @@ class Scoring:
 
     def placing_chain(self, spec: WorkloadSpec) -> list[ChainedScorer]:
         chain = [ChainedScorer("placement", self._maxima.placement, self.strategy(spec).score)]
-        if spec.artifact or spec.draft_artifact:
+        if prefers_cached(spec):
             chain.append(ChainedScorer("locality", self._maxima.locality, builtin_scorers.locality))
         return [*chain, *self._extra]
 
     def has_fast_paths(self, spec: WorkloadSpec) -> bool:
         """Whether the strategy's fast paths may place this work, as no other scorer counts."""
-        local = self._maxima.locality > 0 and (spec.artifact or spec.draft_artifact)
+        local = self._maxima.locality > 0 and prefers_cached(spec)
         return self._has_fast_paths and not local
 
     def fast_path(self, strategy: str) -> FastPath | None:

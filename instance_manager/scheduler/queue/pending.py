@@ -14,6 +14,7 @@ from instance_manager.scheduler.placement.user_filters import FilterChain
 from instance_manager.scheduler.queue.policy import QuotaScope, scopes_of
 from instance_manager.scheduler.queue.replicas import ReplicaDiff
 from instance_manager.scheduler.resources.request import Request, request_of
+from instance_manager.state.specs import prefers_cached
 from instance_manager.state.specs import longest_run
 from instance_manager.v1.workload_pb2 import Workload
 
@@ -62,7 +63,7 @@ def pending_of(workload: Workload, diff: ReplicaDiff, filters: FilterChain) -> P
         nodes, limit, layers = spec.nodes, spec.max_replicas_per_node, spec.layers
         fit_key = request, nodes, diff.at_least, limit, layers, layers and spec.min_gpu_layers
         is_one_part = nodes == len(diff.missing) == 1
-        has_preferences = spec.artifact or spec.draft_artifact or workload.failed_nodes
+        has_preferences = prefers_cached(spec) or workload.failed_nodes
         if is_one_part and not (limit or layers or has_preferences):
             strategy = strategy_name(spec)
     scopes, seconds = scopes_of(workload), longest_run(spec)

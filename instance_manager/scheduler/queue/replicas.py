@@ -9,6 +9,8 @@ from typing import Final, NamedTuple
 from instance_manager.common.nodes import quarantine_of
 from instance_manager.scheduler.plan import Stop
 from instance_manager.state.snapshot import Snapshot
+from instance_manager.v1.workload_pb2 import WorkloadSpec
+from instance_manager.state.specs import prepared_at
 from instance_manager.state.specs import minimum_replicas
 from instance_manager.state.workload_lifecycle import (
     describe_exit,
@@ -199,12 +201,19 @@ def _replace(
         pending += [(math.inf, _delay_note(replica)) for replica in stopping]
         pending += [(math.inf, diff.note)] * bool(diff.note)
         failing = any(r.failures and r.revision == workload.revision for r in latest.values())
-        slow = any(not r.ready_at and now - r.placed_at >= _STALL_SECONDS for r in fresh.values())
+        slow = any(_is_slow(workload.spec, replica, now) for replica in fresh.values())
         doing = "roll-out stalled" if failing or slow else "rolling out"
     wake_at = _soonest([diff.wake_at, *(at for at, _ in waits.values())], now)
     if pending:
         return diff._replace(wake_at=wake_at, note=f"{doing}: {min(pending)[1]}")
     return diff._replace(wake_at=wake_at, replace=min(due, key=lambda r: r.index).attempt_id)
+
+
+def _is_slow(spec: WorkloadSpec, replica: Replica, now: float) -> bool:
+    """A pull takes as long as its image needs, and has a deadline of its own."""
+    if replica.ready_at or (spec.image and not all(part.prepared_at for part in replica.parts)):
+        return False
+    return now - prepared_at(spec, replica) >= _STALL_SECONDS
 
 
 def _unsettled_note(replica: Replica) -> str:

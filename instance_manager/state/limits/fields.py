@@ -377,6 +377,7 @@ _AGENTS: Final[_Limits] = {
         ),
         "labels": _LABELS,
         "artifacts": unchecked("within the size of the whole inventory"),
+        "image_keys": unchecked("within the size of the whole inventory"),
         # It is repeated in the endpoints of each replica. A name in the DNS has at most 253.
         "address": text(256),
         "no_gpu_reason": _REMARK,
@@ -436,6 +437,8 @@ _AGENTS: Final[_Limits] = {
         "log_tail_offset": _LOG_OFFSET,
         "over_claim": FLAG,
         "supervisor_version": _ANY_NUMBER,
+        "image_digest": _REPORTED_ID,
+        "prepared": FLAG,
         "gpus": Many(MAX_GPUS_PER_NODE, NESTED, is_cut=True),
     },
     workload.Exit: {
@@ -445,6 +448,7 @@ _AGENTS: Final[_Limits] = {
         "at": _REPORTED_TIME,
         "unprompted": FLAG,
         "node_fault": FLAG,
+        "permanent": FLAG,
     },
     workload.GpuClaim: {"uuid": _REPORTED_ID, "memory_bytes": _REPORTED_BYTES},
     agent.SendLogRequest: {

@@ -11,6 +11,8 @@ from instance_manager.agent.clone_check import check_not_copied
 from instance_manager.agent.connection import ServerConnection, read_credentials
 from instance_manager.agent.containers.apptainer import Apptainer
 from instance_manager.agent.data_folder import take_data_folder
+from instance_manager.agent.images.cache import ImageCache
+from instance_manager.agent.images.step import ImageStep
 from instance_manager.agent.inventory.monitor import InventoryMonitor
 from instance_manager.agent.isolation.tree import Tree
 from instance_manager.agent.node_health import NodeHealth
@@ -50,6 +52,12 @@ async def run_agent(
             apptainer = Apptainer(settings, launcher, monitor.set_container_runtime)
             await apptainer.check()
             tasks.create_task(apptainer.watch())
+            images = ImageCache(
+                settings.data_dir.absolute() / "images",
+                settings.image_cache_bytes,
+                monitor.set_image_keys,
+            )
+            images.load((each.attempt_id, each.image_file) for each in state_dir.unfinished())
             dependencies = AttemptDependencies(
                 ProcessDriver(state_dir, launcher),
                 state_dir,
@@ -57,6 +65,7 @@ async def run_agent(
                 monitor.cuda_setup_fault,
                 tree,
                 apptainer=apptainer,
+                prepare_steps=[ImageStep(settings, lambda: apptainer.program, images)],
             )
             attempts = AttemptManager(settings, monitor, dependencies, tasks, changed.set)
             await attempts.recover()

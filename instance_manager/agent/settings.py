@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final
 
-from instance_manager.common.units import MIB
+from instance_manager.common.units import GIB, MIB
 
 ISOLATION_KINDS: Final = ("gpus", "memory", "cpus")
 
@@ -58,6 +58,10 @@ class AgentSettings:
     allowed_mounts: tuple[Path, ...] = ()
     # No container sees these, nor `data_dir` and `credentials`.
     private_paths: tuple[Path, ...] = ()
+    # The most that cached images may take of the disk.
+    image_cache_bytes: int = 50 * GIB
+    # Registries, as HOST or HOST:PORT, that may be reached without TLS.
+    insecure_registries: tuple[str, ...] = ()
 
     @property
     def node_name(self) -> str:

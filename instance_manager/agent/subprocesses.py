@@ -7,13 +7,15 @@ import os
 import sys
 import threading
 from asyncio.subprocess import Process
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Final
 
 # A process stuck in the driver cannot be killed, and must not hold up the agent's exit.
 _EXIT_SECONDS: Final = 2
+# Runs its arguments, and kills their whole process group when its standard input closes.
+_TETHER: Final = 'exec 3<&0 </dev/null; (read _ <&3; kill -KILL 0) >/dev/null 2>&1 & exec "$@" 3<&-'
 _JOIN_GROUP: Final = 'echo $$ > "$0/cgroup.procs" && exec "$@"'
 
 
@@ -38,6 +40,35 @@ async def start_module(
         )
     except RuntimeError as error:  # Python 3.11 needs a new thread to wait for each child.
         raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN)) from error
+
+
+@contextlib.asynccontextmanager
+async def tethered(command: Sequence[str], **options: Any) -> AsyncIterator[Process]:
+    """Run a program that, with its children, outlives neither this block nor a killed agent."""
+    theirs, ours = os.pipe()
+    try:
+        process = await asyncio.create_subprocess_exec(
+            "/bin/sh",
+            "-c",
+            _TETHER,
+            "sh",
+            *command,
+            stdin=theirs,
+            start_new_session=True,
+            **options,
+        )
+    except BaseException:
+        os.close(ours)
+        raise
+    finally:
+        os.close(theirs)
+    try:
+        yield process
+    finally:
+        os.close(ours)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_EXIT_SECONDS):
+                await process.wait()
 
 
 def start_threads() -> None:

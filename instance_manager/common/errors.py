@@ -33,5 +33,9 @@ class Conflict(GimError):
     """A compare-and-set found another version than it expected. Nothing was stored."""
 
 
+class PermanentFailure(GimError):
+    """An attempt cannot start, and no further attempt of the same work could."""
+
+
 class Unavailable(GimError):
     """The server, its store or a node cannot be reached. Trying again may help."""

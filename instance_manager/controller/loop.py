@@ -14,8 +14,8 @@ from instance_manager.common.clock import Clock
 from instance_manager.common.errors import GimError
 from instance_manager.common.isolate import INSTANCE, NODE, TASK, WORKLOAD, Isolate
 from instance_manager.controller.agents.heartbeats import HeartbeatMonitor
-from instance_manager.controller.agents.registration import Join, join_all
 from instance_manager.controller.agents.image_pins import ImagePins
+from instance_manager.controller.agents.registration import Join, join_all
 from instance_manager.controller.agents.reports import report_transactions
 from instance_manager.controller.cluster import Cluster, random_id
 from instance_manager.controller.commands.nodes import NodeCommands
@@ -263,7 +263,12 @@ class ControlLoop:
         # A report stays until a pass finds nothing new in it, so a conflict cannot lose it; nor
         # can a snapshot that is older than the set which the report answers.
         transactions, with_news = report_transactions(
-            snapshot, reports, now, isolate, self._pass_size.current, ImagePins(self.cluster.storage)
+            snapshot,
+            reports,
+            now,
+            isolate,
+            self._pass_size.current,
+            ImagePins(self.cluster.storage),
         )
         with self._inbox_lock:
             for name, report in reports.items():

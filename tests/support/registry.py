@@ -106,13 +106,26 @@ class Registry:
         paths = re.findall(r'"GET (\S+) HTTP/1.1" 200', self._log.read_text())
         return [path for path in paths if part in path]
 
-    def push(self, name="busybox:latest", files=(), architecture=ARCHITECTURE, **config):
+    def push(
+        self,
+        name="busybox:latest",
+        files=(),
+        architecture=ARCHITECTURE,
+        docker_format=False,
+        **config,
+    ):
         """Push busybox with these files on top, and return the image's full name.
 
         `config` is the image's own, as in Env=["A=1"] or Entrypoint=["/bin/echo"].
         """
         repository, _, tag = name.partition(":")
         manifest = self._manifest(repository, files, architecture, config)
+        if docker_format:
+            docker = "application/vnd.docker"
+            manifest["mediaType"] = f"{docker}.distribution.manifest.v2+json"
+            manifest["config"]["mediaType"] = f"{docker}.container.image.v1+json"
+            for each in manifest["layers"]:
+                each["mediaType"] = f"{docker}.image.rootfs.diff.tar.gzip"
         self._put_manifest(repository, tag or "latest", manifest)
         return f"{self.host}/{name}"
 

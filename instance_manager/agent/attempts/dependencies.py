@@ -1,11 +1,20 @@
 """Everything outside the agent's memory that its attempts depend on."""
 
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from instance_manager.agent.attempts.prepare import PrepareStep
 from instance_manager.agent.containers.apptainer import Apptainer
 from instance_manager.agent.isolation.tree import Tree
 from instance_manager.agent.node_health import NodeHealth
@@ -44,6 +53,7 @@ class AttemptDependencies:
     tree: Tree | None = None
     apptainer: Apptainer | None = None
     clock: _AgentClock = time
+    prepare_steps: Sequence[PrepareStep] = ()
     boot_id: str = field(default_factory=procfs.boot_id)
     free_ports: Callable[[int, Collection[int]], list[int]] = exec_spec.free_ports
     build_exec_spec: _BuildExecSpec = exec_spec.build_exec_spec

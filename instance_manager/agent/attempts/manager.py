@@ -1,6 +1,7 @@
 """Starting and stopping the node's attempts so that they match the server's assignments."""
 
 import asyncio
+import contextlib
 import functools
 import logging
 import math
@@ -10,6 +11,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Final
 
 from instance_manager.agent.attempts.dependencies import AttemptDependencies
+from instance_manager.agent.attempts.prepare import Preparations
 from instance_manager.agent.attempts.runner import (
     AttemptRunner,
     GpuUnavailable,
@@ -28,6 +30,7 @@ from instance_manager.agent.runtime.state_dir import (
 )
 from instance_manager.agent.runtime.supervisor_protocol import CANNOT_START, ExecSpec, ExitRecord
 from instance_manager.agent.settings import AgentSettings
+from instance_manager.common.errors import GimError, PermanentFailure
 from instance_manager.v1.agent_pb2 import Assignment, Assignments, AttemptStatus, Report
 from instance_manager.v1.node_pb2 import Gpu
 from instance_manager.v1.workload_pb2 import Part
@@ -46,8 +49,8 @@ _NO_EXIT_RECORD: Final = {
 class AttemptManager:
     """Applies each set of assignments from the server, and reports how the attempts stand.
 
-    It has an AttemptRunner for each unfinished attempt, and holds back a new attempt while an
-    earlier one still occupies its GPUs.
+    It has an AttemptRunner for each unfinished attempt, and holds back a new attempt while it is
+    being prepared, or while an earlier one still occupies its GPUs.
     """
 
     def __init__(
@@ -77,6 +80,13 @@ class AttemptManager:
         self._unfinished: dict[str, AttemptRunner] = {}
         self._ended: dict[str, AttemptStatus] = {}
         self._waiting: dict[str, str] = {}
+        self._preparations = Preparations(
+            dependencies.prepare_steps,
+            tasks,
+            on_change,
+            self._start_unblocked,
+            self._end_unprepared,
+        )
 
     async def recover(self) -> None:
         """Adopt the attempts of the agent's last run, and wait until each one's status is known."""
@@ -105,6 +115,7 @@ class AttemptManager:
             self._cluster_id = cluster_id
             self._applied_version = self._oldest_version = 0
             self._assigned, self._ended, self._waiting = {}, {}, {}
+            self._preparations.keep_only({})
 
     def leave(self) -> None:
         self._current = False
@@ -125,6 +136,7 @@ class AttemptManager:
         self._assigned, self._current = assigned, True
         self._applied_version = self._oldest_version = wanted.version
         self._ended = {key: status for key, status in self._ended.items() if key in assigned}
+        self._preparations.keep_only(assigned)
         for attempt_id, attempt in self._unfinished.items():
             try:
                 _direct(attempt, assigned.get(attempt_id))
@@ -137,7 +149,9 @@ class AttemptManager:
 
     def report(self) -> Report:
         waiting = (
-            AttemptStatus(attempt_id=attempt_id, state=Part.ASSIGNED, detail=detail)
+            self._preparations.add_to(
+                AttemptStatus(attempt_id=attempt_id, state=Part.ASSIGNED, detail=detail)
+            )
             for attempt_id, detail in self._waiting.items()
             if attempt_id not in self._ended
         )
@@ -211,19 +225,42 @@ class AttemptManager:
                     continue
                 if refusal := self._overbooking(assignment):
                     self._ended[attempt_id] = ended_status(attempt_id, refusal)
+                    self._preparations.release(attempt_id)
                     continue
-                if reason := self._wait_reason(assignment):
+                is_preparing = self._preparations.advance(assignment)
+                if (reason := self._wait_reason(assignment)) or is_preparing:
                     self._waiting[attempt_id] = reason
                     continue
                 try:
                     self._start(assignment)
                 except Exception as error:
                     self._ended[attempt_id] = self._refuse(attempt_id, error)
+                    self._preparations.release(attempt_id)
+        self._on_change()
+
+    async def _end_unprepared(self, attempt_id: str, error: Exception) -> None:
+        """End an attempt that could not be prepared."""
+        if isinstance(error, GimError):
+            is_permanent = isinstance(error, PermanentFailure)
+            left = ExitRecord(self._clock.time(), CANNOT_START, str(error), permanent=is_permanent)
+        else:
+            if not isinstance(error, OSError):
+                _log.error("attempt %s met an unexpected error", attempt_id, exc_info=error)
+            left = start_failure(self._dependencies, error)
+        with contextlib.suppress(OSError):  # After a restart it would only be prepared again.
+            await asyncio.to_thread(self.state_dir.finish, attempt_id, left)
+        self._ended[attempt_id] = ended_status(attempt_id, left)
+        self._preparations.release(attempt_id)
         self._on_change()
 
     def _wait_reason(self, assignment: Assignment) -> str:
         if assignment.action != Assignment.START:
-            return "waiting for the lead part's port"
+            is_lead = assignment.image and assignment.port_variables
+            return (
+                "waiting for the other parts to pull"
+                if is_lead
+                else "waiting for the lead part's port"
+            )
         records = [attempt.record for attempt in self._unfinished.values()]
         if name := self._short_of(assignment, records):
             return f"waiting for earlier attempts to give back {name}"
@@ -278,6 +315,8 @@ class AttemptManager:
         )
         if tree and not record.is_lease:
             record = record._replace(group=tree.group_for(record.attempt_id, claim))
+        if prepared := self._preparations.hand_over(assignment.attempt_id):
+            record = record._replace(**prepared)
         attempt = self._track(record)
         build_exec_spec = functools.partial(self._build_exec_spec, assignment, record)
         run = functools.partial(attempt.start, build_exec_spec)
@@ -314,6 +353,7 @@ class AttemptManager:
             _log.exception("attempt %s met an unexpected error", attempt.record.attempt_id)
             status = await attempt.fail(error)
         del self._unfinished[attempt.record.attempt_id]
+        self._preparations.release(attempt.record.attempt_id)
         if status:
             self._ended[status.attempt_id] = status
         attempt.known.set()

@@ -152,6 +152,9 @@ class InventoryMonitor:
             capabilities=[c for c in AGENT_CAPABILITIES if runtime or c != CONTAINERS],
         )
 
+    def set_image_keys(self, keys: list[str]) -> None:
+        self._set(image_keys=keys)
+
     def set_quarantined(self, uuids: Collection[str]) -> None:
         """Only the server knows which faults an operator has cleared."""
         if self._quarantined != set(uuids):

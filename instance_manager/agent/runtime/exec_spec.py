@@ -49,12 +49,12 @@ def build_exec_spec(
 
     It blocks while accounts are looked up, and raises PermissionDenied if the owner has none here.
     """
-    account = _account(assignment)
+    account = account_of(assignment)
     switch = None
     if account and account.pw_uid != os.geteuid():
         switch = account.pw_uid, account.pw_gid, os.getgrouplist(account.pw_name, account.pw_gid)
     environment = assignment.environment
-    inherited = _inherited_variables(environment)
+    inherited = inherited_variables(environment)
     defaults = _default_variables(account, switched=bool(switch))
     # These override the user's.
     own = {
@@ -128,7 +128,7 @@ def free_ports(count: int, taken: Collection[int]) -> list[int]:
     return ports
 
 
-def _account(assignment: Assignment) -> pwd.struct_passwd | None:
+def account_of(assignment: Assignment) -> pwd.struct_passwd | None:
     """Return the account to run as, or None if that is the agent's own user and it has no name."""
     if os.geteuid() == 0:
         with contextlib.suppress(KeyError, ValueError):
@@ -159,7 +159,7 @@ def _default_variables(account: pwd.struct_passwd | None, switched: bool) -> dic
     return variables
 
 
-def _inherited_variables(environment: Environment) -> dict[str, str]:
+def inherited_variables(environment: Environment) -> dict[str, str]:
     """Those of the submitter's shell that the user did not also set by name."""
     entries = (entry.decode(errors="surrogateescape") for entry in environment.inherited)
     shell = {name: value for name, _, value in (e.partition("=") for e in entries) if name}

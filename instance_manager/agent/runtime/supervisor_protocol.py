@@ -103,6 +103,7 @@ class ExitRecord(NamedTuple):
     # None if the supervisor is too old to say.
     unprompted: bool | None = None
     node_fault: bool = False
+    permanent: bool = False
 
 
 _Saved = TypeVar("_Saved")

@@ -10,6 +10,7 @@ from instance_manager.cli.commands.workloads import parse_pairs
 from instance_manager.common.amounts import parse_resources
 from instance_manager.common.errors import InvalidInput
 from instance_manager.common.fake_gpus import fake_gpus
+from instance_manager.common.images.reference import is_registry
 from instance_manager.common.paths import data_folder, full_path
 from instance_manager.common.units import MIB, parse_duration, parse_milli, parse_size
 
@@ -42,6 +43,8 @@ def agent_settings(
         ignore_xids=_xids(flags["ignore_xid"], "--ignore-xid"),
         quarantine_xids=_xids(flags["quarantine_xid"], "--quarantine-xid"),
         mps=flags["mps"],
+        image_cache_bytes=parse_size(flags["image_cache"]),
+        insecure_registries=_split(flags["insecure_registry"]),
         isolate=_isolation(flags["isolate"]),
         apptainer=flags["apptainer"] and full_path(flags["apptainer"]),
         private_paths=(home,),  # A server may keep its store and tokens there.
@@ -51,6 +54,10 @@ def agent_settings(
         raise InvalidInput(f"Xid {min(both)} is in --ignore-xid and --quarantine-xid; choose one")
     if settings.log_cap_bytes < MIB:
         raise InvalidInput("--log-cap is under 1M; raise it")
+    if not settings.image_cache_bytes:
+        raise InvalidInput("--image-cache is zero; write a size such as 50G")
+    if not all(map(is_registry, settings.insecure_registries)):
+        raise InvalidInput("--insecure-registry takes a HOST or HOST:PORT, with no http://")
     if not settings.probe_seconds:
         raise InvalidInput("--probe-every is zero; write a time such as 5s")
     return settings

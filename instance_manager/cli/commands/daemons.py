@@ -82,6 +82,10 @@ def _agent_flags(
     allow_mount: Annotated[
         list[Path] | None, Option(metavar="DIR", help="Containers may mount this; repeatable.")
     ] = None,
+    image_cache: Annotated[str, Option(metavar="SIZE", help="Disk for cached images.")] = "50G",
+    insecure_registry: Annotated[
+        list[str] | None, Option(metavar="HOST", help="A registry without TLS; repeatable.")
+    ] = None,
     log_cap: Annotated[str, Option(metavar="SIZE", help="Output kept for an attempt.")] = "64M",
     probe_every: Annotated[str, Option(metavar="DURATION", help="Between GPU readings.")] = "5s",
     allow_users: Annotated[

@@ -35,6 +35,7 @@ _Goal = Literal["finished", "running", "rolled out"]
 
 _TIMED_OUT: Final = 124  # This is the exit code that timeout(1) uses.
 _QUIET_WAIT_SECONDS: Final = 1.5
+_PULL_POLL_SECONDS: Final = 5.0
 # Flags end at the command's first word, so `--` is needed only before one that starts with a dash.
 _TAKES_COMMAND: Final = {"allow_interspersed_args": False}
 
@@ -255,19 +256,28 @@ def _follow(client: "Client", workload: "Workload") -> int:
 
 @contextlib.contextmanager
 def _saying_why_it_waits(client: "Client", workload: "Workload") -> Iterator[None]:
-    def tell() -> None:
-        with contextlib.suppress(GimError):
-            current = client.show(workload)
-            if current.reason and not current.HasField("outcome"):
-                say(f"{_label(workload)} is waiting: {current.reason}")
+    """Say once why it has not started and, if it has an image, how the pull goes."""
+    done = threading.Event()
 
-    timer = threading.Timer(_QUIET_WAIT_SECONDS, tell)
-    timer.start()
+    def tell() -> None:
+        said, pause = "", _QUIET_WAIT_SECONDS
+        with contextlib.suppress(GimError):
+            while not done.wait(pause):
+                current = client.show(workload)
+                is_news = not said or (current.state == current.STARTING and current.reason != said)
+                if current.reason and is_news and not current.HasField("outcome"):
+                    say(f"{_label(workload)} is waiting: {(said := current.reason)}")
+                if not current.spec.image or current.state == current.RUNNING:
+                    return
+                pause = _PULL_POLL_SECONDS
+
+    teller = threading.Thread(target=tell)
+    teller.start()
     try:
         yield
     finally:
-        timer.cancel()
-        timer.join()
+        done.set()
+        teller.join()
 
 
 @app.command()

@@ -9,7 +9,7 @@ import functools
 from gim_storage import ABSENT, Storage
 from instance_manager.common.images.reference import is_digest, parse_image
 from instance_manager.state.specs import spec_at
-from instance_manager.state.tables import IMAGE_PINS
+from instance_manager.state.tables import IMAGE_PINS, WORKLOADS, Record
 from instance_manager.state.transactions import Transaction
 from instance_manager.state.workload_lifecycle import environment_key_of
 from instance_manager.v1.workload_pb2 import Replica, Workload
@@ -30,13 +30,13 @@ class ImagePins:
         stored = self._stored(environment_key_of(workload, replica.revision))
         return stored.value if stored else ""
 
-    def propose(self, workload: Workload, replica: Replica, digest: str) -> bool:
+    def propose(self, record: Record[Workload], replica: Replica, digest: str) -> bool:
         """Take a digest that an agent reported, unless it is malformed. Returns whether the replica
         now waits for a digest to be committed."""
-        key = environment_key_of(workload, replica.revision)
+        key = environment_key_of(record.value, replica.revision)
         if is_digest(digest) and key not in self._proposed:
-            first = IMAGE_PINS.at(key, ABSENT)
-            self._proposed[key] = Transaction((IMAGE_PINS.put(key, digest),), (first,))
+            conditions = IMAGE_PINS.at(key, ABSENT), WORKLOADS.at(record.value.id, record.version)
+            self._proposed[key] = Transaction((IMAGE_PINS.put(key, digest),), conditions)
         return key in self._proposed
 
     @property

@@ -83,7 +83,10 @@ def report_transactions(
 
 
 def _apply(
-    record: Record[Workload], statuses: Mapping[tuple[str, str], AttemptStatus], now: float, pins: ImagePins | None
+    record: Record[Workload],
+    statuses: Mapping[tuple[str, str], AttemptStatus],
+    now: float,
+    pins: ImagePins | None,
 ) -> Transaction | None:
     """`statuses` is by attempt id and node. The transaction is empty if they change nothing, and
     None if they must wait."""
@@ -94,7 +97,11 @@ def _apply(
             if status and pins and spec_at(draft, replica.revision).image:
                 digest = pins.digest_for(draft, replica)
                 is_unstarted = status.state == part.state == Part.ASSIGNED
-                if not digest and is_unstarted and pins.propose(draft, replica, status.image_digest):
+                if (
+                    not digest
+                    and is_unstarted
+                    and pins.propose(record, replica, status.image_digest)
+                ):
                     return None
                 is_changed |= _note_image(replica, part, status, digest, now)
             if status and take_report(part, status := within_limits(status)):

@@ -4,8 +4,8 @@ from typing import Final
 
 import numpy as np
 
-from instance_manager.common.images.reference import parse_image
 from instance_manager.common.amounts import MEMORY
+from instance_manager.common.images.reference import parse_image
 from instance_manager.scheduler.placement.candidates import NONE, CandidateSet
 from instance_manager.scheduler.resources.node_table import Bools, Floats, Ints
 from instance_manager.v1.node_pb2 import Node

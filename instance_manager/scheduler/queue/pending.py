@@ -14,8 +14,7 @@ from instance_manager.scheduler.placement.user_filters import FilterChain
 from instance_manager.scheduler.queue.policy import QuotaScope, scopes_of
 from instance_manager.scheduler.queue.replicas import ReplicaDiff
 from instance_manager.scheduler.resources.request import Request, request_of
-from instance_manager.state.specs import prefers_cached
-from instance_manager.state.specs import longest_run
+from instance_manager.state.specs import longest_run, prefers_cached
 from instance_manager.v1.workload_pb2 import Workload
 
 # Lower goes first: one that has preempted others, then by priority, then by age.

@@ -9,9 +9,7 @@ from typing import Final, NamedTuple
 from instance_manager.common.nodes import quarantine_of
 from instance_manager.scheduler.plan import Stop
 from instance_manager.state.snapshot import Snapshot
-from instance_manager.v1.workload_pb2 import WorkloadSpec
-from instance_manager.state.specs import prepared_at
-from instance_manager.state.specs import minimum_replicas
+from instance_manager.state.specs import minimum_replicas, prepared_at
 from instance_manager.state.workload_lifecycle import (
     describe_exit,
     has_succeeded,

@@ -1,0 +1,1 @@
+"""Resolving, pulling and caching container images."""

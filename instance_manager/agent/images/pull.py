@@ -1,0 +1,110 @@
+"""One pull of an image, from its registry into the cache."""
+
+import asyncio
+import errno
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from subprocess import DEVNULL, PIPE
+from typing import Final
+
+from instance_manager.agent import subprocesses
+from instance_manager.agent.images.cache import IMAGE_FILE, ImageCache
+from instance_manager.agent.images.download import Manifest, download, find_manifest
+from instance_manager.agent.images.errors import UnusableHere
+from instance_manager.agent.images.registry import Repository
+from instance_manager.agent.images.unpack import LAYOUT, unpack
+from instance_manager.common.images.reference import ImageReference
+from instance_manager.common.units import GIB, format_size
+
+# Each new detail is a commit on the server, for each attempt that waits.
+_PROGRESS_SECONDS: Final = 10
+_DISK_CHECK_SECONDS: Final = 0.5
+# The room to make for a pull, as a multiple of its download: layers, files, and the SIF twice.
+_USUAL_GROWTH: Final = 6
+# An image that grows by more than this as it is unpacked is at fault if it fills the disk.
+_MOST_GROWTH: Final = 50
+
+
+async def pull(
+    image: ImageReference,
+    repository: Repository,
+    cache: ImageCache,
+    apptainer: Path,
+    tell: Callable[[str], None],
+) -> None:
+    """Add the image to the cache. However this ends, it leaves no process or temporary file."""
+    async with repository:
+        manifest = await find_manifest(repository, image.digest)
+        _check_size(manifest.size, cache)
+        folders = [cache.new_work_folder()]
+        try:
+            folders.append(cache.new_work_folder())
+            work, result = folders
+            await cache.make_room(_USUAL_GROWTH * manifest.size)
+            if cache.spare_bytes() < manifest.size:
+                raise _disk_is_full()
+
+            async def build() -> None:
+                await download(repository, manifest, work / LAYOUT, _progress(manifest, tell))
+                tell("unpacking")
+                await unpack(apptainer, work, result / IMAGE_FILE)
+
+            await _minding_the_disk(asyncio.create_task(build()), work, manifest, cache)
+            _check_size((result / IMAGE_FILE).stat().st_size, cache)
+            cache.add(image.key, result)
+            folders.remove(result)
+        finally:
+            for folder in folders:
+                cache.delete(folder)
+
+
+def _check_size(size: int, cache: ImageCache) -> None:
+    if size > cache.limit:
+        raise UnusableHere(
+            f"it takes {format_size(size)}, and this node's whole cache holds "
+            f"{format_size(cache.limit)}; ask an operator to raise --image-cache"
+        )
+
+
+def _disk_is_full() -> OSError:
+    return OSError(errno.ENOSPC, "the disk of its image cache is full")
+
+
+def _progress(manifest: Manifest, tell: Callable[[str], None]) -> Callable[[int], None]:
+    done, told_at = 0, -math.inf
+
+    def add(count: int) -> None:
+        nonlocal done, told_at
+        done += count
+        if time.monotonic() >= told_at + _PROGRESS_SECONDS:
+            told_at = time.monotonic()
+            tell(f"{100 * done // max(manifest.size, 1)}% of {format_size(manifest.size)}")
+
+    return add
+
+
+async def _minding_the_disk(
+    build: asyncio.Task[None], work: Path, manifest: Manifest, cache: ImageCache
+) -> None:
+    """Wait for the build, but stop it before it takes the room that running attempts need."""
+    try:
+        while not build.done() and cache.spare_bytes() > 0:
+            await asyncio.wait([build], timeout=_DISK_CHECK_SECONDS)
+    finally:
+        build.cancel()
+        await asyncio.wait([build])
+    has_failed = build.cancelled() or build.exception()
+    if build.cancelled() or (has_failed and cache.spare_bytes() <= 0):
+        if await _disk_usage(work) > _MOST_GROWTH * manifest.size + GIB:
+            raise UnusableHere(f"it unpacks to over {_MOST_GROWTH} times its size")
+        raise _disk_is_full()
+    build.result()
+
+
+async def _disk_usage(folder: Path) -> int:
+    command = ["du", "-sk", str(folder)]
+    async with subprocesses.tethered(command, stdout=PIPE, stderr=DEVNULL) as process:
+        assert process.stdout
+        return 1024 * int((await process.stdout.read()).partition(b"\t")[0] or 0)

@@ -47,7 +47,7 @@ async def unpack(apptainer: Path, folder: Path, target: Path) -> None:
 
 
 def _hand_over(folder: Path) -> list[str]:
-    """Give the folder to the account that unpacks, and return what runs a command as that account."""
+    """Give the folder to the account that unpacks, and return what runs a command as it."""
     if os.geteuid() != 0:
         return []
     try:

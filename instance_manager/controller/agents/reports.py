@@ -123,7 +123,7 @@ def _apply(
 def _note_image(
     replica: Replica, part: Part, status: AttemptStatus, digest: str, now: float
 ) -> bool:
-    """Record the replica's digest, and when the part had its image. Returns whether that is news."""
+    """Record the replica's digest, and when the part had its image. Returns whether it is news."""
     before = replica.image_digest, part.prepared_at
     replica.image_digest = digest
     if not part.prepared_at and (status.prepared or status.state == Part.RUNNING):

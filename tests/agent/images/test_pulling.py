@@ -281,6 +281,7 @@ async def test_a_broken_download_goes_on_where_it_broke(node, front):
         if origin == "storage" and len((stored := front.stored(handler))[2]) > 600_000:
             ranges.append(handler.headers["Range"])
             return handler.answer(*stored[:2], stored[2][:300_000], length=len(stored[2]))
+        return False
 
     front.intercept = break_off
     assert (await node.get(front.public)).exists()
@@ -321,6 +322,7 @@ async def test_a_pull_that_fails_with_one_login_is_tried_with_the_next(node, fro
     def refuse_the_first(origin, handler):
         if "/blobs/" in handler.path and handler.authorization.startswith(f"Bearer {USER}"):
             return refusing.wait(30) and handler.answer(403)
+        return False
 
     front.intercept = refuse_the_first
     first = asyncio.create_task(node.get(front.private, "ann", LOGIN))

@@ -82,6 +82,7 @@ def _progress(manifest: Manifest, tell: Callable[[str], None]) -> Callable[[int]
             told_at = time.monotonic()
             tell(f"{100 * done // max(manifest.size, 1)}% of {format_size(manifest.size)}")
 
+    add(0)
     return add
 
 

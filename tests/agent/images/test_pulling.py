@@ -308,7 +308,7 @@ async def test_a_pull_goes_on_until_the_last_attempt_stops_wanting_it(node, fron
     await until(lambda: len(downloads(front)) == 2)
     node.details.clear()
     second = asyncio.create_task(node.get(front.public, "bob"))
-    await until(lambda: any("0% of" in each for each in node.details) or len(node.details) >= 4)
+    await until(lambda: any("0% of" in each for each in node.details))
     first.cancel()
     going.set()
     assert (await second).exists()
@@ -330,7 +330,7 @@ async def test_a_pull_that_fails_with_one_login_is_tried_with_the_next(node, fro
     node.details.clear()
     login = LOGIN | {"APPTAINER_DOCKER_USERNAME": "second"}
     second = asyncio.create_task(node.get(front.private, "bob", login))
-    await until(lambda: len(node.details) >= 4)
+    await until(lambda: any("0% of" in each for each in node.details))
     refusing.set()
     assert (await second).exists()
     with pytest.raises(PermanentFailure, match="403"):

@@ -11,6 +11,7 @@ from instance_manager.agent.node_health import NodeHealth
 from instance_manager.agent.runtime.driver import Driver, SupervisorHandle
 from instance_manager.agent.settings import AgentSettings
 from instance_manager.v1.agent_pb2 import AgentMessage, Heartbeat, Hello, Welcome
+from tests.chaos.images import FakeImageStep
 from tests.chaos.machines import SimulatedProcess
 from tests.chaos.network import End
 from tests.chaos.tasks import EventLoop
@@ -98,6 +99,10 @@ def _dependencies(machine, driver, health):
     async def cuda_setup_fault(uuids):
         return ""
 
+    def build_exec_spec(assignment, record, *_):
+        machine.images.starting(assignment, record)
+        return assignment, record.mark
+
     return AttemptDependencies(
         driver,
         state_dir=machine.disk,
@@ -106,7 +111,8 @@ def _dependencies(machine, driver, health):
         clock=Clock(machine.timeline),
         boot_id=str(machine.boots),
         free_ports=free_ports,
-        build_exec_spec=lambda assignment, record, *_: (assignment, record.mark),
+        build_exec_spec=build_exec_spec,
+        prepare_steps=[FakeImageStep(machine)],
         poll_readiness=poll_readiness,
     )
 

@@ -19,6 +19,7 @@ COMMON = (
     *("clock jumped ahead", "workload purged", "history emptied", "item set aside"),
     *("node closed itself", "node reopened", "job placed again after its node's fault"),
     *("killed by a forced cancel", "process exited 0 on SIGTERM", "named resource used up"),
+    "pinned image run again",
 )
 ALL = (
     *COMMON,

@@ -10,6 +10,7 @@ from instance_manager.controller.commands.auth import Caller
 from instance_manager.controller.commands.reservations import reserve
 from instance_manager.v1.queue_service_pb2 import CreateReservationRequest
 from tests.chaos.holders import LEASE_SECONDS, LeaseHolder
+from tests.chaos.images import IMAGE
 from tests.chaos.machines import EXIT_0_ON_SIGTERM, IGNORE_SIGTERM
 from tests.support.world import ADMIN, submission
 
@@ -141,6 +142,8 @@ class Users:
             **dice.choice([{}, {}, {"project": "vision"}]),
         }
         usual["command"] += [EXIT_0_ON_SIGTERM] * self._timeline.chance(0.3)
+        if self._timeline.chance(0.25):
+            usual["image"] = IMAGE
         if caller == _ANN and "nodes" in options:
             options["gpus"] = 1  # More would never fit her quota.
         self._submit(kind, caller, name=name, **usual | options)
@@ -215,6 +218,7 @@ class Users:
             gpus=dice.choice([0.3, 1]),
             replicas=dice.randint(1, _MOST_REPLICAS[name]),
             **dice.choice([{}, {"readiness": "tcp"}]),
+            **dice.choice([{}, {}, {"image": IMAGE}]),
         )
 
     def scale(self):

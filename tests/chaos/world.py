@@ -10,6 +10,7 @@ from tests.chaos.faults import Faults
 from tests.chaos.machines import SimulatedMachine
 from tests.chaos.oracles.health import Health
 from tests.chaos.oracles.history import History
+from tests.chaos.oracles.images import Images
 from tests.chaos.oracles.leases import Leases
 from tests.chaos.oracles.placements import Placements
 from tests.chaos.oracles.promises import Promises
@@ -38,6 +39,7 @@ class World:
         self.store = Store(self)
         self.records = Records(self.store.tables)
         self.history, self.health, self.stops = History(self), Health(self), Stops(self)
+        self.images = Images(self)
         self.resources = NamedResources(self)
         # Besides the promises, each of these judges every commit.
         self.oracles = (

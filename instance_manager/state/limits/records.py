@@ -19,8 +19,8 @@ MAX_ATTEMPTS_BYTES: Final = 12 * 2**20
 # gRPC's default limit on a message is 4 MiB, and a reply adds the replicas' endpoints.
 _REPLY_BYTES: Final = 7 * 2**19
 _SHORT_TEXT: Final = 32
-# The most that reports can add to a part: three short texts, two ports, times and exit codes.
-_PART_GROWTH_BYTES: Final = 512
+# The most that reports can add to a part: three short texts, a digest, ports, times and exit codes.
+_PART_GROWTH_BYTES: Final = 608
 # One commit rewrites the records of all victims, and the preemptor's record names each.
 _VICTIM_BYTES: Final = 8 * 2**20
 _VICTIMS: Final = 20_000

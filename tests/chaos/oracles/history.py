@@ -12,7 +12,7 @@ from tests.chaos.timeline import MOST_SKEW, START
 from tests.support.world import ADMIN
 
 _PURGED_TABLES = (
-    *(tables.FINISHED, tables.ENVIRONMENTS, tables.LOG_TAILS),
+    *(tables.FINISHED, tables.ENVIRONMENTS, tables.LOG_TAILS, tables.IMAGE_PINS),
     *(tables.ARRAYS, tables.SUBMIT_KEYS, tables.OWN_NAMES, tables.RESERVATIONS),
 )
 

@@ -19,6 +19,7 @@ NAMES = (
     "many_agents",
     "agent",
     "isolation",
+    "containers",
     "reconciling",
     "instances",
     "store_commits",

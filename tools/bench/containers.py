@@ -71,6 +71,8 @@ def measure(quick: bool) -> list[Row]:
     count = 30 if quick else 1000
     with scratch_site() as site, Registry(site.folder / "registry") as registry:
         (temporary := site.folder / "tmp").mkdir()
+        for folder in (site.folder, temporary):
+            folder.chmod(0o1777)  # A root agent runs its trial container as `nobody`.
         site.env["TMPDIR"] = str(temporary)
         (work := site.folder / "work").mkdir()
         site.up()

@@ -161,13 +161,15 @@ class Apptainer:
             if (left := state_dir.exit_record(_TRIAL)) and left.code == 0:
                 return version
             complaint = (left and left.reason) or _last_complaint(folder.path)
-            raise OSError(complaint or "a trial container failed")
+            who = " as `nobody`" if os.geteuid() == 0 else ""
+            raise OSError(f"a trial container{who} failed: {complaint or 'it gave no reason'}")
         finally:
             await asyncio.to_thread(_remove_trial, root)
 
     def _build_trial_image(self, root: Path) -> str:
         (root / "empty").mkdir()
         self._call(root, "build", "image.sif", "empty")
+        (root / "image.sif").chmod(0o444)  # As in the cache, whatever the agent's umask.
         return self._call(root, "--version").replace(" version", "")
 
     def _call(self, folder: Path, *arguments: str) -> str:

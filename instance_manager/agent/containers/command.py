@@ -63,7 +63,6 @@ def make_folder(container: Container, account: tuple[int, int, list[int]] | None
         (folder / _IMAGE).touch()
         for name in _SUBFOLDERS:
             os.chown(folder / name, *account[:2])
-        Path(container.image_file).chmod(0o644)
         syscalls.bind_privately(container.image_file, str(folder / _IMAGE))
         os.chown(folder, *account[:2])  # Last, or the account could redirect the steps above.
     except OSError as error:
@@ -83,6 +82,8 @@ def become_runtime(
     Raises ValueError or OSError if the job is at fault, and CannotSetUp if the node is.
     """
     folder, variables = Path(container.folder), dict(spec.variables)
+    if not os.access(folder, os.X_OK):
+        raise CannotSetUp(f"other accounts cannot reach {folder.parent}; set the agent's TMPDIR")
     binds = mounts.named_binds(container)
     start, own = _working_folder(spec, container, binds, enter)
     # Of two with one target, the later is kept.

@@ -9,6 +9,7 @@ from subprocess import DEVNULL, PIPE
 from typing import Final
 
 from instance_manager.agent import subprocesses
+from instance_manager.agent.containers.command import runtime_variables
 from instance_manager.agent.images.errors import UnusableHere, plain
 
 LAYOUT: Final = "layout"
@@ -27,7 +28,7 @@ async def unpack(apptainer: Path, folder: Path, target: Path) -> None:
     confine = await asyncio.to_thread(_hand_over, folder)
     home = _MOUNT_POINT if confine else str(folder)
     variables = {
-        "PATH": f"{apptainer.parent}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
+        **runtime_variables(str(apptainer)),
         **dict.fromkeys(("HOME", "TMPDIR", "APPTAINER_TMPDIR", "APPTAINER_CONFIGDIR"), home),
     }
     # What a failure leaves behind shows whether the disk was full.

@@ -20,22 +20,6 @@ def image(tmp_path_factory):
             Cmd=["echo entered; cat marker"],
             WorkingDir="/app",
         )
-        import subprocess
-
-        f = tmp_path_factory.mktemp("i") / "i.sif"
-        subprocess.run(
-            ["apptainer", "-q", "pull", "--disable-cache", "--no-https", f, "docker://" + name],
-            check=True,
-        )
-        yield {"image": str(f)}
-        import subprocess
-
-        f = tmp_path_factory.mktemp("i") / "i.sif"
-        subprocess.run(
-            ["apptainer", "-q", "pull", "--disable-cache", "--no-https", f, "docker://" + name],
-            check=True,
-        )
-        yield {"image": str(f)}
         yield {"image": f"{name}@{registry.digest(name)}"}
 
 

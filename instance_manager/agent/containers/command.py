@@ -23,6 +23,8 @@ CANNOT_SET_UP: Final = "cannot start it in a container: "
 _FLAGS: Final = (
     # Root's containers too are set up without privileges, so there is one way to get right.
     "--userns",
+    # Or root could undo a mount, or reach the node's files through Apptainer's entry in /proc.
+    "--no-privs",
     "--cleanenv",
     "--no-eval",
     "--no-mount=home,cwd,tmp,hostfs",

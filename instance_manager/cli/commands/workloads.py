@@ -156,6 +156,8 @@ def _run_or_submit(
     options = _typed_options(context.params)
     if not (command or file or image):
         raise InvalidInput("there is no COMMAND; give one after `--`, or a file with -f")
+    if not file:
+        options.setdefault("command", ())  # The image's own runs.
     with connect() as client:
         if dry_run:
             return _dry_run(client, file, options)

@@ -51,7 +51,8 @@ def test_mounts_and_the_jobs_folder_show_nothing_of_the_agent(node, image, machi
     mounts = [Mount(source=str(machine.shared), target='/a,b:"c', read_only=True)]
     script = (
         "echo kept > result; cd /a,b*; cat result; touch new 2>&- || echo read-only; "
-        f"for d in . {machine.shared}; do ls $d/agent; cat $d/agent.yaml; done"
+        f"for d in . {machine.shared} /proc/$PPID/root{machine.shared}; do ls $d/agent; "
+        "cat $d/agent.yaml; done 2>&-; true"
     )
     environment = Environment(working_dir=str(machine.shared))
 

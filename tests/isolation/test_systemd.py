@@ -13,6 +13,8 @@ import psutil
 import pytest
 
 from instance_manager import Client
+from instance_manager.agent.isolation.root import LEAF, CannotIsolate, choose_root
+from instance_manager.agent.isolation.systemd import Scope
 from instance_manager.providers.cloud_init import cloud_init_script
 from tests.providers.samples import launch_of
 from tests.support.processes import GIM, Site
@@ -49,18 +51,23 @@ def group_of(pid):
 
 def wait_for_log(unit, text):
     """Wait until the unit's present run has logged the text."""
-    pid = show(unit, "MainPID")
+    run_id = show(unit, "InvocationID")
+    # systemd's own lines about a run have the second field.
+    matches = [f"_SYSTEMD_INVOCATION_ID={run_id}", "+", f"INVOCATION_ID={run_id}"]
+    follow = ["journalctl", "--follow", "--no-tail", "--output=cat", *matches]
+    log = ""
+    with subprocess.Popen(follow, stdout=subprocess.PIPE, text=True) as journal:
+        try:
+            while text not in log:
+                log += (line := journal.stdout.readline())
+                assert line and "Main process exited" not in line, log
+        finally:
+            journal.kill()
 
-    def has_logged():
-        assert psutil.pid_exists(int(pid)) and pid != "0", run("journalctl", "-u", unit, "-n", "30")
-        return text in run("journalctl", "--output=cat", f"_PID={pid}")
 
-    wait_until(has_logged, pause=1)
-
-
-def start_agent(*flags, verb="restart"):
+def start_agent(*flags):
     (CONFIG / "agent.env").write_text(f"GIM_FLAGS={' '.join([*NODE, *flags])}\n")
-    systemctl(verb, "gim-agent")
+    systemctl("restart", "gim-agent")
     wait_for_log("gim-agent", "is ready")
 
 
@@ -187,6 +194,7 @@ def test_stopping_the_scope_ends_its_work_and_the_node_makes_another(client):
 
 
 def test_work_outlives_a_stop_and_a_login_and_its_scope_ends_with_it(client, tmp_path):
+    """This replaces the agent's unit, so it comes after the other tests of that."""
     ensure_isolating_agent()
     first = Job(client, **CLAIM)
     systemctl("stop", "gim-agent")
@@ -209,20 +217,22 @@ def test_work_outlives_a_stop_and_a_login_and_its_scope_ends_with_it(client, tmp
 
     hog.end()
     assert_gone(hog.scope)
-    start_agent("--isolate", "all", verb="start")
-    assert first.result().exit_code == 7
-    assert "out of memory" in str(hog.result())
 
-
-def test_a_cloud_machines_start_up_script_turns_isolation_on(client):
-    systemctl("stop", "gim-agent")
+    # The next agent is a cloud machine's, with the unit that its start-up script writes.
     credentials = (SERVER_DATA / "agent.yaml").read_text()
     launch = launch_of("i-1", credentials=credentials, agent_flags=tuple(NODE))
-
     run("sh", "-c", cloud_init_script(launch, agent_flags=["--isolate", "all"]))
-
-    job = Job(client, **CLAIM)
-    job.assert_confined()
-    assert job.end().result().exit_code == 7
+    assert first.result().exit_code == 7
+    assert "out of memory" in str(hog.result())
+    last = Job(client, **CLAIM)
+    last.assert_confined()
+    assert last.end().result().exit_code == 7
     systemctl("stop", "gim-agent")
-    assert_gone(job.scope)
+    assert_gone(last.scope)
+
+
+def test_a_systemd_that_refuses_is_named_as_the_cause():
+    scope = Scope("x" * 300, LEAF)
+
+    with pytest.raises(CannotIsolate, match=r"cannot isolate cpus: systemd did not .* \(.+\); see"):
+        choose_root(["cpus"], scope)

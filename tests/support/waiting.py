@@ -3,13 +3,14 @@
 import os
 import time
 
-# Every time limit is this many times as long. An emulated guest raises it.
+# Time limits are this many times as long in an emulated guest, where looking often is costly too.
 PATIENCE = int(os.environ.get("GIM_TEST_PATIENCE", "1"))
 
 
 def wait_until(check, timeout=30, pause=0.005):
     """Return the first true result of `check`."""
     timeout *= PATIENCE
+    pause = max(pause, 0.01 * (PATIENCE - 1))
     deadline = time.monotonic() + timeout
     while not (result := check()):
         if time.monotonic() > deadline:

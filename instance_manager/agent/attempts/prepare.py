@@ -12,6 +12,8 @@ from typing import Any, Final, Protocol
 from instance_manager.v1.agent_pb2 import Assignment, AttemptStatus
 
 _UNSTARTED: Final = (Assignment.START, Assignment.WAIT)
+# Each detail that is reported costs the server a commit, which would delay a quick start.
+_QUIET_SECONDS: Final = 0.5
 
 
 class PrepareStep(Protocol):
@@ -36,6 +38,7 @@ class _Run:
     wanted: str
     task: asyncio.Task[None] = field(init=False)
     status: AttemptStatus = field(default_factory=lambda: AttemptStatus(detail="preparing"))
+    is_slow: bool = False
     record_fields: Mapping[str, Any] | None = None
 
 
@@ -77,7 +80,9 @@ class Preparations:
         """Fill in how the attempt's preparation stands."""
         unfinished = self._unfinished(status.attempt_id)
         for run in reversed(unfinished):
+            detail = run.status.detail if run.is_slow else status.detail
             status.MergeFrom(run.status)
+            status.detail = detail
         status.prepared = status.attempt_id in self._runs and not unfinished
         return status
 
@@ -107,9 +112,16 @@ class Preparations:
             run.status = status
             self._on_progress()
 
+        def begin_telling() -> None:
+            run.is_slow = True
+            self._on_progress()
+
+        timer = asyncio.get_running_loop().call_later(_QUIET_SECONDS, begin_telling)
         try:
             run.record_fields = await step.run(assignment, tell)
         except Exception as error:
             await self._on_failure(assignment.attempt_id, error)
         else:
             self._on_prepared()
+        finally:
+            timer.cancel()

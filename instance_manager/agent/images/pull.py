@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import math
+import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -44,7 +45,7 @@ async def pull(
             work, result = folders
             await cache.make_room(_USUAL_GROWTH * manifest.size)
             if cache.spare_bytes() < manifest.size:
-                raise _disk_is_full()
+                raise _out_of_room(manifest, cache)
 
             async def build() -> None:
                 await download(repository, manifest, work / LAYOUT, _progress(manifest, tell))
@@ -68,7 +69,13 @@ def _check_size(size: int, cache: ImageCache) -> None:
         )
 
 
-def _disk_is_full() -> OSError:
+def _out_of_room(manifest: Manifest, cache: ImageCache) -> Exception:
+    """Closing the node would not help an image that even its empty disk could not take."""
+    if (disk := shutil.disk_usage(cache.folder).total) < (needed := _USUAL_GROWTH * manifest.size):
+        return UnusableHere(
+            f"unpacking it takes about {format_size(needed)}, and this node's whole disk holds "
+            f"{format_size(disk)}"
+        )
     return OSError(errno.ENOSPC, "the disk of its image cache is full")
 
 
@@ -96,12 +103,14 @@ async def _minding_the_disk(
     finally:
         build.cancel()
         await asyncio.wait([build])
-    has_failed = build.cancelled() or build.exception()
-    if build.cancelled() or (has_failed and cache.spare_bytes() <= 0):
-        if await _disk_usage(work) > _MOST_GROWTH * manifest.size + GIB:
-            raise UnusableHere(f"it unpacks to over {_MOST_GROWTH} times its size")
-        raise _disk_is_full()
-    build.result()
+    error = None if build.cancelled() else build.exception()
+    is_out_of_room = isinstance(error, OSError) and error.errno == errno.ENOSPC
+    if not (build.cancelled() or is_out_of_room or (error and cache.spare_bytes() <= 0)):
+        return build.result()
+    # Apptainer may have deleted what it failed to write, so the room now spare counts as taken.
+    if await _disk_usage(work) + cache.spare_bytes() > _MOST_GROWTH * manifest.size + GIB:
+        raise UnusableHere(f"it unpacks to over {_MOST_GROWTH} times its size")
+    raise _out_of_room(manifest, cache)
 
 
 async def _disk_usage(folder: Path) -> int:

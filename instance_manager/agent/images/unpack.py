@@ -1,6 +1,7 @@
 """Having Apptainer turn a downloaded image into the single file, a SIF, that it runs."""
 
 import asyncio
+import errno
 import os
 import pwd
 import stat
@@ -43,7 +44,11 @@ async def unpack(apptainer: Path, folder: Path, target: Path) -> None:
         code = await process.wait()
     if code:
         said = output.decode(errors="replace").rpartition("FATAL:")[2].replace(home, "")
-        raise UnusableHere(f"Apptainer cannot unpack it: {plain(said) or f'exit code {code}'}")
+        if "no space left on device" in output.decode(errors="replace").lower():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        # Each layer of Apptainer puts its own words in front, so the cause comes last.
+        cause = plain(": ".join(said.split(": ")[-3:])) or f"exit code {code}"
+        raise UnusableHere(f"Apptainer cannot unpack it: {cause}")
     await asyncio.to_thread(_take_back, folder / "built.sif", target)
 
 

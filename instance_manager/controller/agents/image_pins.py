@@ -9,7 +9,7 @@ import functools
 from gim_storage import ABSENT, Storage
 from instance_manager.common.images.reference import is_digest, parse_image
 from instance_manager.state.specs import spec_at
-from instance_manager.state.tables import IMAGE_PINS, WORKLOADS, Record
+from instance_manager.state.tables import IMAGE_PINS
 from instance_manager.state.transactions import Transaction
 from instance_manager.state.workload_lifecycle import environment_key_of
 from instance_manager.v1.workload_pb2 import Replica, Workload
@@ -20,7 +20,8 @@ class ImagePins:
 
     def __init__(self, storage: Storage) -> None:
         self._stored = functools.cache(lambda key: IMAGE_PINS.get(storage, key))
-        self._proposed: dict[str, Transaction] = {}
+        # By key: the workload that proposed a digest, and that digest.
+        self._proposed: dict[str, tuple[str, str]] = {}
 
     def digest_for(self, workload: Workload, replica: Replica) -> str:
         """What this replica must run, or "" if its tag has not been resolved yet."""
@@ -30,15 +31,22 @@ class ImagePins:
         stored = self._stored(environment_key_of(workload, replica.revision))
         return stored.value if stored else ""
 
-    def propose(self, record: Record[Workload], replica: Replica, digest: str) -> bool:
-        """Take a digest that an agent reported, unless it is malformed. Returns whether the replica
-        now waits for a digest to be committed."""
-        key = environment_key_of(record.value, replica.revision)
-        if is_digest(digest) and key not in self._proposed:
-            conditions = IMAGE_PINS.at(key, ABSENT), WORKLOADS.at(record.value.id, record.version)
-            self._proposed[key] = Transaction((IMAGE_PINS.put(key, digest),), conditions)
-        return key in self._proposed
+    def propose(self, workload: Workload, replica: Replica, digest: str) -> str | None:
+        """Offer a digest that an agent reported for a tag that has none stored. Returns the one to
+        use, which is "" if there is none yet, or None if another member of the array is about to
+        commit its own."""
+        key = environment_key_of(workload, replica.revision)
+        if is_digest(digest):
+            self._proposed.setdefault(key, (workload.id, digest))
+        proposer, chosen = self._proposed.get(key, (workload.id, ""))
+        return chosen if proposer == workload.id else None
 
-    @property
-    def transactions(self) -> list[Transaction]:
-        return list(self._proposed.values())
+    def proposed_by(self, workload: Workload) -> Transaction:
+        """What must be committed together with the workload."""
+        if not self._proposed:
+            return Transaction()
+        own = {key: digest for key, (by, digest) in self._proposed.items() if by == workload.id}
+        return Transaction(
+            tuple(IMAGE_PINS.put(key, digest) for key, digest in own.items()),
+            tuple(IMAGE_PINS.at(key, ABSENT) for key in own),
+        )

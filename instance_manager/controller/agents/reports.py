@@ -49,8 +49,7 @@ def report_transactions(
 ) -> tuple[list[Transaction], set[str]]:
     """A transaction for each workload that the reports change, and the nodes that had news.
 
-    At most `most` workloads are changed, with owners taking turns. The rest stays news. So does
-    a report that resolves a tag, until its digest has been committed.
+    At most `most` workloads are changed, with owners taking turns. The rest stays news.
     """
     news: defaultdict[str, dict[tuple[str, str], AttemptStatus]] = defaultdict(dict)
     for node, report in reports.items():
@@ -79,7 +78,7 @@ def report_transactions(
             nodes.update(node for _, node in statuses)
         if transaction and transaction.writes:
             transactions.append(transaction)
-    return transactions + (pins.transactions if pins else []), nodes
+    return transactions, nodes
 
 
 def _apply(
@@ -95,13 +94,10 @@ def _apply(
         for rank, part in enumerate(replica.parts[:]):
             status = statuses.get((replica.attempt_id, part.node))
             if status and pins and spec_at(draft, replica.revision).image:
-                digest = pins.digest_for(draft, replica)
-                is_unstarted = status.state == part.state == Part.ASSIGNED
-                if (
-                    not digest
-                    and is_unstarted
-                    and pins.propose(record, replica, status.image_digest)
-                ):
+                digest: str | None = pins.digest_for(draft, replica)
+                if not digest and status.state == part.state == Part.ASSIGNED:
+                    digest = pins.propose(draft, replica, status.image_digest)
+                if digest is None:
                     return None
                 is_changed |= _note_image(replica, part, status, digest, now)
             if status and take_report(part, status := within_limits(status)):
@@ -113,6 +109,8 @@ def _apply(
     if not is_changed:
         return Transaction()
     saved = save_with_event(record, draft, now)
+    if pins and (pinning := pins.proposed_by(draft)).writes:
+        saved = merged([saved, pinning])
     if ended:
         return merged([saved, _tails(record.value, ended)])
     # A large record keeps only the start of a detail, so the rest of one is no news.

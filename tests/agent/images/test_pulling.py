@@ -374,6 +374,22 @@ async def test_a_disk_that_fills_stops_the_pull_as_the_nodes_fault(node, front, 
     assert not await node.leftovers()
 
 
+@pytest.mark.parametrize(
+    ("spare", "kind", "words"), [(2**25, OSError, "is full"), (2**40, UnusableHere, "50 times")]
+)
+@in_a_loop
+async def test_running_out_of_room_is_the_images_fault_only_if_there_was_plenty(
+    node, registry, monkeypatch, spare, kind, words
+):
+    async def run_out(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(pull, "unpack", run_out)
+    node.cache.spare_bytes = lambda: spare
+    with pytest.raises(kind, match=words):
+        await node.get(registry.public)
+
+
 @in_a_loop
 async def test_tls_needs_a_trusted_certificate_and_is_never_left(
     node, registry, tmp_path, monkeypatch, request

@@ -52,12 +52,12 @@ def traces(temporary):
 
 
 def left_behind(client, image, count, temporary):
-    """Each job writes in its image. A third of them fail, and a third leave a process running."""
+    """Each job writes two files. A third of them fail, and a third leave a process running."""
     before = traces(temporary)
     scripts = {"true": 0, "exit 3": 3, "sleep 600 &": 0}
     cases = (list(scripts) * count)[:count]
     jobs = [
-        client.submit(["sh", "-ec", f"touch /new /tmp/new; {script}"], image=image, gpus=1)
+        client.submit(["sh", "-ec", f"touch ~/new /tmp/new; {script}"], image=image, gpus=1)
         for script in cases
     ]
     assert [client.wait(job).exit_code for job in jobs] == [scripts[script] for script in cases]

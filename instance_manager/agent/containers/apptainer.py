@@ -16,9 +16,8 @@ from typing import Final
 from instance_manager.agent.containers import mounts
 from instance_manager.agent.containers.command import (
     CANNOT_SET_UP,
-    RUNTIME_FAILED,
+    has_started,
     runtime_variables,
-    was_set_up,
 )
 from instance_manager.agent.containers.image_config import read_config
 from instance_manager.agent.containers.variables import container_variables
@@ -114,13 +113,13 @@ class Apptainer:
         if left.reason and not left.reason.startswith(CANNOT_SET_UP):
             return left
         complaint = left.reason.removeprefix(CANNOT_SET_UP)
-        if not complaint and left.code == RUNTIME_FAILED:
+        if not complaint:
             complaint = await asyncio.to_thread(_last_complaint, folder)
         if missing := _MISSING_PROGRAM.fullmatch(complaint):
             program = (missing[1] or missing[2] or "")[:200]
             reason = f"the program {program!r} was not found in the container; check its name"
             return left._replace(code=NOT_FOUND, reason=reason)
-        if not complaint and await asyncio.to_thread(was_set_up, _folder_of(record)):
+        if not complaint and await asyncio.to_thread(has_started, _folder_of(record)):
             return left
         await self.check()
         if self.problem:

@@ -1,9 +1,9 @@
 """Turning a fresh child of the supervisor into Apptainer, which then runs the command.
 
-Each container has a folder on the node for its /tmp and for what it writes over its image.
+Each container has a folder on the node for its /tmp, /var/tmp and home. Its image stays read-only,
+as a writable layer would put a second FUSE program in the way of every read.
 """
 
-import contextlib
 import errno
 import os
 import time
@@ -14,10 +14,13 @@ from typing import Final, NoReturn
 from instance_manager import syscalls
 from instance_manager.agent.containers import mounts
 from instance_manager.agent.containers.mounts import Bind, is_within
-from instance_manager.agent.runtime.supervisor_protocol import Container, ExecSpec, ExitRecord
+from instance_manager.agent.runtime.supervisor_protocol import (
+    CANNOT_START,
+    Container,
+    ExecSpec,
+    ExitRecord,
+)
 
-# Apptainer's exit code when it gives up.
-RUNTIME_FAILED: Final = 255
 # After a reason that starts with this, the agent finds out whether the node is at fault.
 CANNOT_SET_UP: Final = "cannot start it in a container: "
 _FLAGS: Final = (
@@ -30,14 +33,14 @@ _FLAGS: Final = (
     "--no-mount=home,cwd,tmp,hostfs",
 )
 _IMAGE: Final = "image.sif"
-_SUBFOLDERS: Final = ("tmp", "layer", "layer/upper", "empty")
+_SUBFOLDERS: Final = ("tmp", "var-tmp", "home", "empty")
 
 
 class CannotSetUp(OSError):
     """The node could not make what a container needs."""
 
     def exit_record(self) -> ExitRecord:
-        return ExitRecord(time.time(), RUNTIME_FAILED, f"{CANNOT_SET_UP}{self}")
+        return ExitRecord(time.time(), CANNOT_START, f"{CANNOT_SET_UP}{self}")
 
 
 def runtime_variables(runtime: str) -> dict[str, str]:
@@ -71,9 +74,9 @@ def make_folder(container: Container, account: tuple[int, int, list[int]] | None
         raise CannotSetUp(f"cannot prepare {folder.parent} for it ({error.strerror})") from None
 
 
-def was_set_up(folder: Path) -> bool:
-    """Whether Apptainer got as far as the writable layer. One that crashes says nothing else."""
-    return os.path.lexists(folder / "layer/work")
+def has_started(folder: Path) -> bool:
+    """Whether Apptainer got as far as making its own folder. One that crashes says nothing."""
+    return os.path.lexists(folder / "config")
 
 
 def become_runtime(
@@ -88,18 +91,16 @@ def become_runtime(
         raise CannotSetUp(f"other accounts cannot reach {folder.parent}; set the agent's TMPDIR")
     binds = mounts.named_binds(container)
     start, own = _working_folder(spec, container, binds, enter)
-    # Of two with one target, the later is kept.
-    binds = [*{b.target: b for b in (Bind(f"{folder}/tmp", "/tmp"), *own, *binds)}.values()]
-    binds += mounts.covers(binds, container.hidden, f"{folder}/empty", f"{folder}/empty-file")
     home = os.path.normpath(f"/{variables.pop('HOME', '/tmp').lstrip('/')}")
-    with contextlib.suppress(OSError):
-        above = folder if is_within(home, "/tmp") else folder / "layer/upper"
-        (above / home[1:]).mkdir(parents=True, exist_ok=True)
+    private = _private_binds(container, home, start, [*own, *binds])
+    # Of two with one target, the later is kept.
+    binds = [*{bind.target: bind for bind in (*private, *own, *binds)}.values()]
+    binds += mounts.covers(binds, container.hidden, f"{folder}/empty", f"{folder}/empty-file")
     if spec.umask is not None:
         os.umask(spec.umask)
     command = [
         *(container.runtime, "--silent", "exec", *_FLAGS, *["--nv"] * container.has_gpus),
-        *(f"--overlay={folder}/layer", f"--home={home}", f"--cwd={start}"),
+        *(f"--home={home}", f"--cwd={start}"),
         *_mount_flags(binds),
         *(str(folder / _IMAGE), *spec.command),
     ]
@@ -112,6 +113,17 @@ def become_runtime(
         if error.errno == errno.E2BIG:
             raise
         raise CannotSetUp(f"cannot run {container.runtime} ({error.strerror})") from None
+
+
+def _private_binds(container: Container, home: str, start: str, others: list[Bind]) -> list[Bind]:
+    """Empty folders to write in. The home gets none if it is mounted, or the image needs it."""
+    folder, targets = container.folder, [bind.target for bind in others]
+    binds = [Bind(f"{folder}/tmp", "/tmp"), Bind(f"{folder}/var-tmp", "/var/tmp")]
+    starts_in_images_home = is_within(start, home) and not is_within(start, *targets)
+    is_needed = starts_in_images_home or mounts.hides_image(home, container.image_paths)
+    if not (is_needed or is_within(home, *targets) or home == "/tmp"):
+        binds.append(Bind(f"{folder}/home", home))
+    return binds
 
 
 def _working_folder(

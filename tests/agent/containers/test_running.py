@@ -85,7 +85,7 @@ def test_another_account_runs_the_image_with_room_to_write_and_no_one_else_reads
     node, image, machine
 ):
     script = (
-        "for d in /tmp $HOME /app /dev/shm; do touch $d/$$ && rm $d/$$ && "
+        "for d in /tmp /var/tmp $HOME /dev/shm; do touch $d/$$ && rm $d/$$ && "
         "[ $(stat -f -c '%b * %S' $d | xargs expr) -gt 100000000 ] || exit; done; "
         "echo $(id -u) $APPTAINER_CONTAINER; sleep 60"
     )

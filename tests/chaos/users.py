@@ -203,6 +203,8 @@ class Users:
             return lambda records: records.has_had_reservation(made)
 
         self.ask("reservation", request.user or request.project, change)
+        if request.start > self._timeline.now + 20:  # Short work may use its GPUs until then.
+            self.job(command=["work", "3", "0"], time="5s", grace="1s", gpus=2)
 
     def urgent_job(self):
         self.job(priority=10, gpus=2, preemptible=False)

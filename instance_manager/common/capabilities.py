@@ -23,6 +23,8 @@ TIME_LIMIT_SUPERVISOR: Final = 1
 NAMED_RESOURCES: Final = "named-resources"
 # The server stores images and mounts. An agent states this only if its container runtime works.
 CONTAINERS: Final = "containers"
+# Both pass streams into attempts, and the agent gives a job its input or a terminal.
+STREAMS: Final = "streams"
 
 # Each capability of this release's agent, with a test of whether a workload needs it. The
 # scheduler places such work only on the nodes whose inventory lists the capability.
@@ -30,6 +32,7 @@ AGENT_CAPABILITIES: Final[Mapping[str, Callable[[WorkloadSpec], object]]] = {
     MAX_GRACE: lambda spec: False,
     CHANGE_TIME_LIMIT: lambda spec: False,
     CONTAINERS: lambda spec: spec.image,
+    STREAMS: lambda spec: spec.HasField("interactive"),
 }
 
 # Each field of a request that the first release does not know, by its full name, with the
@@ -51,6 +54,7 @@ NEWER_REQUEST_FIELDS: Final[Mapping[str, str]] = {
     "gim.v1.ListHistoryRequest.labels": "workload-labels",
     "gim.v1.WorkloadSpec.image": CONTAINERS,
     "gim.v1.WorkloadSpec.mounts": CONTAINERS,
+    "gim.v1.WorkloadSpec.interactive": STREAMS,
 }
 
 # The newer fields that gim fills in by itself. Nobody asked for them, so they are sent to any

@@ -12,6 +12,7 @@ import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import instance_manager.v1.node_pb2
+import instance_manager.v1.stream_service_pb2
 import instance_manager.v1.workload_pb2
 import sys
 import typing
@@ -62,22 +63,26 @@ class ServerMessage(google.protobuf.message.Message):
     WELCOME_FIELD_NUMBER: builtins.int
     ASSIGNMENTS_FIELD_NUMBER: builtins.int
     LOG_REQUEST_FIELD_NUMBER: builtins.int
+    STREAM_REQUEST_FIELD_NUMBER: builtins.int
     @property
     def welcome(self) -> global___Welcome: ...
     @property
     def assignments(self) -> global___Assignments: ...
     @property
     def log_request(self) -> global___LogRequest: ...
+    @property
+    def stream_request(self) -> global___StreamRequest: ...
     def __init__(
         self,
         *,
         welcome: global___Welcome | None = ...,
         assignments: global___Assignments | None = ...,
         log_request: global___LogRequest | None = ...,
+        stream_request: global___StreamRequest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["assignments", b"assignments", "log_request", b"log_request", "message", b"message", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignments", b"assignments", "log_request", b"log_request", "message", b"message", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["welcome", "assignments", "log_request"] | None: ...
+    def HasField(self, field_name: typing.Literal["assignments", b"assignments", "log_request", b"log_request", "message", b"message", "stream_request", b"stream_request", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["assignments", b"assignments", "log_request", b"log_request", "message", b"message", "stream_request", b"stream_request", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["message", b"message"]) -> typing.Literal["welcome", "assignments", "log_request", "stream_request"] | None: ...
 
 global___ServerMessage = ServerMessage
 
@@ -251,6 +256,7 @@ class Assignment(google.protobuf.message.Message):
     MOUNTS_FIELD_NUMBER: builtins.int
     OFFLOADED_BYTES_FIELD_NUMBER: builtins.int
     IMAGE_DIGEST_FIELD_NUMBER: builtins.int
+    INTERACTIVE_FIELD_NUMBER: builtins.int
     attempt_id: builtins.str
     action: global___Assignment.Action.ValueType
     workload_id: builtins.str
@@ -313,6 +319,10 @@ class Assignment(google.protobuf.message.Message):
 
     @property
     def mounts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[instance_manager.v1.workload_pb2.Mount]: ...
+    @property
+    def interactive(self) -> instance_manager.v1.workload_pb2.Interactive:
+        """An agent that honours this states the capability `streams`."""
+
     def __init__(
         self,
         *,
@@ -338,9 +348,10 @@ class Assignment(google.protobuf.message.Message):
         mounts: collections.abc.Iterable[instance_manager.v1.workload_pb2.Mount] | None = ...,
         offloaded_bytes: builtins.int = ...,
         image_digest: builtins.str = ...,
+        interactive: instance_manager.v1.workload_pb2.Interactive | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "claim", b"claim", "environment", b"environment", "max_grace_seconds", b"max_grace_seconds", "readiness", b"readiness"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "action", b"action", "attempt_id", b"attempt_id", "claim", b"claim", "command", b"command", "environment", b"environment", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "image", b"image", "image_digest", b"image_digest", "linger_seconds", b"linger_seconds", "max_grace_seconds", b"max_grace_seconds", "mounts", b"mounts", "offloaded_bytes", b"offloaded_bytes", "own_variables", b"own_variables", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "port_variables", b"port_variables", "readiness", b"readiness", "stop_over_claim", b"stop_over_claim", "time_limit_changed", b"time_limit_changed", "time_limit_seconds", b"time_limit_seconds", "workload_id", b"workload_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "claim", b"claim", "environment", b"environment", "interactive", b"interactive", "max_grace_seconds", b"max_grace_seconds", "readiness", b"readiness"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "action", b"action", "attempt_id", b"attempt_id", "claim", b"claim", "command", b"command", "environment", b"environment", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "image", b"image", "image_digest", b"image_digest", "interactive", b"interactive", "linger_seconds", b"linger_seconds", "max_grace_seconds", b"max_grace_seconds", "mounts", b"mounts", "offloaded_bytes", b"offloaded_bytes", "own_variables", b"own_variables", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "port_variables", b"port_variables", "readiness", b"readiness", "stop_over_claim", b"stop_over_claim", "time_limit_changed", b"time_limit_changed", "time_limit_seconds", b"time_limit_seconds", "workload_id", b"workload_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_grace_seconds", b"_max_grace_seconds"]) -> typing.Literal["max_grace_seconds"] | None: ...
 
 global___Assignment = Assignment
@@ -503,3 +514,34 @@ class SendLogReply(google.protobuf.message.Message):
     ) -> None: ...
 
 global___SendLogReply = SendLogReply
+
+@typing.final
+class StreamRequest(google.protobuf.message.Message):
+    """Sent only to an agent that states the capability `streams`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    ATTEMPT_ID_FIELD_NUMBER: builtins.int
+    TASK_FIELD_NUMBER: builtins.int
+    PORT_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
+    """A secret that names this request in Stream."""
+    attempt_id: builtins.str
+    @property
+    def task(self) -> instance_manager.v1.stream_service_pb2.TaskTarget: ...
+    @property
+    def port(self) -> instance_manager.v1.stream_service_pb2.PortTarget: ...
+    def __init__(
+        self,
+        *,
+        request_id: builtins.str = ...,
+        attempt_id: builtins.str = ...,
+        task: instance_manager.v1.stream_service_pb2.TaskTarget | None = ...,
+        port: instance_manager.v1.stream_service_pb2.PortTarget | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["port", b"port", "target", b"target", "task", b"task"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "port", b"port", "request_id", b"request_id", "target", b"target", "task", b"task"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["target", b"target"]) -> typing.Literal["task", "port"] | None: ...
+
+global___StreamRequest = StreamRequest

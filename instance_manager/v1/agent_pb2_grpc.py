@@ -3,6 +3,7 @@
 import grpc
 
 from instance_manager.v1 import agent_pb2 as instance__manager_dot_v1_dot_agent__pb2
+from instance_manager.v1 import stream_service_pb2 as instance__manager_dot_v1_dot_stream__service__pb2
 
 
 class AgentServiceStub(object):
@@ -24,6 +25,11 @@ class AgentServiceStub(object):
                 request_serializer=instance__manager_dot_v1_dot_agent__pb2.SendLogRequest.SerializeToString,
                 response_deserializer=instance__manager_dot_v1_dot_agent__pb2.SendLogReply.FromString,
                 )
+        self.Stream = channel.stream_stream(
+                '/gim.v1.AgentService/Stream',
+                request_serializer=instance__manager_dot_v1_dot_stream__service__pb2.Frame.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_stream__service__pb2.Frame.FromString,
+                )
 
 
 class AgentServiceServicer(object):
@@ -44,6 +50,14 @@ class AgentServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Stream(self, request_iterator, context):
+        """Answers one StreamRequest: `request_id` at once, then `opened` or `refusal`. The server ends
+        the call when the client goes away, which detaches a task and closes a port's connection.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AgentServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -56,6 +70,11 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.SendLog,
                     request_deserializer=instance__manager_dot_v1_dot_agent__pb2.SendLogRequest.FromString,
                     response_serializer=instance__manager_dot_v1_dot_agent__pb2.SendLogReply.SerializeToString,
+            ),
+            'Stream': grpc.stream_stream_rpc_method_handler(
+                    servicer.Stream,
+                    request_deserializer=instance__manager_dot_v1_dot_stream__service__pb2.Frame.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_stream__service__pb2.Frame.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -98,5 +117,22 @@ class AgentService(object):
         return grpc.experimental.stream_unary(request_iterator, target, '/gim.v1.AgentService/SendLog',
             instance__manager_dot_v1_dot_agent__pb2.SendLogRequest.SerializeToString,
             instance__manager_dot_v1_dot_agent__pb2.SendLogReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Stream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/gim.v1.AgentService/Stream',
+            instance__manager_dot_v1_dot_stream__service__pb2.Frame.SerializeToString,
+            instance__manager_dot_v1_dot_stream__service__pb2.Frame.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -10,6 +10,7 @@ import collections.abc
 import grpc
 import grpc.aio
 import instance_manager.v1.agent_pb2
+import instance_manager.v1.stream_service_pb2
 import typing
 
 _T = typing.TypeVar("_T")
@@ -35,6 +36,14 @@ class AgentServiceStub:
     ]
     """Answers one LogRequest. The server ends the call when the reader goes away."""
 
+    Stream: grpc.StreamStreamMultiCallable[
+        instance_manager.v1.stream_service_pb2.Frame,
+        instance_manager.v1.stream_service_pb2.Frame,
+    ]
+    """Answers one StreamRequest: `request_id` at once, then `opened` or `refusal`. The server ends
+    the call when the client goes away, which detaches a task and closes a port's connection.
+    """
+
 class AgentServiceAsyncStub:
     Connect: grpc.aio.StreamStreamMultiCallable[
         instance_manager.v1.agent_pb2.AgentMessage,
@@ -49,6 +58,14 @@ class AgentServiceAsyncStub:
         instance_manager.v1.agent_pb2.SendLogReply,
     ]
     """Answers one LogRequest. The server ends the call when the reader goes away."""
+
+    Stream: grpc.aio.StreamStreamMultiCallable[
+        instance_manager.v1.stream_service_pb2.Frame,
+        instance_manager.v1.stream_service_pb2.Frame,
+    ]
+    """Answers one StreamRequest: `request_id` at once, then `opened` or `refusal`. The server ends
+    the call when the client goes away, which detaches a task and closes a port's connection.
+    """
 
 class AgentServiceServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
@@ -68,5 +85,15 @@ class AgentServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[instance_manager.v1.agent_pb2.SendLogReply, collections.abc.Awaitable[instance_manager.v1.agent_pb2.SendLogReply]]:
         """Answers one LogRequest. The server ends the call when the reader goes away."""
+
+    @abc.abstractmethod
+    def Stream(
+        self,
+        request_iterator: _MaybeAsyncIterator[instance_manager.v1.stream_service_pb2.Frame],
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[instance_manager.v1.stream_service_pb2.Frame], collections.abc.AsyncIterator[instance_manager.v1.stream_service_pb2.Frame]]:
+        """Answers one StreamRequest: `request_id` at once, then `opened` or `refusal`. The server ends
+        the call when the client goes away, which detaches a task and closes a port's connection.
+        """
 
 def add_AgentServiceServicer_to_server(servicer: AgentServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -286,6 +286,7 @@ class WorkloadSpec(google.protobuf.message.Message):
     LABELS_FIELD_NUMBER: builtins.int
     IMAGE_FIELD_NUMBER: builtins.int
     MOUNTS_FIELD_NUMBER: builtins.int
+    INTERACTIVE_FIELD_NUMBER: builtins.int
     kind: global___WorkloadSpec.Kind.ValueType
     name: builtins.str
     replicas: builtins.int
@@ -379,6 +380,10 @@ class WorkloadSpec(google.protobuf.message.Message):
     def mounts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Mount]:
         """What the container sees of its node, besides the working folder."""
 
+    @property
+    def interactive(self) -> global___Interactive:
+        """For a job of one replica on one node: streams may attach to its command."""
+
     def __init__(
         self,
         *,
@@ -420,9 +425,10 @@ class WorkloadSpec(google.protobuf.message.Message):
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         image: builtins.str = ...,
         mounts: collections.abc.Iterable[global___Mount] | None = ...,
+        interactive: global___Interactive | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "grace_seconds", b"grace_seconds", "min_gpu_layers", b"min_gpu_layers", "readiness", b"readiness", "replicas", b"replicas", "resources", b"resources", "site", b"site"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "array", b"array", "array_limit", b"array_limit", "artifact", b"artifact", "command", b"command", "dependencies", b"dependencies", "draft_artifact", b"draft_artifact", "excluded_nodes", b"excluded_nodes", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "hold", b"hold", "image", b"image", "kind", b"kind", "labels", b"labels", "layers", b"layers", "lease_seconds", b"lease_seconds", "max_replicas_per_node", b"max_replicas_per_node", "min_gpu_layers", b"min_gpu_layers", "min_replicas", b"min_replicas", "mounts", b"mounts", "name", b"name", "node_labels", b"node_labels", "node_names", b"node_names", "nodes", b"nodes", "pool", b"pool", "port", b"port", "preemptible", b"preemptible", "priority", b"priority", "project", b"project", "readiness", b"readiness", "rendezvous_port", b"rendezvous_port", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "site", b"site", "start_at", b"start_at", "strategy", b"strategy", "time_limit_seconds", b"time_limit_seconds", "wait_for_nodes", b"wait_for_nodes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "grace_seconds", b"grace_seconds", "interactive", b"interactive", "min_gpu_layers", b"min_gpu_layers", "readiness", b"readiness", "replicas", b"replicas", "resources", b"resources", "site", b"site"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "array", b"array", "array_limit", b"array_limit", "artifact", b"artifact", "command", b"command", "dependencies", b"dependencies", "draft_artifact", b"draft_artifact", "excluded_nodes", b"excluded_nodes", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "hold", b"hold", "image", b"image", "interactive", b"interactive", "kind", b"kind", "labels", b"labels", "layers", b"layers", "lease_seconds", b"lease_seconds", "max_replicas_per_node", b"max_replicas_per_node", "min_gpu_layers", b"min_gpu_layers", "min_replicas", b"min_replicas", "mounts", b"mounts", "name", b"name", "node_labels", b"node_labels", "node_names", b"node_names", "nodes", b"nodes", "pool", b"pool", "port", b"port", "preemptible", b"preemptible", "priority", b"priority", "project", b"project", "readiness", b"readiness", "rendezvous_port", b"rendezvous_port", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "site", b"site", "start_at", b"start_at", "strategy", b"strategy", "time_limit_seconds", b"time_limit_seconds", "wait_for_nodes", b"wait_for_nodes"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_grace_seconds", b"_grace_seconds"]) -> typing.Literal["grace_seconds"] | None: ...
     @typing.overload
@@ -431,6 +437,55 @@ class WorkloadSpec(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_replicas", b"_replicas"]) -> typing.Literal["replicas"] | None: ...
 
 global___WorkloadSpec = WorkloadSpec
+
+@typing.final
+class Interactive(google.protobuf.message.Message):
+    """How a command is connected to whoever attaches to it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STDIN_FIELD_NUMBER: builtins.int
+    TTY_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    DETACH_SECONDS_FIELD_NUMBER: builtins.int
+    stdin: builtins.bool
+    """It reads what they send. Otherwise its standard input is empty."""
+    tty: builtins.bool
+    """It runs on a terminal, which starts with this size."""
+    detach_seconds: builtins.float
+    """It is stopped once it has run this long with nobody attached. 0 means never."""
+    @property
+    def size(self) -> global___TerminalSize: ...
+    def __init__(
+        self,
+        *,
+        stdin: builtins.bool = ...,
+        tty: builtins.bool = ...,
+        size: global___TerminalSize | None = ...,
+        detach_seconds: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["size", b"size"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["detach_seconds", b"detach_seconds", "size", b"size", "stdin", b"stdin", "tty", b"tty"]) -> None: ...
+
+global___Interactive = Interactive
+
+@typing.final
+class TerminalSize(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: builtins.int
+    COLUMNS_FIELD_NUMBER: builtins.int
+    rows: builtins.int
+    columns: builtins.int
+    def __init__(
+        self,
+        *,
+        rows: builtins.int = ...,
+        columns: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["columns", b"columns", "rows", b"rows"]) -> None: ...
+
+global___TerminalSize = TerminalSize
 
 @typing.final
 class Mount(google.protobuf.message.Message):

@@ -17,6 +17,7 @@ READERS: Final = _USERS | {Token.VIEWER}
 ROLES: Final[Mapping[str, Roles]] = {
     "AgentService.Connect": _AGENTS,
     "AgentService.SendLog": _AGENTS,
+    "AgentService.Stream": _AGENTS,
     "ClusterService.Check": _ADMINS,
     "ClusterService.CreateToken": _ADMINS,
     "ClusterService.GetCapabilities": READERS | _AGENTS,
@@ -47,6 +48,7 @@ ROLES: Final[Mapping[str, Roles]] = {
     "QueueService.ListHistory": READERS,
     "QueueService.ListReservations": READERS,
     "ServerReflection.ServerReflectionInfo": READERS | _AGENTS,
+    "StreamService.Open": _USERS,
     "WorkloadService.CancelWorkload": _USERS,
     "WorkloadService.CancelWorkloads": _USERS,
     "WorkloadService.GetWorkload": READERS,

@@ -35,6 +35,7 @@ from instance_manager.v1 import instance_pb2 as instance
 from instance_manager.v1 import instance_service_pb2 as autoscaler
 from instance_manager.v1 import node_pb2 as node
 from instance_manager.v1 import queue_service_pb2 as queue
+from instance_manager.v1 import stream_service_pb2 as stream
 from instance_manager.v1 import workload_pb2 as workload
 from instance_manager.v1 import workload_service_pb2 as work
 
@@ -101,6 +102,7 @@ _INSTANCE_VERSION: Final = number(-1, 2**63 - 1)
 _PAGE_SIZE: Final = unchecked("any count; more than a page holds means a full page")
 _NOT_READ: Final = unchecked("anything, as it is neither read nor stored")
 _REPLACED: Final = unchecked("within the size of the whole spec, as the server replaces it")
+_IN_FRAME: Final = unchecked("within the size of the whole frame")
 _IN_ENVIRONMENT: Final = unchecked("within the size of the whole environment")
 # These can be large, so they are checked once, in the thread that goes on to use them.
 _ON_SUBMIT: Final = unchecked("within its own limits, which are checked as it is submitted")
@@ -157,6 +159,7 @@ _WORKLOADS: Final[_Limits] = {
         "labels": _WORKLOAD_LABELS,
         "image": _WORD,
         "mounts": Many(64, NESTED),
+        "interactive": NESTED,
     },
     workload.Mount: {"source": _PATH, "target": _PATH, "read_only": FLAG},
     workload.SiteSettings: {
@@ -251,6 +254,57 @@ _WORKLOADS: Final[_Limits] = {
         "attempt_id": _REFERENCE,
         "offset": _LOG_OFFSET,
     },
+}
+
+_STREAMS: Final[_Limits] = {
+    workload.Interactive: {
+        "stdin": FLAG,
+        "tty": FLAG,
+        "size": NESTED,
+        "detach_seconds": number(0, MAX_SECONDS).saying(
+            "the time that a detached job is kept must be from 0 to 100 years"
+        ),
+    },
+    workload.TerminalSize: {"rows": number(0, 65_535), "columns": number(0, 65_535)},
+    stream.Frame: {
+        "open": NESTED,
+        "request_id": _REFERENCE,
+        "opened": NESTED,
+        "refusal": NESTED,
+        "data": NESTED,
+        "error_data": NESTED,
+        "end": FLAG,
+        "ack": NESTED,
+        "resize": NESTED,
+        "signal": number(0, 64),
+        "exit": NESTED,
+        "kill": FLAG,
+    },
+    stream.OpenStream: {
+        "workload": _REFERENCE,
+        "replica": _ANY_NUMBER,
+        "part": _ANY_NUMBER,
+        "attempt_id": _REFERENCE,
+        "task": NESTED,
+        "port": NESTED,
+    },
+    stream.TaskTarget: {
+        "task_id": text(64),
+        "command": _IN_FRAME,
+        "interactive": NESTED,
+        "variables": _IN_FRAME,
+        "resume": NESTED,
+    },
+    stream.PortTarget: {"port": number(0, 65_535), "hold": FLAG},
+    stream.Opened: {
+        "workload_id": _REPORTED_ID,
+        "attempt_id": _REPORTED_ID,
+        "interactive": NESTED,
+        "input_offset": _LOG_OFFSET,
+    },
+    stream.Refusal: {"message": _REMARK, "temporary": FLAG},
+    stream.Data: {"data": _IN_FRAME, "offset": _LOG_OFFSET},
+    stream.Offsets: {"input": _LOG_OFFSET, "output": _LOG_OFFSET, "error": _LOG_OFFSET},
 }
 
 _QUEUE: Final[_Limits] = {
@@ -460,4 +514,12 @@ _AGENTS: Final[_Limits] = {
     },
 }
 
-LIMITS: Final[_Limits] = {**_WORKLOADS, **_QUEUE, **_FLEET, **_CLUSTER, **_AUTOSCALERS, **_AGENTS}
+LIMITS: Final[_Limits] = {
+    **_WORKLOADS,
+    **_STREAMS,
+    **_QUEUE,
+    **_FLEET,
+    **_CLUSTER,
+    **_AUTOSCALERS,
+    **_AGENTS,
+}

@@ -7,6 +7,7 @@ from typing import Final
 
 from instance_manager.common.isolate import WORKLOAD, Isolate, unisolated
 from instance_manager.common.units import plural
+from instance_manager.common.workloads.attempts import run_seconds
 from instance_manager.controller.cluster import random_id
 from instance_manager.scheduler.plan import Decision, Plan, Stop, add_replica
 from instance_manager.state.events import SYSTEM, event
@@ -79,6 +80,8 @@ def _saved(snapshot: Snapshot, decision: Decision, now: float) -> Transaction:
         for replica in draft.replicas:
             if cause := causes.get(replica.attempt_id):
                 stop(replica, cause)
+                if cause == Replica.NODE_LOST:
+                    replica.lost_at = now
     if decision.promised_nodes or (decision.place and draft.promised_nodes):
         draft.promised_nodes[:] = decision.promised_nodes
         draft.victims.clear()
@@ -92,4 +95,6 @@ def _saved(snapshot: Snapshot, decision: Decision, now: float) -> Transaction:
             # Attempts are told apart by this time, so it must rise even if the clock does not.
             replica.placed_at = max(now, math.nextafter(last.placed_at, math.inf))
             replica.failures = last.failures if last.revision == draft.revision else 0
+            replica.restarts = last.restarts + 1
+            replica.earlier_run_seconds = last.earlier_run_seconds + run_seconds(last, now)
     return save(record, draft, now)

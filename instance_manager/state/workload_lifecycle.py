@@ -16,6 +16,7 @@ from instance_manager.state.limits.records import (
     SMALL_RECORD_BYTES,
     check_room_for_attempts,
     shrink,
+    trim_earlier_attempts,
 )
 from instance_manager.state.specs import gpu_milli_of, minimum_replicas, spec_at
 from instance_manager.state.tables import (
@@ -29,6 +30,7 @@ from instance_manager.state.tables import (
     WORKLOADS,
     Record,
     Table,
+    copy_of,
     environment_key,
     finished_in,
 )
@@ -277,6 +279,8 @@ def _notice_failure(workload: Workload, replica: Replica, exits: list[Exit], now
     node_faults = [exit for exit in failed if exit.node_fault]
     replica.stop_cause = Replica.EVICTED if node_faults else Replica.FAILURE
     replica.exit.CopyFrom(min(node_faults or failed, key=lambda exit: exit.at))
+    encoded = [part.exit.SerializeToString() for part in replica.parts]
+    replica.failed_part = encoded.index(replica.exit.SerializeToString())
     if workload.spec.kind == WorkloadSpec.JOB and (node_faults or workload.spec.retries):
         _note_failed_node(workload, replica)
     # Back-off is counted on the server's clock; the part keeps the agent's.
@@ -297,9 +301,7 @@ def _notice_failure(workload: Workload, replica: Replica, exits: list[Exit], now
 
 def _note_failed_node(workload: Workload, replica: Replica) -> None:
     """Of a gang's nodes, only the one whose part failed first is suspect."""
-    decisive = replica.exit.SerializeToString()
-    ended = (part for part in replica.parts if part.state == Part.ENDED)
-    node = next(part.node for part in ended if part.exit.SerializeToString() == decisive)
+    node = replica.parts[replica.failed_part].node
     others = [name for name in workload.failed_nodes if name != node]
     workload.failed_nodes[:] = [*others, node][-_FAILED_NODES_KEPT:]
 
@@ -314,6 +316,7 @@ def _retire_ended(workload: Workload, now: float) -> None:
     if not over:
         return
     latest = {replica.index: replica for replica in workload.ended}
+    superseded: list[Replica] = []
     for position in reversed(over):
         replica = workload.replicas[position]
         if not replica.HasField("exit"):
@@ -321,6 +324,22 @@ def _retire_ended(workload: Workload, now: float) -> None:
             replica.exit.at = now
         if replica.index not in latest:
             latest[replica.index] = workload.ended.add()
-        if latest[replica.index].placed_at <= replica.placed_at:
-            latest[replica.index].CopyFrom(replica)
+        if (last := latest[replica.index]).placed_at > replica.placed_at:
+            superseded.append(_summary(replica))
+        else:
+            superseded += [_summary(last)] if last.attempt_id else []
+            last.CopyFrom(replica)
         del workload.replicas[position]
+    if superseded:
+        workload.earlier.extend(superseded)
+        trim_earlier_attempts(workload)
+
+
+def _summary(replica: Replica) -> Replica:
+    """A copy of an ended attempt, without what mattered only while it was placed."""
+    summary = copy_of(replica)
+    summary.ClearField("scores")
+    for part in summary.parts[:]:
+        part.ClearField("claim")
+        part.ClearField("ports")
+    return summary

@@ -827,6 +827,10 @@ class Replica(google.protobuf.message.Message):
     KILLED_FIELD_NUMBER: builtins.int
     CHANGED_TIME_LIMIT_SECONDS_FIELD_NUMBER: builtins.int
     IMAGE_DIGEST_FIELD_NUMBER: builtins.int
+    RESTARTS_FIELD_NUMBER: builtins.int
+    EARLIER_RUN_SECONDS_FIELD_NUMBER: builtins.int
+    FAILED_PART_FIELD_NUMBER: builtins.int
+    LOST_AT_FIELD_NUMBER: builtins.int
     index: builtins.int
     attempt_id: builtins.str
     revision: builtins.int
@@ -846,6 +850,13 @@ class Replica(google.protobuf.message.Message):
     """Set if the job's time limit was changed after this attempt was placed. 0 means no limit."""
     image_digest: builtins.str
     """The digest of the image that it runs, once that is known."""
+    restarts: builtins.int
+    """How many attempts at this index came before it, however they ended, and how long they ran."""
+    earlier_run_seconds: builtins.float
+    failed_part: builtins.int
+    """Which of `parts` failed first. Unset if none did, or if it had been told to stop by then."""
+    lost_at: builtins.float
+    """When it was given up because its node was lost."""
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]:
         """One for each node that it spans; the first is the lead."""
@@ -875,11 +886,17 @@ class Replica(google.protobuf.message.Message):
         killed: builtins.bool = ...,
         changed_time_limit_seconds: builtins.float | None = ...,
         image_digest: builtins.str = ...,
+        restarts: builtins.int = ...,
+        earlier_run_seconds: builtins.float = ...,
+        failed_part: builtins.int | None = ...,
+        lost_at: builtins.float = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_changed_time_limit_seconds", b"_changed_time_limit_seconds", "_gpu_layers", b"_gpu_layers", "changed_time_limit_seconds", b"changed_time_limit_seconds", "exit", b"exit", "gpu_layers", b"gpu_layers"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_changed_time_limit_seconds", b"_changed_time_limit_seconds", "_gpu_layers", b"_gpu_layers", "attempt_id", b"attempt_id", "changed_time_limit_seconds", b"changed_time_limit_seconds", "exit", b"exit", "failures", b"failures", "gpu_layers", b"gpu_layers", "image_digest", b"image_digest", "index", b"index", "killed", b"killed", "parts", b"parts", "placed_at", b"placed_at", "ready_at", b"ready_at", "revision", b"revision", "scores", b"scores", "stop_cause", b"stop_cause"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_changed_time_limit_seconds", b"_changed_time_limit_seconds", "_failed_part", b"_failed_part", "_gpu_layers", b"_gpu_layers", "changed_time_limit_seconds", b"changed_time_limit_seconds", "exit", b"exit", "failed_part", b"failed_part", "gpu_layers", b"gpu_layers"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_changed_time_limit_seconds", b"_changed_time_limit_seconds", "_failed_part", b"_failed_part", "_gpu_layers", b"_gpu_layers", "attempt_id", b"attempt_id", "changed_time_limit_seconds", b"changed_time_limit_seconds", "earlier_run_seconds", b"earlier_run_seconds", "exit", b"exit", "failed_part", b"failed_part", "failures", b"failures", "gpu_layers", b"gpu_layers", "image_digest", b"image_digest", "index", b"index", "killed", b"killed", "lost_at", b"lost_at", "parts", b"parts", "placed_at", b"placed_at", "ready_at", b"ready_at", "restarts", b"restarts", "revision", b"revision", "scores", b"scores", "stop_cause", b"stop_cause"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_changed_time_limit_seconds", b"_changed_time_limit_seconds"]) -> typing.Literal["changed_time_limit_seconds"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_failed_part", b"_failed_part"]) -> typing.Literal["failed_part"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_gpu_layers", b"_gpu_layers"]) -> typing.Literal["gpu_layers"] | None: ...
 
@@ -1023,6 +1040,7 @@ class Workload(google.protobuf.message.Message):
     RESTART_REVISION_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
     FORMER_LABELS_FIELD_NUMBER: builtins.int
+    EARLIER_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Never reused."""
     owner: builtins.str
@@ -1096,6 +1114,12 @@ class Workload(google.protobuf.message.Message):
     def former_labels(self) -> global___Labels:
         """Set from a change of a service's labels until the record's next change: the labels before."""
 
+    @property
+    def earlier(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Replica]:
+        """The attempts that ended before those in `ended`, without their claims and scores. The oldest
+        are dropped once they take 64 KiB, or 16 KiB in a service.
+        """
+
     def __init__(
         self,
         *,
@@ -1128,9 +1152,10 @@ class Workload(google.protobuf.message.Message):
         restart_revision: builtins.int = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
         former_labels: global___Labels | None = ...,
+        earlier: collections.abc.Iterable[global___Replica] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "exit_code", b"exit_code", "former_labels", b"former_labels", "outcome", b"outcome", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "array_id", b"array_id", "array_index", b"array_index", "array_limit", b"array_limit", "awaits_dependencies", b"awaits_dependencies", "earlier_specs", b"earlier_specs", "ended", b"ended", "endpoints", b"endpoints", "exit_code", b"exit_code", "failed_nodes", b"failed_nodes", "finished_at", b"finished_at", "former_labels", b"former_labels", "held", b"held", "id", b"id", "members", b"members", "outcome", b"outcome", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "promised_nodes", b"promised_nodes", "ready_replicas", b"ready_replicas", "reason", b"reason", "replicas", b"replicas", "restart_revision", b"restart_revision", "revision", b"revision", "spec", b"spec", "state", b"state", "submit_key", b"submit_key", "submitted_at", b"submitted_at", "victims", b"victims", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "array_id", b"array_id", "array_index", b"array_index", "array_limit", b"array_limit", "awaits_dependencies", b"awaits_dependencies", "earlier", b"earlier", "earlier_specs", b"earlier_specs", "ended", b"ended", "endpoints", b"endpoints", "exit_code", b"exit_code", "failed_nodes", b"failed_nodes", "finished_at", b"finished_at", "former_labels", b"former_labels", "held", b"held", "id", b"id", "members", b"members", "outcome", b"outcome", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "promised_nodes", b"promised_nodes", "ready_replicas", b"ready_replicas", "reason", b"reason", "replicas", b"replicas", "restart_revision", b"restart_revision", "revision", b"revision", "spec", b"spec", "state", b"state", "submit_key", b"submit_key", "submitted_at", b"submitted_at", "victims", b"victims", "warnings", b"warnings"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload

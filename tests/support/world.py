@@ -201,6 +201,7 @@ class World:
     def _start(self, status, order):
         self.starts.append(order)
         status.state, status.ready = Part.RUNNING, order.command[:1] != ["never-ready"]
+        status.started_at = self.clock.now
         status.ports.extend(range(9000, 9000 + len(order.port_variables)))
 
     def _end(self, status, code):

@@ -244,6 +244,7 @@ def _label(workload: "Workload") -> str:
 
 
 def _follow(client: "Client", workload: "Workload") -> int:
+    from instance_manager.cli.output.attempts import first_failure
     from instance_manager.cli.output.formatting import outcome
 
     with _saying_why_it_waits(client, workload):
@@ -251,6 +252,8 @@ def _follow(client: "Client", workload: "Workload") -> int:
     finished = client.wait(workload)
     if finished.state != finished.SUCCEEDED:
         say(outcome(finished))
+    if finished.state == finished.FAILED and (failure := first_failure(finished)):
+        say(f"failed first: {failure}")
     if any(replica.exit.timed_out for replica in finished.ended):
         return _TIMED_OUT
     return finished.exit_code or int(finished.state != finished.SUCCEEDED)

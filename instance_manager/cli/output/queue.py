@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from instance_manager.cli.output import formatting
+from instance_manager.cli.output.attempts import run_time
 from instance_manager.cli.output.render import print_table, printable
-from instance_manager.common.units import format_duration, plural
+from instance_manager.common.units import plural
 from instance_manager.v1.queue_pb2 import Reservation, Usage
 from instance_manager.v1.queue_service_pb2 import Explanation, Pressure
 from instance_manager.v1.workload_pb2 import Replica, Workload
@@ -95,7 +96,6 @@ def _gpus(gpus: Sequence[Pressure.Gpu]) -> str:
 
 def print_history(workloads: Iterable[Workload]) -> None:
     def row(workload: Workload) -> tuple[object, ...]:
-        started = min((replica.placed_at for replica in workload.ended), default=0)
         return (
             workload.id,
             formatting.title(workload),
@@ -104,7 +104,7 @@ def print_history(workloads: Iterable[Workload]) -> None:
             formatting.enum_field(workload, "state"),
             workload.exit_code if workload.HasField("exit_code") else "-",
             formatting.gpus_asked(workload.spec.resources),
-            format_duration(workload.finished_at - started) if started else "-",
+            run_time(workload) or "-",
             formatting.timestamp(workload.finished_at),
             workload.reason,
         )

@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 
 from instance_manager.cli.output import formatting
+from instance_manager.cli.output.attempts import first_failure, print_attempts, run_time
 from instance_manager.cli.output.gpus import states_of
 from instance_manager.cli.output.render import print_table
 from instance_manager.common.amounts import CPU, MEMORY, amounts_of, total
@@ -50,6 +51,7 @@ def print_workload(workload: Workload) -> None:
         "state": formatting.enum_field(workload, "state"),
         "reason": workload.reason,
         "exit code": workload.HasField("exit_code") and format_exit_code(workload.exit_code),
+        "failed first": first_failure(workload),
         "ready": not (workload.finished_at or workload.members)
         and formatting.ready_count(workload),
         "endpoints": " ".join(workload.endpoints),
@@ -74,6 +76,7 @@ def print_workload(workload: Workload) -> None:
         "revision": workload.revision,
         "submitted": formatting.timestamp(workload.submitted_at),
         "finished": workload.finished_at and formatting.timestamp(workload.finished_at),
+        "run time": spec.kind != spec.SERVICE and run_time(workload),
     }
     print_table((), ((f"{label}:", fact) for label, fact in facts.items() if fact))
     live = {r.index for r in workload.replicas if r.stop_cause != r.NODE_LOST}
@@ -92,6 +95,7 @@ def print_workload(workload: Workload) -> None:
     if rows:
         print()
         print_table(("REPLICA", "NODE", "STATE", "GPUS", "NOTE"), rows)
+    print_attempts(workload)
 
 
 def _image_digest(workload: Workload) -> str:

@@ -183,6 +183,7 @@ def _add_launch(
         "GIM_WORKLOAD_NAME": spec.name,
         "GIM_REPLICA_INDEX": replica.index,
         "GIM_ATTEMPT_ID": replica.attempt_id,
+        "GIM_RESTART_COUNT": replica.restarts,
         "GIM_NODE": parts[rank].node,
         "GIM_GPU_COUNT": len(gpus := assignment.claim.gpus[:]),
         # CUDA_VISIBLE_DEVICES may hold indexes, and some launchers rewrite it.

@@ -1,16 +1,17 @@
 """Keeping a workload's record within what the store and a reply can hold.
 
 A record is stored again at each report, so one that outgrew the store's 16 MiB could never end. Of
-that room, 12 MiB is for its attempts and 2 MiB for earlier specs. The rest is for its present spec
-and for the nodes and attempts that it preempts.
+that room, 12 MiB is for its attempts and 2 MiB for earlier specs. The rest is for its present spec,
+its earlier attempts, and the nodes and attempts that it preempts.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Final
 
 from instance_manager.common.errors import InvalidInput, WrongState
 from instance_manager.state.limits.fields import MAX_PARTS
-from instance_manager.v1.workload_pb2 import Replica, Workload
+from instance_manager.v1.workload_pb2 import Replica, Workload, WorkloadSpec
 
 # Nothing below needs doing for a record of this size, however it grows.
 SMALL_RECORD_BYTES: Final = 256 * 2**10
@@ -21,6 +22,9 @@ _REPLY_BYTES: Final = 7 * 2**19
 _SHORT_TEXT: Final = 32
 # The most that reports can add to a part: three short texts, a digest, ports, times and exit codes.
 _PART_GROWTH_BYTES: Final = 608
+# For the attempts that are listed only as history. A service may restart without end.
+_EARLIER_JOB_BYTES: Final = 64 * 2**10
+_EARLIER_SERVICE_BYTES: Final = 16 * 2**10
 # One commit rewrites the records of all victims, and the preemptor's record names each.
 _VICTIM_BYTES: Final = 8 * 2**20
 _VICTIMS: Final = 20_000
@@ -65,6 +69,13 @@ def victims_at_once(workloads: Sequence[Workload]) -> int:
             if count and size > _VICTIM_BYTES:
                 return count
     return min(len(workloads), _VICTIMS)
+
+
+def trim_earlier_attempts(workload: Workload) -> None:
+    is_service = workload.spec.kind == WorkloadSpec.SERVICE
+    room = _EARLIER_SERVICE_BYTES if is_service else _EARLIER_JOB_BYTES
+    totals = itertools.accumulate(replica.ByteSize() for replica in reversed(workload.earlier))
+    del workload.earlier[: sum(total > room for total in totals)]
 
 
 def shrink(workload: Workload) -> None:

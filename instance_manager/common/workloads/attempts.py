@@ -1,0 +1,35 @@
+"""A workload's attempts: their order, their numbers and how long they ran."""
+
+from instance_manager.v1.workload_pb2 import Part, Replica, Workload
+
+
+def all_attempts(workload: Workload) -> list[Replica]:
+    """Every attempt that the record holds, by replica index and then oldest first."""
+    attempts = workload.earlier[:] + workload.ended[:] + workload.replicas[:]
+    return sorted(attempts, key=lambda replica: (replica.index, replica.placed_at))
+
+
+def attempt_number(replica: Replica) -> int:
+    """Attempts count from 1 for each replica index."""
+    return replica.restarts + 1
+
+
+def started_at(replica: Replica) -> float:
+    """When its first process started, or 0 if none has."""
+    return min(filter(None, (part.started_at for part in replica.parts[:])), default=0)
+
+
+def run_seconds(replica: Replica, now: float) -> float:
+    """How long its longest part ran. A part's two times are from one node's clock."""
+    ends = (
+        (part.exit.at if part.state == Part.ENDED else replica.lost_at or now) - part.started_at
+        for part in replica.parts[:]
+        if part.started_at
+    )
+    return max(0, max(ends, default=0))
+
+
+def total_run_seconds(workload: Workload, now: float) -> float:
+    """The time that all attempts of a replica ran together; with several replicas, the longest."""
+    latest = {replica.index: replica for replica in all_attempts(workload)}
+    return max((r.earlier_run_seconds + run_seconds(r, now) for r in latest.values()), default=0)

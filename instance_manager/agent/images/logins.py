@@ -16,6 +16,7 @@ from instance_manager.common.images.reference import DOCKER_HUB
 _PREFIXES: Final = ("APPTAINER", "SINGULARITY")
 _HUB_NAMES: Final = ("index.docker.io", "registry-1.docker.io")
 _CONFIG_BYTES: Final = 2**20
+_PATH_LENGTH: Final = 4_096
 _READ_SECONDS: Final = 10
 
 
@@ -30,7 +31,7 @@ async def find_login(
     if account is None:
         return b""
     folder = variables.get("DOCKER_CONFIG", "")
-    if not folder.startswith("/") or "\0" in folder:
+    if not folder.startswith("/") or "\0" in folder or len(folder) > _PATH_LENGTH:
         folder = f"{account.pw_dir}/.docker"
     return _login_in(await _read_as(account, f"{folder}/config.json"), registry)
 

@@ -142,6 +142,8 @@ class Repository:
                 yield answer
         except (aiohttp.ClientError, TimeoutError) as error:
             raise Unreachable(f"the registry cannot be reached: {_cause(error)}") from None
+        except UnicodeError:  # The resolver raises this for a name that DNS cannot hold.
+            raise PermanentFailure("its registry's address is malformed") from None
 
     async def _ask_registry(
         self, method: str, path: str, headers: Mapping[str, str]

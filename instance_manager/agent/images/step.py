@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import importlib
+import logging
 import pwd
 import random
 import time
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 from instance_manager.agent.images.cache import ImageCache
-from instance_manager.agent.images.errors import Unreachable
+from instance_manager.agent.images.errors import Unreachable, UnusableHere
 from instance_manager.agent.images.logins import find_login
 from instance_manager.agent.runtime import exec_spec
 from instance_manager.agent.settings import AgentSettings
@@ -25,6 +26,7 @@ from instance_manager.v1.agent_pb2 import Assignment, AttemptStatus
 if TYPE_CHECKING:
     from instance_manager.agent.images.registry import Repository
 
+_log: Final = logging.getLogger(__name__)
 _FIRST_PAUSE_SECONDS: Final = 1.0
 _LONGEST_PAUSE_SECONDS: Final = 60.0
 # An attempt holds its GPUs while it waits, so these end the wait for an unreachable registry, and
@@ -203,6 +205,12 @@ async def _patiently(work: Callable[[], Awaitable[_Result]], request: _Request) 
                         tried = format_duration(_RETRY_SECONDS)
                         raise Unreachable(f"{error}; gave up after {tried}") from None
                     request.tell(f"{error}; trying again")
+                except (GimError, OSError):
+                    raise
+                except Exception as error:
+                    # Users choose the registry, so what it sends must never close the node.
+                    _log.exception("a pull met an unexpected error")
+                    raise UnusableHere(f"unexpected {type(error).__name__}") from None
                 await asyncio.sleep(min(left, pause * random.uniform(0.5, 1)))
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
     raise Unreachable(f"it took over {format_duration(_PULL_SECONDS)}")

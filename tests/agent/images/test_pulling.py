@@ -169,6 +169,17 @@ async def test_a_missing_image_fails_with_the_registrys_reason(node, registry):
 
 
 @in_a_loop
+async def test_what_a_user_chooses_is_never_the_nodes_fault(node, front, monkeypatch):
+    with pytest.raises(PermanentFailure, match="address is malformed"):
+        await node.get(f"{'a' * 70}.localhost/app")
+    account = pwd.struct_passwd(("", "", os.geteuid(), 0, "", str(node.folder), ""))
+    assert await logins.find_login("r", {"DOCKER_CONFIG": "/" * 2**17}, account) == b""
+    monkeypatch.setattr(pull, "find_manifest", lambda *_: {}["unforeseen"])
+    with pytest.raises(UnusableHere, match="unexpected KeyError"):
+        await node.get(front.public)
+
+
+@in_a_loop
 async def test_a_registrys_reason_is_short_plain_text(node, front):
     said = {"errors": [{"message": "\x1b[2Jno\nway" + "!" * 100_000}]}
     front.intercept = lambda _, handler: handler.answer(403, {}, said)

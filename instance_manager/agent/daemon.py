@@ -46,17 +46,17 @@ async def run_agent(
             stack.push_async_callback(monitor.close)
             launcher = Launcher(on_start=tree.scope.adopt)
             stack.push_async_callback(launcher.close)
-            health = await _first_health(settings, launcher, monitor, tree)
-            tasks = await stack.enter_async_context(asyncio.TaskGroup())
-            tasks.create_task(health.watch())
-            apptainer = Apptainer(settings, launcher, monitor.set_container_runtime)
-            await apptainer.check()
-            tasks.create_task(apptainer.watch())
             images = ImageCache(
                 settings.data_dir.absolute() / "images",
                 settings.image_cache_bytes,
                 monitor.set_image_keys,
             )
+            health = await _first_health(settings, launcher, monitor, tree, images)
+            tasks = await stack.enter_async_context(asyncio.TaskGroup())
+            tasks.create_task(health.watch())
+            apptainer = Apptainer(settings, launcher, monitor.set_container_runtime)
+            await apptainer.check()
+            tasks.create_task(apptainer.watch())
             images.load((each.attempt_id, each.image_file) for each in state_dir.unfinished())
             dependencies = AttemptDependencies(
                 ProcessDriver(state_dir, launcher),
@@ -80,12 +80,17 @@ async def run_agent(
 
 
 async def _first_health(
-    settings: AgentSettings, launcher: Launcher, monitor: InventoryMonitor, tree: Tree
+    settings: AgentSettings,
+    launcher: Launcher,
+    monitor: InventoryMonitor,
+    tree: Tree,
+    images: ImageCache,
 ) -> NodeHealth:
     """Start the launcher and try the disk, so that a node that is unwell joins as closed."""
     test = SelfTest(settings.data_dir, launcher)
 
     async def full_check() -> None:
+        images.check_room()
         await asyncio.to_thread(tree.check)
         await test.run_an_attempt()
 

@@ -8,6 +8,7 @@ work/*                   pulls under way, and what is being deleted
 
 import asyncio
 import contextlib
+import errno
 import hashlib
 import logging
 import os
@@ -45,6 +46,7 @@ class ImageCache:
         self._entries: dict[str, _Entry] = {}  # the least recently used first
         self._held: dict[str, str] = {}  # by attempt
         self._deletions: set[asyncio.Future[None]] = set()
+        self._was_full = False
 
     def load(self, image_files: Iterable[tuple[str, str]]) -> None:
         """Take up what an earlier run left, given the file of each attempt that is unfinished."""
@@ -110,6 +112,17 @@ class ImageCache:
     def spare_bytes(self) -> int:
         """What is free on the disk, less the room that is kept for attempts' records and logs."""
         return log_files.free_bytes(self.folder) - log_files.headroom(self.folder)
+
+    def found_full(self) -> OSError:
+        """Return the error for a pull that met a full disk. `check_room` then waits for room."""
+        self._was_full = True
+        return OSError(errno.ENOSPC, "the disk of its image cache is full")
+
+    def check_room(self) -> None:
+        """Raise OSError if the disk that a pull found full still is."""
+        if self._was_full and self.spare_bytes() <= 0:
+            raise self.found_full()
+        self._was_full = False
 
     def trim(self, at_least: int = 0) -> None:
         """Evict idle images until the cache is within its limit, and this many bytes are freed."""

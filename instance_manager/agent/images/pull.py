@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import math
-import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -17,15 +16,13 @@ from instance_manager.agent.images.errors import UnusableHere
 from instance_manager.agent.images.registry import Repository
 from instance_manager.agent.images.unpack import LAYOUT, unpack
 from instance_manager.common.images.reference import ImageReference
-from instance_manager.common.units import GIB, format_size
+from instance_manager.common.units import format_size
 
 # Each new detail is a commit on the server, for each attempt that waits.
 _PROGRESS_SECONDS: Final = 10
 _DISK_CHECK_SECONDS: Final = 0.5
 # The room to make for a pull, as a multiple of its download: layers, files, and the SIF twice.
 _USUAL_GROWTH: Final = 6
-# An image that grows by more than this as it is unpacked is at fault if it fills the disk.
-_MOST_GROWTH: Final = 50
 
 
 async def pull(
@@ -35,7 +32,11 @@ async def pull(
     apptainer: Path,
     tell: Callable[[str], None],
 ) -> None:
-    """Add the image to the cache. However this ends, it leaves no process or temporary file."""
+    """Add the image to the cache. However this ends, it leaves no process or temporary file.
+
+    A lack of room is the node's fault only if something else filled the disk. Otherwise one huge
+    image would close node after node.
+    """
     async with repository:
         manifest = await find_manifest(repository, image.digest)
         _check_size(manifest.size, cache)
@@ -44,15 +45,20 @@ async def pull(
             folders.append(cache.new_work_folder())
             work, result = folders
             await cache.make_room(_USUAL_GROWTH * manifest.size)
-            if cache.spare_bytes() < manifest.size:
-                raise _out_of_room(manifest, cache)
+            if (room := cache.spare_bytes()) <= 0:
+                raise cache.found_full()
+            if room < manifest.size:
+                raise _too_large(manifest, room)
 
             async def build() -> None:
                 await download(repository, manifest, work / LAYOUT, _progress(manifest, tell))
                 tell("unpacking")
                 await unpack(apptainer, work, result / IMAGE_FILE)
 
-            await _minding_the_disk(asyncio.create_task(build()), work, manifest, cache)
+            if not await _fits(asyncio.create_task(build()), cache):
+                # Apptainer may have deleted what it failed to write, so spare room counts as taken.
+                is_own_doing = await _disk_usage(work) + cache.spare_bytes() > room / 2
+                raise _too_large(manifest, room) if is_own_doing else cache.found_full()
             _check_size((result / IMAGE_FILE).stat().st_size, cache)
             cache.add(image.key, result)
             folders.remove(result)
@@ -69,14 +75,11 @@ def _check_size(size: int, cache: ImageCache) -> None:
         )
 
 
-def _out_of_room(manifest: Manifest, cache: ImageCache) -> Exception:
-    """Closing the node would not help an image that even its empty disk could not take."""
-    if (disk := shutil.disk_usage(cache.folder).total) < (needed := _USUAL_GROWTH * manifest.size):
-        return UnusableHere(
-            f"unpacking it takes about {format_size(needed)}, and this node's whole disk holds "
-            f"{format_size(disk)}"
-        )
-    return OSError(errno.ENOSPC, "the disk of its image cache is full")
+def _too_large(manifest: Manifest, room: int) -> UnusableHere:
+    return UnusableHere(
+        f"it does not fit in the {format_size(room)} that is free on this node's disk (its "
+        f"download is {format_size(manifest.size)}, and unpacking takes several times that)"
+    )
 
 
 def _progress(manifest: Manifest, tell: Callable[[str], None]) -> Callable[[int], None]:
@@ -93,9 +96,7 @@ def _progress(manifest: Manifest, tell: Callable[[str], None]) -> Callable[[int]
     return add
 
 
-async def _minding_the_disk(
-    build: asyncio.Task[None], work: Path, manifest: Manifest, cache: ImageCache
-) -> None:
+async def _fits(build: asyncio.Task[None], cache: ImageCache) -> bool:
     """Wait for the build, but stop it before it takes the room that running attempts need."""
     try:
         while not build.done() and cache.spare_bytes() > 0:
@@ -105,12 +106,10 @@ async def _minding_the_disk(
         await asyncio.wait([build])
     error = None if build.cancelled() else build.exception()
     is_out_of_room = isinstance(error, OSError) and error.errno == errno.ENOSPC
-    if not (build.cancelled() or is_out_of_room or (error and cache.spare_bytes() <= 0)):
-        return build.result()
-    # Apptainer may have deleted what it failed to write, so the room now spare counts as taken.
-    if await _disk_usage(work) + cache.spare_bytes() > _MOST_GROWTH * manifest.size + GIB:
-        raise UnusableHere(f"it unpacks to over {_MOST_GROWTH} times its size")
-    raise _out_of_room(manifest, cache)
+    if build.cancelled() or is_out_of_room or (error and cache.spare_bytes() <= 0):
+        return False
+    build.result()
+    return True
 
 
 async def _disk_usage(folder: Path) -> int:

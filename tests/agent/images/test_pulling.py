@@ -383,22 +383,26 @@ async def test_a_disk_that_fills_stops_the_pull_as_the_nodes_fault(node, front, 
     going.set()
     assert failure.value.errno == errno.ENOSPC
     assert not await node.leftovers()
+    with pytest.raises(OSError, match="is full"):
+        node.cache.check_room()
+    node.cache.spare_bytes = lambda: 1
+    node.cache.check_room()
 
 
-@pytest.mark.parametrize(
-    ("spare", "kind", "words"), [(2**25, OSError, "is full"), (2**40, UnusableHere, "50 times")]
-)
+@pytest.mark.parametrize("spare", [2**10, 2**25])
 @in_a_loop
-async def test_running_out_of_room_is_the_images_fault_only_if_there_was_plenty(
-    node, registry, monkeypatch, spare, kind, words
+async def test_an_image_that_takes_all_the_room_is_itself_at_fault(
+    node, registry, monkeypatch, spare
 ):
     async def run_out(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(pull, "unpack", run_out)
     node.cache.spare_bytes = lambda: spare
-    with pytest.raises(kind, match=words):
+    with pytest.raises(UnusableHere, match="does not fit in the"):
         await node.get(registry.public)
+    node.cache.spare_bytes = lambda: 0
+    node.cache.check_room()
 
 
 @in_a_loop

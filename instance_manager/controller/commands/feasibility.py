@@ -21,6 +21,7 @@ from instance_manager.v1.workload_pb2 import WorkloadSpec
 # Of a submit's specs that name models, only the first so many are looked at for warnings.
 _MOST_LOOKED_AT: Final = 100
 _MOST_WARNINGS: Final = 10
+_WAIT: Final = "submit it with --wait-for-nodes (in a file, `wait_for_nodes: true`)"
 
 
 def _first_unknown(snapshot: Snapshot, names: Iterable[str]) -> str:
@@ -32,6 +33,13 @@ def _without_default_amounts(given: WorkloadSpec) -> WorkloadSpec:
     for kind in KINDS:
         if kind.label in spec.site.defaulted:
             setattr(spec.resources, kind.field, 0)
+    return spec
+
+
+def _without_container(given: WorkloadSpec) -> WorkloadSpec:
+    spec = copy_of(given)
+    spec.ClearField("image")
+    spec.ClearField("mounts")
     return spec
 
 
@@ -90,12 +98,19 @@ class SubmitFeasibility:
                         f"no node or pool offers as much as the defaults add ({refusal}); "
                         "set --cpus and --memory yourself"
                     )
+            if refusal and any(spec.image for spec in checked):
+                plain = map(_without_container, checked)
+                if not self._check.refusal(snapshot, templates, plain, is_admin):
+                    raise InvalidInput(
+                        f"no node or pool that fits it can run its container ({refusal}); ask an "
+                        f"operator, or {_WAIT} to wait for a node that can"
+                    )
             if refusal:
                 self._check_time_fits(snapshot, templates, checked, is_admin)
         if refusal:
             raise InvalidInput(
-                f"no node or pool offers that much ({refusal}); ask for less, or submit it with "
-                "--wait-for-nodes (in a file, `wait_for_nodes: true`) to wait for a node that does"
+                f"no node or pool offers that much ({refusal}); ask for less, or {_WAIT} to wait "
+                "for a node that does"
             )
 
     def _check_time_fits(

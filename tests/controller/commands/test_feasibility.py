@@ -31,6 +31,13 @@ def test_a_resubmit_is_refused_where_a_submit_is(world, options, refusal):
         world.loop.workloads.resubmit(job, ADMIN, "")
 
 
+def test_a_refusal_tells_a_lack_of_runtime_from_a_lack_of_room(world):
+    with pytest.raises(InvalidInput, match=r"can run its container .*install Apptainer"):
+        world.submit(gpus=4, image="busybox", mount="/data")
+    with pytest.raises(InvalidInput, match="offers that much"):
+        world.submit(gpus=5, image="busybox")
+
+
 def test_a_repeated_call_is_answered_though_the_fleet_has_shrunk_since(world):
     (first,) = world.loop.workloads.submit([submission(gpus=4)], ADMIN, key="k")
     world.loop.fleet.remove("large")

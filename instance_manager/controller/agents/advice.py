@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.workload_pb2 import Part, WorkloadSpec
 
 # Python's own words, as DeepSpeed and vLLM call int() on each entry of CUDA_VISIBLE_DEVICES.
@@ -9,9 +10,10 @@ _NOT_AN_INDEX: Final = b"invalid literal for int() with base 10: '"
 _DEEPSPEED_IGNORES_IT: Final = b"but ignoring it because one or several of --include/--exclude/"
 
 
-def advice_for(spec: WorkloadSpec, part: Part, log_tail: bytes) -> str:
+def advice_for(spec: WorkloadSpec, part: Part, log_tail: bytes, node: Node | None) -> str:
     """What its owner should change; empty if the output shows nothing that gim knows."""
-    if _DEEPSPEED_IGNORES_IT in log_tail:
+    # Where a job can open only its own GPUs, DeepSpeed's notice says nothing of why it failed.
+    if _DEEPSPEED_IGNORES_IT in log_tail and not (node and "gpus" in node.inventory.isolation):
         return (
             "deepspeed ignored the GPUs that it was given; "
             "drop its --num_gpus, --num_nodes, --include and --exclude"

@@ -71,7 +71,7 @@ def report_transactions(
     for key in by_turns(news, lambda k: snapshot.workloads[k].value.owner) if is_too_much else news:
         statuses, transaction = news[key], None
         if len(transactions) != most:
-            work = partial(_apply, snapshot.workloads[key], statuses, now, pins)
+            work = partial(_apply, snapshot, snapshot.workloads[key], statuses, now, pins)
             transaction = isolate(WORKLOAD, key, work)
         # The reports about a workload that is set aside stay news until they can be applied.
         if transaction is None or transaction.writes:
@@ -82,6 +82,7 @@ def report_transactions(
 
 
 def _apply(
+    snapshot: Snapshot,
     record: Record[Workload],
     statuses: Mapping[tuple[str, str], AttemptStatus],
     now: float,
@@ -104,7 +105,8 @@ def _apply(
                 is_changed = True
                 if part.state == Part.ENDED and part.exit.code and part.claim.gpus:
                     spec = spec_at(draft, replica.revision)
-                    part.detail = advice_for(spec, part, status.log_tail) or part.detail
+                    node = found.value if (found := snapshot.nodes.get(part.node)) else None
+                    part.detail = advice_for(spec, part, status.log_tail, node) or part.detail
                 ended += [(replica.index, rank, status)] * (part.state == Part.ENDED)
     if not is_changed:
         return Transaction()

@@ -29,3 +29,14 @@ def test_a_failure_gets_advice_only_where_it_would_help(world, uuid, options, ou
 
     detail = world.get(job).ended[0].parts[0].detail
     assert advice in detail and bool(detail) == bool(advice)
+
+
+def test_deepspeeds_notice_is_no_cause_on_a_node_that_isolates_gpus(world):
+    world.add_node("a", 1, isolation=["gpus"])
+    job = world.submit(gpus=1)
+    (status,) = world.attempts["a"].values()
+    status.log_tail = IGNORED.encode()
+
+    world.exit(job, 1)
+
+    assert not world.get(job).ended[0].parts[0].detail

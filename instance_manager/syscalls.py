@@ -18,6 +18,13 @@ _PIDFD_SEND_SIGNAL: Final = 424
 _PIDFD_OPEN: Final = 434
 # glibc has no function for this one, and its number depends on the architecture.
 _BPF: Final = {"x86_64": 321, "aarch64": 280, "riscv64": 280, "ppc64le": 361}
+# The numbers of setgroups, setresgid and setresuid. glibc's functions change every thread at once.
+_SET_IDS: Final = {
+    "x86_64": (116, 119, 117),
+    "aarch64": (159, 149, 147),
+    "riscv64": (159, 149, 147),
+    "ppc64le": (81, 169, 164),
+}
 _CLONE3: Final = 435
 _CLONE_INTO_CGROUP: Final = 1 << 33
 
@@ -44,6 +51,18 @@ def bpf(command: int, attributes: bytes) -> int:
     buffer = ctypes.create_string_buffer(attributes, len(attributes))
     number, size = ctypes.c_long(_BPF[machine]), ctypes.c_long(len(attributes))
     return _call("syscall", number, ctypes.c_long(command), buffer, size)
+
+
+def switch_thread(user: int, group: int, groups: list[int]) -> None:
+    """Give the calling thread alone this account's rights, in place of root's. Its real user stays,
+    so the account can neither signal nor trace it."""
+    if (machine := os.uname().machine) not in _SET_IDS:
+        raise OSError(errno.ENOSYS, f"gim cannot change a thread's account on {machine}")
+    set_groups, set_group, set_user = map(ctypes.c_long, _SET_IDS[machine])
+    listed = (ctypes.c_uint32 * len(groups))(*groups)
+    _call("syscall", set_groups, ctypes.c_long(len(groups)), listed)
+    _call("syscall", set_group, *map(ctypes.c_long, (-1, group, -1)))
+    _call("syscall", set_user, *map(ctypes.c_long, (-1, user, -1)))
 
 
 def bind_privately(source: str, target: str) -> None:

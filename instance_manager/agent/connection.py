@@ -13,6 +13,7 @@ import grpc
 
 from instance_manager.agent import subprocesses
 from instance_manager.agent.attempts.manager import AttemptManager
+from instance_manager.agent.files.link import Leader
 from instance_manager.agent.inventory.monitor import InventoryMonitor
 from instance_manager.agent.log_upload import send_log
 from instance_manager.agent.settings import AgentSettings
@@ -68,6 +69,7 @@ class ServerConnection:
         attempts: AttemptManager,
         changed: asyncio.Event,
         on_joined: Callable[[Inventory], None],
+        leader: Leader,
     ) -> None:
         self._settings = settings
         self._node_key = node_key
@@ -75,6 +77,7 @@ class ServerConnection:
         self._attempts = attempts
         self._changed = changed
         self._on_joined = on_joined
+        self._leader = leader
         self._run_id = secrets.token_hex(16)
         self._has_joined = False
         self._heartbeat_seconds = 0.0
@@ -132,6 +135,7 @@ class ServerConnection:
             inventory = self._monitor.inventory
             welcome = await self._handshake(call, inventory)
             self._attempts.join(welcome.cluster_id)
+            self._leader.found_at(credentials, address)
             self._logged.clear()
             self._failures.clear()
             if inventory.named_resources and NAMED_RESOURCES not in welcome.capabilities:

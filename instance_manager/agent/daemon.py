@@ -11,6 +11,7 @@ from instance_manager.agent.clone_check import check_not_copied
 from instance_manager.agent.connection import ServerConnection, read_credentials
 from instance_manager.agent.containers.apptainer import Apptainer
 from instance_manager.agent.data_folder import take_data_folder
+from instance_manager.agent.files.link import Leader
 from instance_manager.agent.images.cache import ImageCache
 from instance_manager.agent.images.step import ImageStep
 from instance_manager.agent.inventory.monitor import InventoryMonitor
@@ -58,6 +59,7 @@ async def run_agent(
             await apptainer.check()
             tasks.create_task(apptainer.watch())
             images.load((each.attempt_id, each.image_file) for each in state_dir.unfinished())
+            leader = Leader(settings.node_name, node_key)
             dependencies = AttemptDependencies(
                 ProcessDriver(state_dir, launcher),
                 state_dir,
@@ -70,7 +72,9 @@ async def run_agent(
             attempts = AttemptManager(settings, monitor, dependencies, tasks, changed.set)
             await attempts.recover()
             await monitor.start(tasks, attempts.tracked_attempts, attempts.flag_over_claim)
-            connection = ServerConnection(settings, node_key, monitor, attempts, changed, on_joined)
+            connection = ServerConnection(
+                settings, node_key, monitor, attempts, changed, on_joined, leader
+            )
             await connection.run(credentials)
     except* (GimError, OSError) as group:
         error = group.exceptions[0]

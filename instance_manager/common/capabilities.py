@@ -23,6 +23,8 @@ TIME_LIMIT_SUPERVISOR: Final = 1
 NAMED_RESOURCES: Final = "named-resources"
 # The server stores images and mounts. An agent states this only if its container runtime works.
 CONTAINERS: Final = "containers"
+# The server stores uploads, and the agent runs work in a private copy of one.
+UPLOAD: Final = "upload"
 # Both pass streams into attempts, and the agent gives a job its input or a terminal.
 STREAMS: Final = "streams"
 
@@ -32,6 +34,7 @@ AGENT_CAPABILITIES: Final[Mapping[str, Callable[[WorkloadSpec], object]]] = {
     MAX_GRACE: lambda spec: False,
     CHANGE_TIME_LIMIT: lambda spec: False,
     CONTAINERS: lambda spec: spec.image,
+    UPLOAD: lambda spec: spec.upload,
     STREAMS: lambda spec: spec.HasField("interactive"),
 }
 
@@ -54,6 +57,7 @@ NEWER_REQUEST_FIELDS: Final[Mapping[str, str]] = {
     "gim.v1.ListHistoryRequest.labels": "workload-labels",
     "gim.v1.WorkloadSpec.image": CONTAINERS,
     "gim.v1.WorkloadSpec.mounts": CONTAINERS,
+    "gim.v1.WorkloadSpec.upload": UPLOAD,
     "gim.v1.WorkloadSpec.interactive": STREAMS,
 }
 

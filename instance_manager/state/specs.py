@@ -57,6 +57,14 @@ _RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
         lambda s: s.image and s.kind == WorkloadSpec.LEASE,
         "a lease runs nothing, so it has no image",
     ),
+    (
+        lambda s: s.upload and s.kind == WorkloadSpec.LEASE,
+        "a lease runs nothing, so it has no upload",
+    ),
+    (
+        lambda s: s.upload and not re.fullmatch(r"[0-9a-f]{64}", s.upload),
+        "`upload` must be the id of a stored tree, as FileService.PutTree gives it",
+    ),
     (lambda s: s.mounts and not s.image, "only a container has mounts; set `image`"),
     (
         lambda s: (
@@ -221,10 +229,15 @@ def prefers_cached(spec: WorkloadSpec) -> bool:
     return bool(spec.artifact or spec.draft_artifact or spec.image)
 
 
+def needs_preparing(spec: WorkloadSpec) -> bool:
+    """Whether its nodes must fetch something before it can start."""
+    return bool(spec.image or spec.upload)
+
+
 def prepared_at(spec: WorkloadSpec, replica: Replica) -> float:
     """When the replica could begin to run, as far as is known: once it was placed, and its nodes
-    had pulled its image."""
-    if not spec.image:
+    had fetched what it needs."""
+    if not needs_preparing(spec):
         return replica.placed_at
     return max(replica.placed_at, *(part.prepared_at for part in replica.parts[:]))
 

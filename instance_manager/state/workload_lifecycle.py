@@ -91,6 +91,7 @@ def take_report(part: Part, status: AttemptStatus) -> bool:
         part.ports[:] = ports
     part.started_at = status.started_at or part.started_at
     part.detail = status.detail
+    part.scratch_dir = status.scratch_dir or part.scratch_dir
     part.over_claim = part.over_claim or status.over_claim
     if state == Part.RUNNING:
         part.supervisor_version = status.supervisor_version

@@ -256,6 +256,7 @@ class Assignment(google.protobuf.message.Message):
     MOUNTS_FIELD_NUMBER: builtins.int
     OFFLOADED_BYTES_FIELD_NUMBER: builtins.int
     IMAGE_DIGEST_FIELD_NUMBER: builtins.int
+    UPLOAD_FIELD_NUMBER: builtins.int
     INTERACTIVE_FIELD_NUMBER: builtins.int
     attempt_id: builtins.str
     action: global___Assignment.Action.ValueType
@@ -290,11 +291,15 @@ class Assignment(google.protobuf.message.Message):
     """The digest that `image` stands for. While it is empty, the agent only resolves the tag, and
     reports the digest that it finds.
     """
+    upload: builtins.str
+    """The id of a tree to fetch through FileService. The command starts in a private copy, or in the
+    environment's `working_dir` inside it. An agent that can do so states the capability `upload`.
+    """
     @property
     def claim(self) -> instance_manager.v1.workload_pb2.Claim: ...
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The fields from here on are sent only with START, or with WAIT if there is an image to pull.
+        """The fields from here on are sent only with START, or with WAIT if there is something to fetch.
         Empty for a lease, which runs nothing: it is RUNNING at once and, after STOP, has ended when
         the processes that appeared on its GPUs are gone.
         """
@@ -348,10 +353,11 @@ class Assignment(google.protobuf.message.Message):
         mounts: collections.abc.Iterable[instance_manager.v1.workload_pb2.Mount] | None = ...,
         offloaded_bytes: builtins.int = ...,
         image_digest: builtins.str = ...,
+        upload: builtins.str = ...,
         interactive: instance_manager.v1.workload_pb2.Interactive | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "claim", b"claim", "environment", b"environment", "interactive", b"interactive", "max_grace_seconds", b"max_grace_seconds", "readiness", b"readiness"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "action", b"action", "attempt_id", b"attempt_id", "claim", b"claim", "command", b"command", "environment", b"environment", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "image", b"image", "image_digest", b"image_digest", "interactive", b"interactive", "linger_seconds", b"linger_seconds", "max_grace_seconds", b"max_grace_seconds", "mounts", b"mounts", "offloaded_bytes", b"offloaded_bytes", "own_variables", b"own_variables", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "port_variables", b"port_variables", "readiness", b"readiness", "stop_over_claim", b"stop_over_claim", "time_limit_changed", b"time_limit_changed", "time_limit_seconds", b"time_limit_seconds", "workload_id", b"workload_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "action", b"action", "attempt_id", b"attempt_id", "claim", b"claim", "command", b"command", "environment", b"environment", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "image", b"image", "image_digest", b"image_digest", "interactive", b"interactive", "linger_seconds", b"linger_seconds", "max_grace_seconds", b"max_grace_seconds", "mounts", b"mounts", "offloaded_bytes", b"offloaded_bytes", "own_variables", b"own_variables", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "port_variables", b"port_variables", "readiness", b"readiness", "stop_over_claim", b"stop_over_claim", "time_limit_changed", b"time_limit_changed", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "workload_id", b"workload_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_grace_seconds", b"_max_grace_seconds"]) -> typing.Literal["max_grace_seconds"] | None: ...
 
 global___Assignment = Assignment
@@ -398,6 +404,7 @@ class AttemptStatus(google.protobuf.message.Message):
     SUPERVISOR_VERSION_FIELD_NUMBER: builtins.int
     IMAGE_DIGEST_FIELD_NUMBER: builtins.int
     PREPARED_FIELD_NUMBER: builtins.int
+    SCRATCH_DIR_FIELD_NUMBER: builtins.int
     attempt_id: builtins.str
     state: instance_manager.v1.workload_pb2.Part.State.ValueType
     """ENDED only once the whole process tree is gone."""
@@ -416,6 +423,8 @@ class AttemptStatus(google.protobuf.message.Message):
     """With ASSIGNED: what its image's tag resolves to, if its assignment had no digest."""
     prepared: builtins.bool
     """With ASSIGNED: it had something to fetch before it could start, and has done so."""
+    scratch_dir: builtins.str
+    """The folder that the node made for it to run in, if any."""
     @property
     def ports(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -441,9 +450,10 @@ class AttemptStatus(google.protobuf.message.Message):
         supervisor_version: builtins.int = ...,
         image_digest: builtins.str = ...,
         prepared: builtins.bool = ...,
+        scratch_dir: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["exit", b"exit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "detail", b"detail", "exit", b"exit", "gpus", b"gpus", "image_digest", b"image_digest", "log_tail", b"log_tail", "log_tail_offset", b"log_tail_offset", "over_claim", b"over_claim", "ports", b"ports", "prepared", b"prepared", "ready", b"ready", "started_at", b"started_at", "state", b"state", "supervisor_version", b"supervisor_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "detail", b"detail", "exit", b"exit", "gpus", b"gpus", "image_digest", b"image_digest", "log_tail", b"log_tail", "log_tail_offset", b"log_tail_offset", "over_claim", b"over_claim", "ports", b"ports", "prepared", b"prepared", "ready", b"ready", "scratch_dir", b"scratch_dir", "started_at", b"started_at", "state", b"state", "supervisor_version", b"supervisor_version"]) -> None: ...
 
 global___AttemptStatus = AttemptStatus
 

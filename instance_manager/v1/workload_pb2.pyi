@@ -286,6 +286,7 @@ class WorkloadSpec(google.protobuf.message.Message):
     LABELS_FIELD_NUMBER: builtins.int
     IMAGE_FIELD_NUMBER: builtins.int
     MOUNTS_FIELD_NUMBER: builtins.int
+    UPLOAD_FIELD_NUMBER: builtins.int
     INTERACTIVE_FIELD_NUMBER: builtins.int
     kind: global___WorkloadSpec.Kind.ValueType
     name: builtins.str
@@ -339,6 +340,10 @@ class WorkloadSpec(google.protobuf.message.Message):
     image: builtins.str
     """Run it in this container image, named as Docker names it. The command may then be empty, and
     the image's own runs.
+    """
+    upload: builtins.str
+    """The id of a tree that its owner has stored through FileService. Each attempt starts in a
+    private copy, and the environment's `working_dir` is then empty or a relative path inside it.
     """
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -425,10 +430,11 @@ class WorkloadSpec(google.protobuf.message.Message):
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         image: builtins.str = ...,
         mounts: collections.abc.Iterable[global___Mount] | None = ...,
+        upload: builtins.str = ...,
         interactive: global___Interactive | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "grace_seconds", b"grace_seconds", "interactive", b"interactive", "min_gpu_layers", b"min_gpu_layers", "readiness", b"readiness", "replicas", b"replicas", "resources", b"resources", "site", b"site"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "array", b"array", "array_limit", b"array_limit", "artifact", b"artifact", "command", b"command", "dependencies", b"dependencies", "draft_artifact", b"draft_artifact", "excluded_nodes", b"excluded_nodes", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "hold", b"hold", "image", b"image", "interactive", b"interactive", "kind", b"kind", "labels", b"labels", "layers", b"layers", "lease_seconds", b"lease_seconds", "max_replicas_per_node", b"max_replicas_per_node", "min_gpu_layers", b"min_gpu_layers", "min_replicas", b"min_replicas", "mounts", b"mounts", "name", b"name", "node_labels", b"node_labels", "node_names", b"node_names", "nodes", b"nodes", "pool", b"pool", "port", b"port", "preemptible", b"preemptible", "priority", b"priority", "project", b"project", "readiness", b"readiness", "rendezvous_port", b"rendezvous_port", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "site", b"site", "start_at", b"start_at", "strategy", b"strategy", "time_limit_seconds", b"time_limit_seconds", "wait_for_nodes", b"wait_for_nodes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "array", b"array", "array_limit", b"array_limit", "artifact", b"artifact", "command", b"command", "dependencies", b"dependencies", "draft_artifact", b"draft_artifact", "excluded_nodes", b"excluded_nodes", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "hold", b"hold", "image", b"image", "interactive", b"interactive", "kind", b"kind", "labels", b"labels", "layers", b"layers", "lease_seconds", b"lease_seconds", "max_replicas_per_node", b"max_replicas_per_node", "min_gpu_layers", b"min_gpu_layers", "min_replicas", b"min_replicas", "mounts", b"mounts", "name", b"name", "node_labels", b"node_labels", "node_names", b"node_names", "nodes", b"nodes", "pool", b"pool", "port", b"port", "preemptible", b"preemptible", "priority", b"priority", "project", b"project", "readiness", b"readiness", "rendezvous_port", b"rendezvous_port", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "site", b"site", "start_at", b"start_at", "strategy", b"strategy", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "wait_for_nodes", b"wait_for_nodes"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_grace_seconds", b"_grace_seconds"]) -> typing.Literal["grace_seconds"] | None: ...
     @typing.overload
@@ -719,6 +725,7 @@ class Part(google.protobuf.message.Message):
     OVER_CLAIM_FIELD_NUMBER: builtins.int
     SUPERVISOR_VERSION_FIELD_NUMBER: builtins.int
     PREPARED_AT_FIELD_NUMBER: builtins.int
+    SCRATCH_DIR_FIELD_NUMBER: builtins.int
     node: builtins.str
     state: global___Part.State.ValueType
     ready: builtins.bool
@@ -731,7 +738,9 @@ class Part(google.protobuf.message.Message):
     supervisor_version: builtins.int
     """What its agent has reported in AttemptStatus."""
     prepared_at: builtins.float
-    """If it has an image: when the server learned that its node had pulled it."""
+    """If it has an image or an upload: when the server learned that its node had fetched them."""
+    scratch_dir: builtins.str
+    """The folder that its node made for it to run in, if any."""
     @property
     def claim(self) -> global___Claim: ...
     @property
@@ -754,9 +763,10 @@ class Part(google.protobuf.message.Message):
         over_claim: builtins.bool = ...,
         supervisor_version: builtins.int = ...,
         prepared_at: builtins.float = ...,
+        scratch_dir: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["claim", b"claim", "exit", b"exit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["claim", b"claim", "detail", b"detail", "exit", b"exit", "node", b"node", "over_claim", b"over_claim", "ports", b"ports", "prepared_at", b"prepared_at", "ready", b"ready", "started_at", b"started_at", "state", b"state", "supervisor_version", b"supervisor_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["claim", b"claim", "detail", b"detail", "exit", b"exit", "node", b"node", "over_claim", b"over_claim", "ports", b"ports", "prepared_at", b"prepared_at", "ready", b"ready", "scratch_dir", b"scratch_dir", "started_at", b"started_at", "state", b"state", "supervisor_version", b"supervisor_version"]) -> None: ...
 
 global___Part = Part
 

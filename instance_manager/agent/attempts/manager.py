@@ -255,7 +255,7 @@ class AttemptManager:
 
     def _wait_reason(self, assignment: Assignment) -> str:
         if assignment.action != Assignment.START:
-            is_lead = assignment.image and assignment.port_variables
+            is_lead = (assignment.image or assignment.upload) and assignment.port_variables
             return (
                 "waiting for the other parts to pull"
                 if is_lead

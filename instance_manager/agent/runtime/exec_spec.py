@@ -50,9 +50,7 @@ def build_exec_spec(
     It blocks while accounts are looked up, and raises PermissionDenied if the owner has none here.
     """
     account = account_of(assignment)
-    switch = None
-    if account and account.pw_uid != os.geteuid():
-        switch = account.pw_uid, account.pw_gid, os.getgrouplist(account.pw_name, account.pw_gid)
+    switch = switch_to(account)
     environment = assignment.environment
     inherited = inherited_variables(environment)
     defaults = _default_variables(account, switched=bool(switch))
@@ -144,6 +142,13 @@ def account_of(assignment: Assignment) -> pwd.struct_passwd | None:
         return pwd.getpwuid(os.geteuid())
     except KeyError:
         return None
+
+
+def switch_to(account: pwd.struct_passwd | None) -> tuple[int, int, list[int]] | None:
+    """The account's user, group and further groups, or None if it is the agent's own."""
+    if account is None or account.pw_uid == os.geteuid():
+        return None
+    return account.pw_uid, account.pw_gid, os.getgrouplist(account.pw_name, account.pw_gid)
 
 
 def _default_variables(account: pwd.struct_passwd | None, switched: bool) -> dict[str, str]:

@@ -12,7 +12,7 @@ from instance_manager.controller.agents.image_pins import ImagePins
 from instance_manager.reconciler.config import FleetConfig
 from instance_manager.scheduler.queue.turns import by_turns
 from instance_manager.state.snapshot import Snapshot, claims_on, is_frozen
-from instance_manager.state.specs import spec_at
+from instance_manager.state.specs import needs_preparing, spec_at
 from instance_manager.state.tables import ENVIRONMENTS
 from instance_manager.state.workload_lifecycle import environment_key_of, is_active, is_grace_capped
 from instance_manager.v1.agent_pb2 import Assignment, Assignments
@@ -114,7 +114,7 @@ def assignments_for(
 
 
 def _pulls(workload: Workload, replica: Replica) -> bool:
-    return bool(spec_at(workload, replica.revision).image)
+    return needs_preparing(spec_at(workload, replica.revision))
 
 
 def _is_draining(snapshot: Snapshot, node: str) -> bool:
@@ -169,6 +169,8 @@ def _add_launch(
     if spec.image:
         assignment.image = spec.image
         assignment.mounts.extend(spec.mounts)
+    if spec.upload:
+        assignment.upload = spec.upload
     assignment.owner, assignment.owner_is_admin = workload.owner, workload.owner_is_admin
     _add_limits(assignment, spec, max_grace)
     assignment.gpu_indexes = spec.gpu_indexes

@@ -13,13 +13,13 @@ from instance_manager.state.claims import is_steady
 from instance_manager.state.limits.check import within_limits
 from instance_manager.state.limits.fields import MAX_PARTS, MAX_REPORTED_ATTEMPTS
 from instance_manager.state.snapshot import Snapshot, claims_on, guard_of, loaded_at
-from instance_manager.state.specs import spec_at
+from instance_manager.state.specs import needs_preparing, spec_at
 from instance_manager.state.tables import LOG_TAILS, Record, copy_of, log_tail_key, version_of
 from instance_manager.state.transactions import Transaction, merged
 from instance_manager.state.workload_lifecycle import latest_attempts, save_with_event, take_report
 from instance_manager.v1.agent_pb2 import AttemptStatus, Report
 from instance_manager.v1.cluster_pb2 import LogTail
-from instance_manager.v1.workload_pb2 import Exit, Part, Replica, Workload
+from instance_manager.v1.workload_pb2 import Exit, Part, Workload
 
 LOG_TAIL_BYTES: Final = 16 * 2**10
 
@@ -100,7 +100,10 @@ def _apply(
                     digest = pins.propose(draft, replica, status.image_digest)
                 if digest is None:
                     return None
-                is_changed |= _note_image(replica, part, status, digest, now)
+                is_changed |= replica.image_digest != digest
+                replica.image_digest = digest
+            if status and needs_preparing(spec_at(draft, replica.revision)):
+                is_changed |= _note_prepared(part, status, now)
             if status and take_report(part, status := within_limits(status)):
                 is_changed = True
                 if part.state == Part.ENDED and part.exit.code and part.claim.gpus:
@@ -120,15 +123,12 @@ def _apply(
     return Transaction() if is_same else saved
 
 
-def _note_image(
-    replica: Replica, part: Part, status: AttemptStatus, digest: str, now: float
-) -> bool:
-    """Record the replica's digest, and when the part had its image. Returns whether it is news."""
-    before = replica.image_digest, part.prepared_at
-    replica.image_digest = digest
-    if not part.prepared_at and (status.prepared or status.state == Part.RUNNING):
+def _note_prepared(part: Part, status: AttemptStatus, now: float) -> bool:
+    """Record when the part had all that it must fetch. Returns whether that is news."""
+    is_news = not part.prepared_at and (status.prepared or status.state == Part.RUNNING)
+    if is_news:
         part.prepared_at = now
-    return before != (replica.image_digest, part.prepared_at)
+    return is_news
 
 
 def _vanished(attempt_id: str, now: float) -> AttemptStatus:

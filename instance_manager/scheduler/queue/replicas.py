@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 from instance_manager.common.nodes import quarantine_of
 from instance_manager.scheduler.plan import Stop
 from instance_manager.state.snapshot import Snapshot
-from instance_manager.state.specs import minimum_replicas, prepared_at
+from instance_manager.state.specs import minimum_replicas, needs_preparing, prepared_at
 from instance_manager.state.workload_lifecycle import (
     describe_exit,
     has_succeeded,
@@ -209,7 +209,9 @@ def _replace(
 
 def _is_slow(spec: WorkloadSpec, replica: Replica, now: float) -> bool:
     """A pull takes as long as its image needs, and has a deadline of its own."""
-    if replica.ready_at or (spec.image and not all(part.prepared_at for part in replica.parts)):
+    if replica.ready_at or (
+        needs_preparing(spec) and not all(part.prepared_at for part in replica.parts)
+    ):
         return False
     return now - prepared_at(spec, replica) >= _STALL_SECONDS
 

@@ -159,6 +159,7 @@ _WORKLOADS: Final[_Limits] = {
         "labels": _WORKLOAD_LABELS,
         "image": _WORD,
         "mounts": Many(64, NESTED),
+        "upload": text(64),
         "interactive": NESTED,
     },
     workload.Mount: {"source": _PATH, "target": _PATH, "read_only": FLAG},
@@ -493,6 +494,7 @@ _AGENTS: Final[_Limits] = {
         "supervisor_version": _ANY_NUMBER,
         "image_digest": _REPORTED_ID,
         "prepared": FLAG,
+        "scratch_dir": _REMARK,
         "gpus": Many(MAX_GPUS_PER_NODE, NESTED, is_cut=True),
     },
     workload.Exit: {

@@ -90,6 +90,7 @@ def _shorten_texts(workload: Workload) -> None:
     for replica in workload.replicas[:] + workload.ended[:]:
         for part in replica.parts[:]:
             part.detail = part.detail[:_SHORT_TEXT]
+            part.ClearField("scratch_dir")
         # A reason is never emptied, because an exit with a reason is not a success.
         for exit in (replica.exit, *(part.exit for part in replica.parts[:])):
             if len(exit.reason) > _SHORT_TEXT:

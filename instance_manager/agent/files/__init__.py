@@ -1,0 +1,1 @@
+"""Moving jobs' files between this node and the file store."""

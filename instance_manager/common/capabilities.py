@@ -25,6 +25,8 @@ NAMED_RESOURCES: Final = "named-resources"
 CONTAINERS: Final = "containers"
 # The server stores uploads, and the agent runs work in a private copy of one.
 UPLOAD: Final = "upload"
+# The agent stores a job's kept files and puts them back, and the server keeps track of them.
+KEEP: Final = "keep"
 # Both pass streams into attempts, and the agent gives a job its input or a terminal.
 STREAMS: Final = "streams"
 
@@ -35,6 +37,7 @@ AGENT_CAPABILITIES: Final[Mapping[str, Callable[[WorkloadSpec], object]]] = {
     CHANGE_TIME_LIMIT: lambda spec: False,
     CONTAINERS: lambda spec: spec.image,
     UPLOAD: lambda spec: spec.upload,
+    KEEP: lambda spec: spec.keep,
     STREAMS: lambda spec: spec.HasField("interactive"),
 }
 
@@ -58,6 +61,7 @@ NEWER_REQUEST_FIELDS: Final[Mapping[str, str]] = {
     "gim.v1.WorkloadSpec.image": CONTAINERS,
     "gim.v1.WorkloadSpec.mounts": CONTAINERS,
     "gim.v1.WorkloadSpec.upload": UPLOAD,
+    "gim.v1.WorkloadSpec.keep": KEEP,
     "gim.v1.WorkloadSpec.interactive": STREAMS,
 }
 

@@ -13,6 +13,7 @@ from gim_storage import Storage, StorageError, StoreUnavailable
 from instance_manager.common.clock import Clock
 from instance_manager.common.errors import GimError
 from instance_manager.common.isolate import INSTANCE, NODE, TASK, WORKLOAD, Isolate
+from instance_manager.controller.agents.collecting import CollectDeadlines
 from instance_manager.controller.agents.heartbeats import HeartbeatMonitor
 from instance_manager.controller.agents.image_pins import ImagePins
 from instance_manager.controller.agents.registration import Join, join_all
@@ -94,7 +95,7 @@ class ControlLoop:
         self.filters = filters_of(self._scheduler)
         self._pass_size = PassSize(pass_size)
         limit_plans(self._scheduler, self._pass_size)
-        self._reconciler = Reconciler(self._scheduler, random_id)
+        self._reconciler = Reconciler(self._scheduler, random_id, self._may_owe_logs)
         self._config = FleetConfig()
         # Without one, no provider is called.
         self.provisioner: Provisioner | None = None
@@ -102,6 +103,10 @@ class ControlLoop:
         self._heartbeats = HeartbeatMonitor(clock.monotonic(), not_ready_after, lost_after)
         self._sweep_seconds = min(_SWEEP_SECONDS, not_ready_after / 4)
         self._dependencies = Dependencies(storage)
+        self._collect_deadlines = CollectDeadlines()
+        # Whether each node that has reported to this leader has logs yet to send.
+        self._owes_logs: dict[str, bool] = {}
+        self._began_at = clock.time()
         self._housekeeping = Housekeeping(self.cluster)
         self.set_aside = SetAside(clock)
         # It rises for as long as the loop does its job, or is kept from that only by the store.
@@ -113,6 +118,7 @@ class ControlLoop:
             "checking heartbeats": self._check_heartbeats,
             "expiring leases": self._expire_leases,
             _REPORTS: self._take_reports,
+            "waiting for kept files": self._check_owed_files,
             "charging usage": self._charge,
             "resolving dependencies": self._dependencies.transactions,
             _SCHEDULING: self._schedule,
@@ -165,7 +171,7 @@ class ControlLoop:
     def report(self, name: str, report: Report) -> None:
         """Only a node's latest report matters, as each is whole."""
         with self._inbox_lock:
-            self._reports[name] = report
+            self._reports[name], self._owes_logs[name] = report, report.owes_logs
         self.wake()
 
     def run(
@@ -269,6 +275,7 @@ class ControlLoop:
             isolate,
             self._pass_size.current,
             ImagePins(self.cluster.storage),
+            self._config.timeouts.collect,
         )
         with self._inbox_lock:
             for name, report in reports.items():
@@ -276,6 +283,22 @@ class ControlLoop:
                 if is_spent and self._reports[name] is report:
                     del self._reports[name]
         return transactions
+
+    def _check_owed_files(
+        self, snapshot: Snapshot, now: float, isolate: Isolate
+    ) -> list[Transaction]:
+        if not self._is_sweep:
+            return []
+        if len(self._owes_logs) > 2 * len(snapshot.nodes):
+            with self._inbox_lock:
+                for name in self._owes_logs.keys() - snapshot.nodes.keys() - self._reports.keys():
+                    del self._owes_logs[name]
+        wait = self._config.timeouts.collect
+        return self._collect_deadlines.transactions(snapshot, now, wait, isolate)
+
+    def _may_owe_logs(self, node: Node) -> bool:
+        """What a node told an earlier leader is not known."""
+        return self._owes_logs.get(node.name, node.joined_at < self._began_at)
 
     def _schedule(self, snapshot: Snapshot, now: float, isolate: Isolate) -> list[Transaction]:
         skip_workloads(self._scheduler, self.set_aside.skipped(_SCHEDULING, WORKLOAD))

@@ -131,6 +131,8 @@ class Timeouts:
     move: float = 600
     # For the jobs on a leaving machine to finish.
     drain: float = 7 * 86_400
+    # For a node to make progress in storing kept files, and for a leaving machine to send its logs.
+    collect: float = 600
     # For a terminated machine to leave the listing, before the call is made again.
     terminate: float = 300
     # How long the record of a machine that has gone is kept.

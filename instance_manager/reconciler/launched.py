@@ -24,6 +24,8 @@ _MAX_LAUNCH_PAUSE: Final = 30.0
 _MAX_RETRY_PAUSE: Final = 300.0
 # A machine with GPUs can take 20 minutes.
 _LONGEST_SHUTDOWN: Final = 3_600.0
+# No record changes when a node has sent its logs, so a machine that waits is looked at this often.
+_OWED_POLL_SECONDS: Final = 1.0
 
 
 class UnhealthySince(NamedTuple):
@@ -75,6 +77,9 @@ class InstanceView(NamedTuple):
     missing: Absence | None
     unhealthy: UnhealthySince
     shutdown: Shutdown | None = None
+    # Whether its node has yet to send these of attempts that have ended.
+    owes_files: bool = False
+    owes_logs: bool = False
 
 
 class Transition(NamedTuple):
@@ -254,6 +259,16 @@ def _stopping(view: InstanceView) -> Next:
     return _unless_lost(view) if view.is_busy else Transition(Instance.STOPPED, "its work has gone")
 
 
+def _stopped(view: InstanceView) -> Next:
+    """Every machine that leaves by choice passes through here, so this is where it waits to hand
+    over what it owes. Kept files have deadlines of their own, in their workloads' records."""
+    has_logs = view.owes_logs and view.now < view.since + view.timeouts.collect
+    is_reachable = view.node and view.node.state != Node.LOST and not _why_gone(view)
+    if is_reachable and (view.owes_files or has_logs):
+        return view.now + _OWED_POLL_SECONDS
+    return _no_longer_needed(view)
+
+
 def _terminating(view: InstanceView) -> Next:
     call_result = view.call_result
     is_going = view.instance.shutting_down or (view.shutdown and view.shutdown.is_final)
@@ -290,7 +305,7 @@ _BY_STATUS: Final[Mapping[int, Callable[[InstanceView], Next]]] = {
     Instance.RUNNING: _running,
     Instance.STOP_REQUESTED: _stop_requested,
     Instance.STOPPING: _stopping,
-    Instance.STOPPED: _no_longer_needed,
+    Instance.STOPPED: _stopped,
     Instance.TERMINATING: _terminating,
     Instance.TERMINATION_FAILED: _termination_failed,
 }

@@ -34,6 +34,7 @@ from instance_manager.state.snapshot import (
     claims_on,
     is_frozen,
     is_unreadable,
+    owed_by,
 )
 from instance_manager.state.tables import NODES, SCALING, SCALING_KEY, InstanceTable, version_of
 from instance_manager.state.transactions import Transaction
@@ -56,7 +57,13 @@ class Reconciler:
     whose timers are due, or that the last pass tried to change.
     """
 
-    def __init__(self, scheduler: Scheduler, new_id: Callable[[], str]) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        new_id: Callable[[], str],
+        owes_logs: Callable[[Node], bool] = lambda node: False,
+    ) -> None:
+        self._owes_logs = owes_logs
         self._counts = InstanceCounts()
         self._pending, self._new_id = PendingDemand(scheduler), new_id
         self._estimator = ScaleUpEstimator(self._pending)
@@ -204,6 +211,8 @@ class Reconciler:
             self._drift.missing(instance),
             unhealthy,
             self._drift.shutdown(instance),
+            bool(owed_by(builder.snapshot, key)),
+            node is not None and self._owes_logs(node),
         )
         if may_write_off(view):
             builder.write_off(instance)

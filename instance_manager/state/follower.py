@@ -13,7 +13,7 @@ class Update(NamedTuple):
     workloads: set[str]
     nodes: set[str]
     instances: set[str]
-    # The nodes whose guard, or any of whose replicas, changed.
+    # The nodes whose guard, any of whose replicas, or whose owed files changed.
     claimed: set[str]
     # Whether the sets hold every key, because what changed is not known.
     is_reset: bool

@@ -16,6 +16,7 @@ from rpds import HashTrieMap
 from gim_storage import Storage, TooFarBehind
 from instance_manager.state.change_feed import edits_since
 from instance_manager.state.claims import ClaimEntry, update_claims
+from instance_manager.state.kept.index import Owed, update_owed
 from instance_manager.state.tables import (
     CHARGES,
     GUARDS,
@@ -65,7 +66,7 @@ class Changes(NamedTuple):
     workloads: set[str]
     nodes: set[str]
     instances: set[str]
-    # The nodes whose guard, or any of whose replicas, changed.
+    # The nodes whose guard, any of whose replicas, or whose owed files changed.
     claimed: set[str]
 
 
@@ -92,6 +93,7 @@ class Snapshot:
     # The refreshes that changed anything after the horizon, each with the version that it reached.
     _horizon: int = 0
     _refreshes: tuple[tuple[int, Changes], ...] = field(default=(), repr=False)
+    _owed: HashTrieMap[str, frozenset[Owed]] = field(default_factory=HashTrieMap, repr=False)
 
     @cached_property
     def _frozen_nodes(self) -> frozenset[str]:
@@ -105,6 +107,16 @@ class Snapshot:
 
 def claims_on(snapshot: Snapshot, node: str) -> tuple[ClaimEntry, ...]:
     return snapshot._claims.get(node, ())
+
+
+def owed_by(snapshot: Snapshot, node: str) -> frozenset[Owed]:
+    """The ended attempts whose kept files the node has yet to store."""
+    return snapshot._owed.get(node, frozenset())
+
+
+def owing_workloads(snapshot: Snapshot) -> dict[str, Record[Workload]]:
+    ids = {each.workload_id for owed in snapshot._owed.values() for each in owed}
+    return {key: snapshot.workloads[key] for key in sorted(ids)}
 
 
 def guard_of(snapshot: Snapshot, node: str) -> Record[str] | None:
@@ -191,6 +203,7 @@ def _compared(older: Snapshot, newer: Snapshot) -> Changes:
         differing(older.nodes, newer.nodes),
         differing(older.instances, newer.instances),
         differing(older._claims, newer._claims)
+        | differing(older._owed, newer._owed)
         | differing(older._internal[GUARDS.name], newer._internal[GUARDS.name]),
     )
 
@@ -222,8 +235,10 @@ def _advance(old: Snapshot, instances: InstanceTable, edits: _Edits, version: in
     changes = Changes(*(set(edits.get(t.name, ())) for t in (WORKLOADS, NODES, instances, GUARDS)))
     keys = edits.get(WORKLOADS.name, ())
     olds, news = map(old.workloads.get, keys), map(new_workloads.get, keys)
-    claims, touched = update_claims(old._claims, zip(olds, news, strict=True))
-    changes.claimed.update(touched)
+    pairs = list(zip(olds, news, strict=True))
+    claims, touched = update_claims(old._claims, pairs)
+    owed, owing = update_owed(old._owed, pairs)
+    changes.claimed.update(touched, owing)
     loaded, horizon, refreshes = old._loaded_at, old._horizon, old._refreshes
     if old.version < 0:
         # The first load lists every key, and nobody holds the empty snapshot before it.
@@ -248,6 +263,7 @@ def _advance(old: Snapshot, instances: InstanceTable, edits: _Edits, version: in
         loaded,
         horizon,
         refreshes,
+        owed,
     )
 
 

@@ -8,6 +8,7 @@ from typing import Final
 from instance_manager.common.amounts import check_resource_names
 from instance_manager.common.errors import InvalidInput
 from instance_manager.common.images.reference import parse_image
+from instance_manager.common.trees.kept_paths import kept_paths
 from instance_manager.state.limits.check import within_limits
 from instance_manager.state.limits.fields import (
     MAX_ENVIRONMENT_BYTES,
@@ -64,6 +65,11 @@ _RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
     (
         lambda s: s.upload and not re.fullmatch(r"[0-9a-f]{64}", s.upload),
         "`upload` must be the id of a stored tree, as FileService.PutTree gives it",
+    ),
+    (
+        # A service's new replica starts before the old one has stopped, so nothing could follow it.
+        lambda s: s.keep and s.kind != WorkloadSpec.JOB,
+        "only a job can keep files; have a service write its state to storage of its own",
     ),
     (lambda s: s.mounts and not s.image, "only a container has mounts; set `image`"),
     (
@@ -183,6 +189,8 @@ def checked_spec(given: WorkloadSpec) -> WorkloadSpec:
             raise InvalidInput(message)
     if need.named_resources:
         check_resource_names(need.named_resources)
+    if spec.keep:
+        spec.keep[:] = kept_paths(spec.keep)
     if spec.image:
         parse_image(spec.image)
     return spec

@@ -70,6 +70,11 @@ def has_succeeded(replica: Replica) -> bool:
     return is_active(replica) and replica.HasField("exit")
 
 
+def is_storing(workload: Workload) -> bool:
+    """Whether it waits for kept files to be stored."""
+    return bool(owed := workload.owed) and not all(each.late for each in owed)
+
+
 def latest_attempts(workload: Workload) -> dict[int, Replica]:
     """For each index, the attempt that was placed last, whether or not it has ended."""
     attempts = sorted(workload.ended[:] + workload.replicas[:], key=lambda r: r.placed_at)
@@ -151,21 +156,27 @@ def settle(workload: Workload, now: float) -> None:
         conclude(workload, Workload.FAILED, "it was preempted, or its node was drained or removed")
     if has_exits:
         _retire_ended(workload, now)
-        replicas, succeeded = workload.replicas[:], sum(map(has_succeeded, workload.ended[:]))
-        if spec.kind != WorkloadSpec.SERVICE and succeeded == spec.replicas:
-            conclude(workload, Workload.SUCCEEDED, "")
-            workload.exit_code = 0
+        replicas = workload.replicas[:]
+    may_succeed = has_exits or (spec.keep and not workload.HasField("outcome"))
+    if may_succeed and _has_run_cleanly(workload) and not is_storing(workload):
+        conclude(workload, Workload.SUCCEEDED, "")
+        workload.exit_code = 0
     workload.ready_replicas = len({r.index for r in replicas if r.ready_at}) if replicas else 0
     workload.state = state = derive_state(workload, replicas)
     if state in FINAL_STATES and not workload.finished_at:
         workload.finished_at = now
 
 
+def _has_run_cleanly(workload: Workload) -> bool:
+    succeeded = sum(map(has_succeeded, workload.ended[:]))
+    return not is_service(workload) and succeeded == workload.spec.replicas
+
+
 def derive_state(workload: Workload, replicas: Sequence[Replica]) -> Workload.State.ValueType:
     if workload.HasField("outcome"):
         # Nobody should wait for a lost node, though its claims stay until it answers.
         remaining = any(replica.stop_cause != Replica.NODE_LOST for replica in replicas)
-        return Workload.STOPPING if remaining else workload.outcome
+        return Workload.STOPPING if remaining or is_storing(workload) else workload.outcome
     spec = workload.spec
     if not spec.replicas:
         return Workload.IDLE
@@ -173,6 +184,8 @@ def derive_state(workload: Workload, replicas: Sequence[Replica]) -> Workload.St
     if workload.ready_replicas >= (minimum_replicas(spec) if service else 1):
         return Workload.RUNNING
     if not (active := list(filter(is_active, replicas))):
+        if workload.owed and _has_run_cleanly(workload):
+            return Workload.RUNNING  # Storing its files is all that is left.
         return Workload.HELD if workload.held else Workload.QUEUED
     if service:
         return Workload.DEGRADED if workload.ready_replicas == len(active) else Workload.STARTING
@@ -203,7 +216,7 @@ def save(record: Record[Workload], draft: Workload, now: float) -> Transaction:
                 writes.append(IMAGE_PINS.delete(environment_key(key, revision)))
             del earlier[revision]
             writes.append(ENVIRONMENTS.delete(environment_key(key, revision)))
-    if not replicas and draft.state in FINAL_STATES:
+    if not replicas and draft.state in FINAL_STATES and not draft.owed:
         writes += (WORKLOADS.delete(key), _put(FINISHED, before, draft))
         hour = int(now // HOUR_SECONDS)
         writes.append(finished_in(hour).put(key, index_entry(draft)))

@@ -223,6 +223,8 @@ class Assignment(google.protobuf.message.Message):
         """It has been seen running. If the agent has no record of it, it has ended."""
         STOP: Assignment._Action.ValueType  # 3
         """Stop it. If it never started, it has ended."""
+        COLLECT: Assignment._Action.ValueType  # 4
+        """It has ended, and has no claim. Store its kept files, and report how that goes."""
 
     class Action(_Action, metaclass=_ActionEnumTypeWrapper): ...
     START: Assignment.Action.ValueType  # 0
@@ -233,6 +235,8 @@ class Assignment(google.protobuf.message.Message):
     """It has been seen running. If the agent has no record of it, it has ended."""
     STOP: Assignment.Action.ValueType  # 3
     """Stop it. If it never started, it has ended."""
+    COLLECT: Assignment.Action.ValueType  # 4
+    """It has ended, and has no claim. Store its kept files, and report how that goes."""
 
     ATTEMPT_ID_FIELD_NUMBER: builtins.int
     ACTION_FIELD_NUMBER: builtins.int
@@ -257,6 +261,9 @@ class Assignment(google.protobuf.message.Message):
     OFFLOADED_BYTES_FIELD_NUMBER: builtins.int
     IMAGE_DIGEST_FIELD_NUMBER: builtins.int
     UPLOAD_FIELD_NUMBER: builtins.int
+    KEEP_FIELD_NUMBER: builtins.int
+    KEPT_TREES_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
     INTERACTIVE_FIELD_NUMBER: builtins.int
     attempt_id: builtins.str
     action: global___Assignment.Action.ValueType
@@ -295,6 +302,7 @@ class Assignment(google.protobuf.message.Message):
     """The id of a tree to fetch through FileService. The command starts in a private copy, or in the
     environment's `working_dir` inside it. An agent that can do so states the capability `upload`.
     """
+    rank: builtins.int
     @property
     def claim(self) -> instance_manager.v1.workload_pb2.Claim: ...
     @property
@@ -325,6 +333,14 @@ class Assignment(google.protobuf.message.Message):
     @property
     def mounts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[instance_manager.v1.workload_pb2.Mount]: ...
     @property
+    def keep(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The paths to keep, and the trees to put back before it starts: one for each part of the replica,
+        by rank, with "" where there is none. An agent that can do so states the capability `keep`.
+        """
+
+    @property
+    def kept_trees(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
     def interactive(self) -> instance_manager.v1.workload_pb2.Interactive:
         """An agent that honours this states the capability `streams`."""
 
@@ -354,10 +370,13 @@ class Assignment(google.protobuf.message.Message):
         offloaded_bytes: builtins.int = ...,
         image_digest: builtins.str = ...,
         upload: builtins.str = ...,
+        keep: collections.abc.Iterable[builtins.str] | None = ...,
+        kept_trees: collections.abc.Iterable[builtins.str] | None = ...,
+        rank: builtins.int = ...,
         interactive: instance_manager.v1.workload_pb2.Interactive | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "claim", b"claim", "environment", b"environment", "interactive", b"interactive", "max_grace_seconds", b"max_grace_seconds", "readiness", b"readiness"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "action", b"action", "attempt_id", b"attempt_id", "claim", b"claim", "command", b"command", "environment", b"environment", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "image", b"image", "image_digest", b"image_digest", "interactive", b"interactive", "linger_seconds", b"linger_seconds", "max_grace_seconds", b"max_grace_seconds", "mounts", b"mounts", "offloaded_bytes", b"offloaded_bytes", "own_variables", b"own_variables", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "port_variables", b"port_variables", "readiness", b"readiness", "stop_over_claim", b"stop_over_claim", "time_limit_changed", b"time_limit_changed", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "workload_id", b"workload_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "action", b"action", "attempt_id", b"attempt_id", "claim", b"claim", "command", b"command", "environment", b"environment", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "image", b"image", "image_digest", b"image_digest", "interactive", b"interactive", "keep", b"keep", "kept_trees", b"kept_trees", "linger_seconds", b"linger_seconds", "max_grace_seconds", b"max_grace_seconds", "mounts", b"mounts", "offloaded_bytes", b"offloaded_bytes", "own_variables", b"own_variables", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "port_variables", b"port_variables", "rank", b"rank", "readiness", b"readiness", "stop_over_claim", b"stop_over_claim", "time_limit_changed", b"time_limit_changed", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "workload_id", b"workload_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_grace_seconds", b"_max_grace_seconds"]) -> typing.Literal["max_grace_seconds"] | None: ...
 
 global___Assignment = Assignment
@@ -373,7 +392,10 @@ class Report(google.protobuf.message.Message):
 
     APPLIED_VERSION_FIELD_NUMBER: builtins.int
     ATTEMPTS_FIELD_NUMBER: builtins.int
+    OWES_LOGS_FIELD_NUMBER: builtins.int
     applied_version: builtins.int
+    owes_logs: builtins.bool
+    """The node has output of ended attempts yet to send, so its machine should not be terminated."""
     @property
     def attempts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AttemptStatus]: ...
     def __init__(
@@ -381,8 +403,9 @@ class Report(google.protobuf.message.Message):
         *,
         applied_version: builtins.int = ...,
         attempts: collections.abc.Iterable[global___AttemptStatus] | None = ...,
+        owes_logs: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["applied_version", b"applied_version", "attempts", b"attempts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["applied_version", b"applied_version", "attempts", b"attempts", "owes_logs", b"owes_logs"]) -> None: ...
 
 global___Report = Report
 
@@ -405,6 +428,7 @@ class AttemptStatus(google.protobuf.message.Message):
     IMAGE_DIGEST_FIELD_NUMBER: builtins.int
     PREPARED_FIELD_NUMBER: builtins.int
     SCRATCH_DIR_FIELD_NUMBER: builtins.int
+    COLLECT_FIELD_NUMBER: builtins.int
     attempt_id: builtins.str
     state: instance_manager.v1.workload_pb2.Part.State.ValueType
     """ENDED only once the whole process tree is gone."""
@@ -433,6 +457,10 @@ class AttemptStatus(google.protobuf.message.Message):
     def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[instance_manager.v1.workload_pb2.GpuClaim]:
         """The GPUs that its processes may be using. The server only checks them against its records."""
 
+    @property
+    def collect(self) -> global___CollectStatus:
+        """With ENDED, in answer to COLLECT."""
+
     def __init__(
         self,
         *,
@@ -451,11 +479,69 @@ class AttemptStatus(google.protobuf.message.Message):
         image_digest: builtins.str = ...,
         prepared: builtins.bool = ...,
         scratch_dir: builtins.str = ...,
+        collect: global___CollectStatus | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["exit", b"exit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "detail", b"detail", "exit", b"exit", "gpus", b"gpus", "image_digest", b"image_digest", "log_tail", b"log_tail", "log_tail_offset", b"log_tail_offset", "over_claim", b"over_claim", "ports", b"ports", "prepared", b"prepared", "ready", b"ready", "scratch_dir", b"scratch_dir", "started_at", b"started_at", "state", b"state", "supervisor_version", b"supervisor_version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["collect", b"collect", "exit", b"exit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "collect", b"collect", "detail", b"detail", "exit", b"exit", "gpus", b"gpus", "image_digest", b"image_digest", "log_tail", b"log_tail", "log_tail_offset", b"log_tail_offset", "over_claim", b"over_claim", "ports", b"ports", "prepared", b"prepared", "ready", b"ready", "scratch_dir", b"scratch_dir", "started_at", b"started_at", "state", b"state", "supervisor_version", b"supervisor_version"]) -> None: ...
 
 global___AttemptStatus = AttemptStatus
+
+@typing.final
+class CollectStatus(google.protobuf.message.Message):
+    """How the storing of an attempt's kept files stands."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _State:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _StateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[CollectStatus._State.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        STORING: CollectStatus._State.ValueType  # 0
+        STORED: CollectStatus._State.ValueType  # 1
+        """The tree is durable. If `tree_id` is empty, none of the paths existed."""
+        FAILED: CollectStatus._State.ValueType  # 2
+        """Trying again would not help: they are past a limit, say."""
+        GONE: CollectStatus._State.ValueType  # 3
+        """The node no longer has the job's folder, as a reboot may empty the temporary directory."""
+
+    class State(_State, metaclass=_StateEnumTypeWrapper): ...
+    STORING: CollectStatus.State.ValueType  # 0
+    STORED: CollectStatus.State.ValueType  # 1
+    """The tree is durable. If `tree_id` is empty, none of the paths existed."""
+    FAILED: CollectStatus.State.ValueType  # 2
+    """Trying again would not help: they are past a limit, say."""
+    GONE: CollectStatus.State.ValueType  # 3
+    """The node no longer has the job's folder, as a reboot may empty the temporary directory."""
+
+    STATE_FIELD_NUMBER: builtins.int
+    TREE_ID_FIELD_NUMBER: builtins.int
+    FILE_BYTES_FIELD_NUMBER: builtins.int
+    SENT_BYTES_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
+    FOLDER_FIELD_NUMBER: builtins.int
+    state: global___CollectStatus.State.ValueType
+    tree_id: builtins.str
+    file_bytes: builtins.int
+    sent_bytes: builtins.int
+    """How much has been read and sent. While this rises, the server waits."""
+    detail: builtins.str
+    folder: builtins.str
+    """The job's folder on the node."""
+    def __init__(
+        self,
+        *,
+        state: global___CollectStatus.State.ValueType = ...,
+        tree_id: builtins.str = ...,
+        file_bytes: builtins.int = ...,
+        sent_bytes: builtins.int = ...,
+        detail: builtins.str = ...,
+        folder: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "file_bytes", b"file_bytes", "folder", b"folder", "sent_bytes", b"sent_bytes", "state", b"state", "tree_id", b"tree_id"]) -> None: ...
+
+global___CollectStatus = CollectStatus
 
 @typing.final
 class LogRequest(google.protobuf.message.Message):

@@ -287,6 +287,7 @@ class WorkloadSpec(google.protobuf.message.Message):
     IMAGE_FIELD_NUMBER: builtins.int
     MOUNTS_FIELD_NUMBER: builtins.int
     UPLOAD_FIELD_NUMBER: builtins.int
+    KEEP_FIELD_NUMBER: builtins.int
     INTERACTIVE_FIELD_NUMBER: builtins.int
     kind: global___WorkloadSpec.Kind.ValueType
     name: builtins.str
@@ -386,6 +387,12 @@ class WorkloadSpec(google.protobuf.message.Message):
         """What the container sees of its node, besides the working folder."""
 
     @property
+    def keep(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """For a job: paths in its folder that are stored when an attempt ends, and put back for the next.
+        They are relative, and "." is the whole folder.
+        """
+
+    @property
     def interactive(self) -> global___Interactive:
         """For a job of one replica on one node: streams may attach to its command."""
 
@@ -431,10 +438,11 @@ class WorkloadSpec(google.protobuf.message.Message):
         image: builtins.str = ...,
         mounts: collections.abc.Iterable[global___Mount] | None = ...,
         upload: builtins.str = ...,
+        keep: collections.abc.Iterable[builtins.str] | None = ...,
         interactive: global___Interactive | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "grace_seconds", b"grace_seconds", "interactive", b"interactive", "min_gpu_layers", b"min_gpu_layers", "readiness", b"readiness", "replicas", b"replicas", "resources", b"resources", "site", b"site"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "array", b"array", "array_limit", b"array_limit", "artifact", b"artifact", "command", b"command", "dependencies", b"dependencies", "draft_artifact", b"draft_artifact", "excluded_nodes", b"excluded_nodes", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "hold", b"hold", "image", b"image", "interactive", b"interactive", "kind", b"kind", "labels", b"labels", "layers", b"layers", "lease_seconds", b"lease_seconds", "max_replicas_per_node", b"max_replicas_per_node", "min_gpu_layers", b"min_gpu_layers", "min_replicas", b"min_replicas", "mounts", b"mounts", "name", b"name", "node_labels", b"node_labels", "node_names", b"node_names", "nodes", b"nodes", "pool", b"pool", "port", b"port", "preemptible", b"preemptible", "priority", b"priority", "project", b"project", "readiness", b"readiness", "rendezvous_port", b"rendezvous_port", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "site", b"site", "start_at", b"start_at", "strategy", b"strategy", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "wait_for_nodes", b"wait_for_nodes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "array", b"array", "array_limit", b"array_limit", "artifact", b"artifact", "command", b"command", "dependencies", b"dependencies", "draft_artifact", b"draft_artifact", "excluded_nodes", b"excluded_nodes", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "hold", b"hold", "image", b"image", "interactive", b"interactive", "keep", b"keep", "kind", b"kind", "labels", b"labels", "layers", b"layers", "lease_seconds", b"lease_seconds", "max_replicas_per_node", b"max_replicas_per_node", "min_gpu_layers", b"min_gpu_layers", "min_replicas", b"min_replicas", "mounts", b"mounts", "name", b"name", "node_labels", b"node_labels", "node_names", b"node_names", "nodes", b"nodes", "pool", b"pool", "port", b"port", "preemptible", b"preemptible", "priority", b"priority", "project", b"project", "readiness", b"readiness", "rendezvous_port", b"rendezvous_port", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "site", b"site", "start_at", b"start_at", "strategy", b"strategy", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "wait_for_nodes", b"wait_for_nodes"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_grace_seconds", b"_grace_seconds"]) -> typing.Literal["grace_seconds"] | None: ...
     @typing.overload
@@ -913,6 +921,66 @@ class Replica(google.protobuf.message.Message):
 global___Replica = Replica
 
 @typing.final
+class KeptFiles(google.protobuf.message.Message):
+    """What one part of a replica leaves in the paths that its job keeps."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    ATTEMPT_ID_FIELD_NUMBER: builtins.int
+    PLACED_AT_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
+    ENDED_AT_FIELD_NUMBER: builtins.int
+    TREE_ID_FIELD_NUMBER: builtins.int
+    FILE_BYTES_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
+    DEADLINE_FIELD_NUMBER: builtins.int
+    SENT_BYTES_FIELD_NUMBER: builtins.int
+    FOLDER_FIELD_NUMBER: builtins.int
+    LATE_FIELD_NUMBER: builtins.int
+    index: builtins.int
+    """The replica's index, and the part's position in it."""
+    rank: builtins.int
+    attempt_id: builtins.str
+    """The attempt that left them, when it was placed, and where and when the part ended."""
+    placed_at: builtins.float
+    node: builtins.str
+    ended_at: builtins.float
+    tree_id: builtins.str
+    """Empty until some attempt's files have been stored."""
+    file_bytes: builtins.int
+    detail: builtins.str
+    """What there is to say of the latest attempt's files, such as that a path did not exist."""
+    deadline: builtins.float
+    """The rest is set only while they are owed. Progress moves the deadline."""
+    sent_bytes: builtins.int
+    folder: builtins.str
+    """The job's folder on the node."""
+    late: builtins.bool
+    """Their node is or was lost, so nothing waits for them."""
+    def __init__(
+        self,
+        *,
+        index: builtins.int = ...,
+        rank: builtins.int = ...,
+        attempt_id: builtins.str = ...,
+        placed_at: builtins.float = ...,
+        node: builtins.str = ...,
+        ended_at: builtins.float = ...,
+        tree_id: builtins.str = ...,
+        file_bytes: builtins.int = ...,
+        detail: builtins.str = ...,
+        deadline: builtins.float = ...,
+        sent_bytes: builtins.int = ...,
+        folder: builtins.str = ...,
+        late: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "deadline", b"deadline", "detail", b"detail", "ended_at", b"ended_at", "file_bytes", b"file_bytes", "folder", b"folder", "index", b"index", "late", b"late", "node", b"node", "placed_at", b"placed_at", "rank", b"rank", "sent_bytes", b"sent_bytes", "tree_id", b"tree_id"]) -> None: ...
+
+global___KeptFiles = KeptFiles
+
+@typing.final
 class Labels(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -960,7 +1028,7 @@ class Workload(google.protobuf.message.Message):
         RUNNING: Workload._State.ValueType  # 2
         """For a service: available, with at least its minimum of replicas ready."""
         STOPPING: Workload._State.ValueType  # 3
-        """The outcome is decided, and processes remain."""
+        """The outcome is decided, and processes remain or kept files are being stored."""
         SUCCEEDED: Workload._State.ValueType  # 4
         FAILED: Workload._State.ValueType  # 5
         CANCELLED: Workload._State.ValueType  # 6
@@ -977,7 +1045,7 @@ class Workload(google.protobuf.message.Message):
     RUNNING: Workload.State.ValueType  # 2
     """For a service: available, with at least its minimum of replicas ready."""
     STOPPING: Workload.State.ValueType  # 3
-    """The outcome is decided, and processes remain."""
+    """The outcome is decided, and processes remain or kept files are being stored."""
     SUCCEEDED: Workload.State.ValueType  # 4
     FAILED: Workload.State.ValueType  # 5
     CANCELLED: Workload.State.ValueType  # 6
@@ -1050,6 +1118,8 @@ class Workload(google.protobuf.message.Message):
     RESTART_REVISION_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
     FORMER_LABELS_FIELD_NUMBER: builtins.int
+    KEPT_FIELD_NUMBER: builtins.int
+    OWED_FIELD_NUMBER: builtins.int
     EARLIER_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Never reused."""
@@ -1125,6 +1195,16 @@ class Workload(google.protobuf.message.Message):
         """Set from a change of a service's labels until the record's next change: the labels before."""
 
     @property
+    def kept(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___KeptFiles]:
+        """For each part of each replica: the latest kept files that were stored."""
+
+    @property
+    def owed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___KeptFiles]:
+        """The parts that have ended and are storing their kept files. They hold no claims. A job does not
+        finish, and their replica does not run again, before those that are not late have been stored.
+        """
+
+    @property
     def earlier(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Replica]:
         """The attempts that ended before those in `ended`, without their claims and scores. The oldest
         are dropped once they take 64 KiB, or 16 KiB in a service.
@@ -1162,10 +1242,12 @@ class Workload(google.protobuf.message.Message):
         restart_revision: builtins.int = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
         former_labels: global___Labels | None = ...,
+        kept: collections.abc.Iterable[global___KeptFiles] | None = ...,
+        owed: collections.abc.Iterable[global___KeptFiles] | None = ...,
         earlier: collections.abc.Iterable[global___Replica] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "exit_code", b"exit_code", "former_labels", b"former_labels", "outcome", b"outcome", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "array_id", b"array_id", "array_index", b"array_index", "array_limit", b"array_limit", "awaits_dependencies", b"awaits_dependencies", "earlier", b"earlier", "earlier_specs", b"earlier_specs", "ended", b"ended", "endpoints", b"endpoints", "exit_code", b"exit_code", "failed_nodes", b"failed_nodes", "finished_at", b"finished_at", "former_labels", b"former_labels", "held", b"held", "id", b"id", "members", b"members", "outcome", b"outcome", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "promised_nodes", b"promised_nodes", "ready_replicas", b"ready_replicas", "reason", b"reason", "replicas", b"replicas", "restart_revision", b"restart_revision", "revision", b"revision", "spec", b"spec", "state", b"state", "submit_key", b"submit_key", "submitted_at", b"submitted_at", "victims", b"victims", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "array_id", b"array_id", "array_index", b"array_index", "array_limit", b"array_limit", "awaits_dependencies", b"awaits_dependencies", "earlier", b"earlier", "earlier_specs", b"earlier_specs", "ended", b"ended", "endpoints", b"endpoints", "exit_code", b"exit_code", "failed_nodes", b"failed_nodes", "finished_at", b"finished_at", "former_labels", b"former_labels", "held", b"held", "id", b"id", "kept", b"kept", "members", b"members", "outcome", b"outcome", "owed", b"owed", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "promised_nodes", b"promised_nodes", "ready_replicas", b"ready_replicas", "reason", b"reason", "replicas", b"replicas", "restart_revision", b"restart_revision", "revision", b"revision", "spec", b"spec", "state", b"state", "submit_key", b"submit_key", "submitted_at", b"submitted_at", "victims", b"victims", "warnings", b"warnings"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload

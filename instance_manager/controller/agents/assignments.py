@@ -11,7 +11,7 @@ from instance_manager.common.nodes import joined, pool_of, quarantine_of
 from instance_manager.controller.agents.image_pins import ImagePins
 from instance_manager.reconciler.config import FleetConfig
 from instance_manager.scheduler.queue.turns import by_turns
-from instance_manager.state.snapshot import Snapshot, claims_on, is_frozen
+from instance_manager.state.snapshot import Snapshot, claims_on, is_frozen, owed_by
 from instance_manager.state.specs import needs_preparing, spec_at
 from instance_manager.state.tables import ENVIRONMENTS
 from instance_manager.state.workload_lifecycle import environment_key_of, is_active, is_grace_capped
@@ -84,6 +84,9 @@ def assignments_for(
                         _add_stop(
                             assignment, workload, replica, is_draining, config.queue.max_grace
                         )
+    for node, listed in lists.items():
+        for workload_id, attempt_id in sorted(owed_by(snapshot, node)):
+            listed.add(attempt_id=attempt_id, action=Assignment.COLLECT, workload_id=workload_id)
 
     starting = by_turns(starting, lambda each: (each[4], each[1].owner))
     keys = [environment_key_of(workload, replica.revision) for _, workload, replica, *_ in starting]
@@ -171,6 +174,11 @@ def _add_launch(
         assignment.mounts.extend(spec.mounts)
     if spec.upload:
         assignment.upload = spec.upload
+    if spec.keep:
+        trees = {kept.rank: kept.tree_id for kept in workload.kept if kept.index == replica.index}
+        assignment.keep.extend(spec.keep)
+        assignment.kept_trees.extend(trees.get(each, "") for each in range(len(parts)))
+        assignment.rank = rank
     assignment.owner, assignment.owner_is_admin = workload.owner, workload.owner_is_admin
     _add_limits(assignment, spec, max_grace)
     assignment.gpu_indexes = spec.gpu_indexes

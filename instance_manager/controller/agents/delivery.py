@@ -10,7 +10,7 @@ from instance_manager.controller.cluster import Cluster
 from instance_manager.controller.set_aside import SetAside
 from instance_manager.reconciler.config import FleetConfig
 from instance_manager.state.follower import Follower, Update
-from instance_manager.state.snapshot import Snapshot, claims_on, guard_of
+from instance_manager.state.snapshot import Snapshot, claims_on, guard_of, owed_by
 from instance_manager.state.tables import version_of
 from instance_manager.v1.agent_pb2 import Assignment, Assignments
 
@@ -106,7 +106,7 @@ class Delivery:
         known, storage = self._remembered.setdefault(node, {}), self._cluster.storage
         sets = assignments_for(storage, snapshot, [node], config, isolate, known.keys())
         for wanted in sets.values():
-            fresh = wanted.assignments[:]
+            fresh = [each for each in wanted.assignments if each.action != Assignment.COLLECT]
             wanted.MergeFromString(b"".join(known.values()))
             for workload_id, group in itertools.groupby(fresh, lambda each: each.workload_id):
                 own = list(group)
@@ -118,7 +118,7 @@ class Delivery:
 def _set_inputs(snapshot: Snapshot, node: str) -> object:
     """What a set depends on. It leaves out that an attempt has started, as its agent knows that."""
     claims = [(claim.attempt_id, claim.ends_by) for claim in claims_on(snapshot, node)]
-    return version_of(guard_of(snapshot, node)), claims
+    return version_of(guard_of(snapshot, node)), claims, owed_by(snapshot, node)
 
 
 def _is_unsettled(wanted: Assignments) -> bool:

@@ -7,12 +7,15 @@ from typing import Final
 
 from instance_manager.common.isolate import WORKLOAD, Isolate, unisolated
 from instance_manager.controller.agents.advice import advice_for
+from instance_manager.controller.agents.collecting import take_collect_reports
 from instance_manager.controller.agents.image_pins import ImagePins
+from instance_manager.reconciler.config import Timeouts
 from instance_manager.scheduler.queue.turns import by_turns
 from instance_manager.state.claims import is_steady
+from instance_manager.state.kept.owed import begin_owing
 from instance_manager.state.limits.check import within_limits
 from instance_manager.state.limits.fields import MAX_PARTS, MAX_REPORTED_ATTEMPTS
-from instance_manager.state.snapshot import Snapshot, claims_on, guard_of, loaded_at
+from instance_manager.state.snapshot import Snapshot, claims_on, guard_of, loaded_at, owed_by
 from instance_manager.state.specs import needs_preparing, spec_at
 from instance_manager.state.tables import LOG_TAILS, Record, copy_of, log_tail_key, version_of
 from instance_manager.state.transactions import Transaction, merged
@@ -46,6 +49,7 @@ def report_transactions(
     isolate: Isolate = unisolated,
     most: int | None = None,
     pins: ImagePins | None = None,
+    collect_seconds: float = Timeouts.collect,
 ) -> tuple[list[Transaction], set[str]]:
     """A transaction for each workload that the reports change, and the nodes that had news.
 
@@ -65,13 +69,18 @@ def report_transactions(
             # A report lists all that its node runs, and nearly all of that has not changed.
             if status and not (claim.is_steady and is_steady(status)):
                 news[claim.workload_id][claim.attempt_id, node] = status
+        for workload_id, attempt_id in sorted(owed_by(snapshot, node)):
+            if status := listed.get(attempt_id):
+                news[workload_id][attempt_id, node] = status
 
     transactions, nodes = list[Transaction](), set[str]()
     is_too_much = most is not None and len(news) > most
     for key in by_turns(news, lambda k: snapshot.workloads[k].value.owner) if is_too_much else news:
         statuses, transaction = news[key], None
         if len(transactions) != most:
-            work = partial(_apply, snapshot, snapshot.workloads[key], statuses, now, pins)
+            work = partial(
+                _apply, snapshot, snapshot.workloads[key], statuses, now, pins, collect_seconds
+            )
             transaction = isolate(WORKLOAD, key, work)
         # The reports about a workload that is set aside stay news until they can be applied.
         if transaction is None or transaction.writes:
@@ -87,10 +96,13 @@ def _apply(
     statuses: Mapping[tuple[str, str], AttemptStatus],
     now: float,
     pins: ImagePins | None,
+    collect_seconds: float,
 ) -> Transaction | None:
     """`statuses` is by attempt id and node. The transaction is empty if they change nothing, and
     None if they must wait."""
     draft, ended, is_changed = copy_of(record.value), [], False
+    if draft.owed:
+        is_changed = take_collect_reports(draft, statuses, now, collect_seconds)
     for replica in draft.replicas[:]:
         for rank, part in enumerate(replica.parts[:]):
             status = statuses.get((replica.attempt_id, part.node))
@@ -110,6 +122,8 @@ def _apply(
                     spec = spec_at(draft, replica.revision)
                     node = found.value if (found := snapshot.nodes.get(part.node)) else None
                     part.detail = advice_for(spec, part, status.log_tail, node) or part.detail
+                if part.state == Part.ENDED and part.started_at and draft.spec.keep:
+                    begin_owing(draft, replica, rank, now, collect_seconds)
                 ended += [(replica.index, rank, status)] * (part.state == Part.ENDED)
     if not is_changed:
         return Transaction()

@@ -14,6 +14,7 @@ from instance_manager.state.snapshot import (
     claims_on,
     is_frozen,
     is_unreadable,
+    owed_by,
     scaling_of,
 )
 from instance_manager.state.tables import (
@@ -103,6 +104,8 @@ class NodeCommands:
                 raise WrongState(f"a damaged workload may hold claims on {name}; restore a backup")
             if node.state == Node.READY and claims_on(snapshot, name):
                 raise WrongState(f"node {name} still runs work; empty it first with `gim drain`")
+            if node.state == Node.READY and owed_by(snapshot, name):
+                raise WrongState(f"node {name} is still storing jobs' kept files; try again soon")
             if excess := evict_excess(snapshot, name, now):
                 return excess, False
             for_good = Transaction((REMOVED_NODES.put(tombstone(name, node.key_hash), ""),))

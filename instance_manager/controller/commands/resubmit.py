@@ -20,6 +20,16 @@ def note_resubmit(old: Iterable[Workload], new_id: str) -> Transaction:
     )
 
 
+def inherit_kept_files(new: Iterable[Workload], old: Iterable[Workload]) -> None:
+    """A job that did not succeed goes on from its checkpoint. One that did starts afresh."""
+    earlier = {w.array_index: w.kept for w in old if w.state != Workload.SUCCEEDED}
+    for workload in new:
+        for kept in earlier.get(workload.array_index, ()):
+            if kept.tree_id:
+                (inherited := workload.kept.add()).CopyFrom(kept)
+                inherited.placed_at, inherited.detail = 0, "from the run that was resubmitted"
+
+
 def renewed_dependencies(
     storage: Storage, snapshot: Snapshot, dependencies: Iterable[Dependency], caller: Caller
 ) -> tuple[list[Dependency], list[str]]:

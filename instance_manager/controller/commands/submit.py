@@ -11,6 +11,7 @@ from instance_manager.common.cancellation import check_cancelled
 from instance_manager.common.errors import AlreadyExists, InvalidInput, PermissionDenied
 from instance_manager.controller.commands.auth import Caller, check_owner
 from instance_manager.controller.commands.lookup import find, find_id, summary
+from instance_manager.controller.commands.resubmit import inherit_kept_files
 from instance_manager.scheduler.queue.policy import QueuePolicy
 from instance_manager.state.events import event
 from instance_manager.state.formats import format_for_specs
@@ -180,6 +181,8 @@ class Submit:
         self.created: list[WorkloadSpec] = []
         self._names: dict[str, str] = {}  # given in this submit, for later ones to depend on
         self._key = ""
+        # For a resubmit: the earlier runs, whose kept files the new ones start from.
+        self.resumed: Sequence[Workload] = ()
 
     def decide(
         self, submissions: Sequence[Resolved], update_services: bool, key: SubmitKey
@@ -240,6 +243,8 @@ class Submit:
         workload.awaits_dependencies = bool(spec.dependencies)
         settle(workload, self._now)
         members = _members(workload) if spec.array else [workload]
+        if spec.keep:
+            inherit_kept_files(members, self.resumed)
         # The key is forgotten with the first workload that it made.
         members[0].submit_key, self._key = self._key, ""
         self.created += [workload.spec] * len(members)

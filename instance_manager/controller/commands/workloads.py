@@ -60,7 +60,9 @@ def check_lease(workload: Workload) -> None:
 
 
 def _is_waiting(workload: Workload) -> bool:
-    return not workload.HasField("outcome") and not any(map(is_active, workload.replicas))
+    if workload.HasField("outcome") or workload.state == Workload.RUNNING:
+        return False
+    return not any(map(is_active, workload.replicas))
 
 
 def _owner_if_queued(workload: Workload) -> str | None:
@@ -150,6 +152,7 @@ class WorkloadCommands:
 
         def decide(snapshot: Snapshot) -> tuple[Transaction, list[Workload]]:
             submit = self._try(snapshot, caller)
+            submit.resumed = resubmitted
             transaction, workloads = submit.decide(ready, update_services, submit_key)
             self._check_room_in_queue(snapshot, caller.name, len(submit.created))
             return merged([transaction, note_resubmit(resubmitted, workloads[0].id)]), workloads

@@ -3,7 +3,7 @@
 import math
 
 from instance_manager.reconciler.plan_builder import PlanBuilder
-from instance_manager.state.snapshot import claims_on, guard_of
+from instance_manager.state.snapshot import claims_on, guard_of, owed_by
 from instance_manager.state.tables import copy_of, version_of
 from instance_manager.v1.instance_pb2 import Instance
 
@@ -12,7 +12,7 @@ def idle_until(builder: PlanBuilder, instance: Instance) -> float:
     """When the machine's idle timeout ends. The start of its idleness is stored, so that a
     restart of the server does not postpone it."""
     name, pool = instance.instance_id, builder.config.pools.get(instance.instance_type)
-    if not pool or claims_on(builder.snapshot, name):
+    if not pool or claims_on(builder.snapshot, name) or owed_by(builder.snapshot, name):
         return math.inf
     # Every placement rewrites the guard, so even a job that came and went unseen shows here.
     guard_version = version_of(guard_of(builder.snapshot, name))

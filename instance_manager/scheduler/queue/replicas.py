@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Final, NamedTuple
 
 from instance_manager.common.nodes import quarantine_of
@@ -92,6 +92,8 @@ def diff_replicas(
     unused = (index for index in itertools.count() if index not in present)
     absent = list(itertools.islice(unused, spec.replicas - len(present)))
     starts = {index: _next_start(workload, latest.get(index)) for index in absent}
+    storing = _awaited_files(snapshot, workload) if spec.keep else {}
+    starts |= dict.fromkeys(storing.keys() & absent, math.inf)
     missing = [index for index in absent if starts[index] <= now]
     delayed = [latest[index] for index in absent if starts[index] > now]
     # A replica that stopped to make room for its successor gets one, even below the minimum.
@@ -100,7 +102,7 @@ def diff_replicas(
         missing=missing,
         at_least=1 if is_owed else max(1, minimum_replicas(spec) - len(present) - len(delayed)),
         wake_at=_soonest([*starts.values(), *deadlines.values()], now),
-        note=_delay_note(delayed[0]) if delayed else "",
+        note=_storing_note(storing) or (_delay_note(delayed[0]) if delayed else ""),
     )
     outgoing = [
         replica
@@ -155,6 +157,23 @@ def _next_start(workload: Workload, last: Replica | None) -> float:
     if last.stop_cause == Replica.FAILURE and last.revision == workload.revision:
         return last.exit.at + min(2.0 ** min(last.failures - 1, 16), MAX_BACK_OFF_SECONDS)
     return -math.inf
+
+
+def _awaited_files(snapshot: Snapshot, workload: Workload) -> dict[int, str]:
+    """By index: a node whose kept files the next attempt must start from."""
+    # When one node of a replica is lost, the others still have their checkpoints to give.
+    stopping = {
+        replica.index: part.node
+        for replica in latest_attempts(workload).values()
+        if replica.stop_cause == Replica.NODE_LOST
+        for part, node in _live_parts(snapshot, replica)
+        if node.state != Node.LOST
+    }
+    return stopping | {owed.index: owed.node for owed in workload.owed if not owed.late}
+
+
+def _storing_note(nodes: Mapping[int, str]) -> str:
+    return f"storing its kept files from {nodes[min(nodes)]}" if nodes else ""
 
 
 def _delay_note(last: Replica) -> str:

@@ -98,5 +98,6 @@ class TimeoutsSection(StrictModel):
     lost: _Positive = Timeouts.lost
     move: _Positive = Timeouts.move
     drain: _Positive = Timeouts.drain
+    collect: _Positive = Timeouts.collect
     terminate: _Positive = Timeouts.terminate
     retention: _Positive = Timeouts.retention

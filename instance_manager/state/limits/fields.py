@@ -160,6 +160,7 @@ _WORKLOADS: Final[_Limits] = {
         "image": _WORD,
         "mounts": Many(64, NESTED),
         "upload": text(64),
+        "keep": Many(64, _WORD),
         "interactive": NESTED,
     },
     workload.Mount: {"source": _PATH, "target": _PATH, "read_only": FLAG},
@@ -479,6 +480,15 @@ _AGENTS: Final[_Limits] = {
     agent.Report: {
         "applied_version": _VERSION,
         "attempts": Many(MAX_REPORTED_ATTEMPTS, NESTED, is_cut=True),
+        "owes_logs": FLAG,
+    },
+    agent.CollectStatus: {
+        "state": known_or_default(agent.CollectStatus.State),
+        "tree_id": _REPORTED_ID,
+        "file_bytes": _REPORTED_BYTES,
+        "sent_bytes": _REPORTED_BYTES,
+        "detail": _REMARK,
+        "folder": _REMARK,
     },
     agent.AttemptStatus: {
         "attempt_id": _REPORTED_ID,
@@ -495,6 +505,7 @@ _AGENTS: Final[_Limits] = {
         "image_digest": _REPORTED_ID,
         "prepared": FLAG,
         "scratch_dir": _REMARK,
+        "collect": NESTED,
         "gpus": Many(MAX_GPUS_PER_NODE, NESTED, is_cut=True),
     },
     workload.Exit: {

@@ -87,6 +87,8 @@ def shrink(workload: Workload) -> None:
 
 
 def _shorten_texts(workload: Workload) -> None:
+    for files in workload.kept[:] + workload.owed[:]:
+        files.detail, files.folder = files.detail[:_SHORT_TEXT], ""
     for replica in workload.replicas[:] + workload.ended[:]:
         for part in replica.parts[:]:
             part.detail = part.detail[:_SHORT_TEXT]

@@ -1,0 +1,1 @@
+"""The files that jobs keep: which nodes still owe them, and which have been stored."""

@@ -24,6 +24,7 @@ class Traffic(Enum):
     AGENTS = auto()
     RENEWALS = auto()
     TOKEN_LOOKUPS = auto()
+    FILES = auto()
 
 
 class _Threads(NamedTuple):
@@ -38,6 +39,7 @@ THREADS: Final = {
     Traffic.AGENTS: _Threads(4, 8),
     Traffic.RENEWALS: _Threads(2, 8),
     Traffic.TOKEN_LOOKUPS: _Threads(2, 2),
+    Traffic.FILES: _Threads(3, 12),
 }
 
 

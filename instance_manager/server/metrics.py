@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter as Counts
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Final, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -48,6 +48,9 @@ class Metrics:
             registry=registry,
         )
         self.store_errors = Counter("gim_store_errors", "Calls that failed.", registry=registry)
+        self.file_store_errors = Counter(
+            "gim_file_store_errors", "Uses of the file store that failed.", registry=registry
+        )
         self.conflicts = Counter(
             "gim_conflicts", "Commits that a version check refused.", registry=registry
         )
@@ -113,6 +116,11 @@ def fleet_gauges(snapshot: Snapshot, pressure: Pressure, now: float) -> Iterator
     records = (record.value for record in snapshot.instances.values())
     statuses = ((i.instance_type, status_name(i.status).lower()) for i in records)
     yield _counted("instances", "Machines' records.", ["pool", "status"], statuses)
+
+
+def file_store_gauge(totals: Mapping[Any, int]) -> GaugeMetricFamily:
+    counts = {(owner,): total for owner, total in totals.items()}
+    return _counted("file_store_bytes", "Uploads and kept files.", ["owner"], counts)
 
 
 def set_aside_gauge(snapshot: Snapshot, set_aside: SetAside) -> GaugeMetricFamily:

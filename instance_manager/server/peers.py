@@ -19,10 +19,12 @@ class Peers:
         self._entry = Servers.Server(addresses=own.addresses, ca=own.ca)
         # How to reach the servers, this one first. It has no token.
         self.contact = own
+        self.names = frozenset({name})
 
     def refresh(self) -> bool:
         """Returns whether `contact` has changed."""
         servers = self._edit(lambda listed: listed.by_name[self._name].CopyFrom(self._entry))
+        self.names = frozenset(servers.by_name)
         # A credentials file has one authority, or none, for all of its addresses.
         others = (s for _, s in sorted(servers.by_name.items()) if s.ca == self._entry.ca)
         named = [self._entry, *(() if self._is_complete else others)]

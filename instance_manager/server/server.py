@@ -31,6 +31,8 @@ from instance_manager.server.auth.tls import Identity, identity_from_cluster
 from instance_manager.server.config.given import NOTHING_GIVEN, Given
 from instance_manager.server.config.plugins import NO_PLUGINS, Plugins, with_installed
 from instance_manager.server.config.reload import Reloader
+from instance_manager.server.files.sharing import announce
+from instance_manager.server.files.store import FileStore
 from instance_manager.server.leader.election_loop import ElectionLoop
 from instance_manager.server.leader.leader import LeaderDependencies
 from instance_manager.server.metrics import Metrics, ObservedStorage
@@ -46,6 +48,7 @@ from instance_manager.state.restore_pause import is_paused
 from instance_manager.v1 import (
     agent_pb2,
     cluster_service_pb2,
+    file_service_pb2,
     fleet_service_pb2,
     instance_service_pb2,
     queue_service_pb2,
@@ -62,6 +65,7 @@ _SERVICES: Final = {
     for module in (
         agent_pb2,
         cluster_service_pb2,
+        file_service_pb2,
         fleet_service_pb2,
         instance_service_pb2,
         queue_service_pb2,
@@ -142,8 +146,21 @@ async def serve(settings: ServerSettings) -> AsyncIterator[Serving]:
         files = CredentialFiles(cluster, folder, peers)
 
         shared = provider_folder(cluster, folder)
+        file_store = FileStore(
+            config.files.location(folder),
+            cluster.id,
+            config.files.min_free,
+            metrics.file_store_errors.inc,
+        )
         dependencies = LeaderDependencies(
-            reloader, plugins, shared, lambda: peers.contact, metrics, cluster.clock
+            reloader,
+            plugins,
+            shared,
+            lambda: peers.contact,
+            metrics,
+            cluster.clock,
+            file_store,
+            name,
         )
         election_loop = ElectionLoop(cluster, name, dependencies, settings.election_timers)
         metrics.registry.register(election_loop)  # type: ignore[arg-type, unused-ignore]
@@ -160,6 +177,8 @@ async def serve(settings: ServerSettings) -> AsyncIterator[Serving]:
         # These files are written last, so a script that waits for them finds the server ready.
         files.write()
         await stack.enter_async_context(in_thread(files.follow))
+        mark = functools.partial(announce, file_store, name, lambda: peers.names)
+        await stack.enter_async_context(in_thread(mark))
         if configured:
             await stack.enter_async_context(in_thread(configured.follow))
         yield Serving(joined(host, port), identity is not None, asyncio.shield(failure), url)

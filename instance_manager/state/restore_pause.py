@@ -8,12 +8,16 @@ from instance_manager.state.tables import LEADER, SERVERS, SERVERS_KEY, TERM_KEY
 
 _PAUSES: Final = TextTable("pauses")
 _RESTORED: Final = "restored"
+# This key is set once files have been stored, so that an empty file store is known to be wrong.
+FILE_STORE: Final = TextTable("file_store")
+HAS_FILES: Final = "has_files"
 
 
 def restoring_writes() -> list[Write]:
-    """The writes that go with a restore. They pause the store, and forget the leader and the
-    servers of the store that was backed up."""
-    return [_PAUSES.put(_RESTORED, ""), LEADER.delete(TERM_KEY), SERVERS.delete(SERVERS_KEY)]
+    """The writes that go with a restore. They pause the store, and forget the leader, the
+    servers and the file store of the store that was backed up."""
+    forgotten = LEADER.delete(TERM_KEY), SERVERS.delete(SERVERS_KEY), FILE_STORE.delete(HAS_FILES)
+    return [_PAUSES.put(_RESTORED, ""), *forgotten]
 
 
 def is_paused(storage: Storage) -> bool:

@@ -14,10 +14,12 @@ class Caller(NamedTuple):
     is_admin: bool
     instance_id: str = ""  # set if the caller is a launched machine
     node: str = ""  # set if its token is good for only this node
+    is_agent: bool = False
 
 
 def caller_of(token: Token) -> Caller:
-    return Caller(token.name, token.role == Token.ADMIN, token.instance_id, token.node)
+    is_admin, is_agent = token.role == Token.ADMIN, token.role == Token.AGENT
+    return Caller(token.name, is_admin, token.instance_id, token.node, is_agent)
 
 
 def is_owner(caller: Caller, workload: Workload) -> bool:

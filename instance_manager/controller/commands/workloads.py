@@ -59,6 +59,16 @@ def check_lease(workload: Workload) -> None:
         raise WrongState(f"workload {workload.id} is not a lease; stop it with `gim cancel`")
 
 
+def uses_files(spec: WorkloadSpec) -> bool:
+    return bool(spec.upload or getattr(spec, "keep", ()))
+
+
+def _no_file_store(specs: Sequence[WorkloadSpec], caller: Caller) -> None:
+    raise WrongState(
+        "`upload` and `keep` need a file store, and a Controller has none; submit to a Server"
+    )
+
+
 def _is_waiting(workload: Workload) -> bool:
     if workload.HasField("outcome") or workload.state == Workload.RUNNING:
         return False
@@ -90,6 +100,8 @@ class WorkloadCommands:
         # The server sets this. The embedded `Controller` leaves it unset, so work that fits no node
         # waits there: its program may offer a larger node at any time.
         self.feasibility: SubmitFeasibility | None = None
+        # The server sets this too. It raises unless the file store can serve these specs.
+        self.check_files: Callable[[Sequence[WorkloadSpec], Caller], None] = _no_file_store
         # Submits all compare the id counter. Taking turns is cheaper than conflicting.
         self._submitting = FairLock()
         self._checking = FairLock()
@@ -148,6 +160,8 @@ class WorkloadCommands:
         # All that needs no new id is done first, as other submits wait for the rest.
         self._complete(valid, declined, caller)
         self.check_feasible([spec for spec, _ in valid], caller.is_admin)
+        if with_files := [spec for spec, _ in valid if uses_files(spec)]:
+            self.check_files(with_files, caller)
         ready = resolved(self._storage, self._cluster.snapshots.get(), valid, caller)
 
         def decide(snapshot: Snapshot) -> tuple[Transaction, list[Workload]]:

@@ -11,6 +11,7 @@ from instance_manager.common.yaml_files import Duration, StrictModel, read_docum
 from instance_manager.controller.loop import LOST_AFTER_SECONDS, NOT_READY_AFTER_SECONDS
 from instance_manager.reconciler.config import FleetConfig, FleetSize, Timeouts
 from instance_manager.scheduler.placement.scoring import Maxima
+from instance_manager.server.config.files import FilesSection
 from instance_manager.server.config.given import Given
 from instance_manager.server.config.plugins import installed_filters, installed_scoring_keys
 from instance_manager.server.config.pools import LimitsSection, PoolSection, TimeoutsSection
@@ -67,6 +68,7 @@ class Config(StrictModel):
     queue: QueueSection = QueueSection()
     limits: LimitsSection = LimitsSection()
     timeouts: TimeoutsSection = TimeoutsSection()
+    files: FilesSection = FilesSection()
 
     @model_validator(mode="after")
     def _check(self) -> Self:

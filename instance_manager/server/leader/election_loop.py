@@ -23,7 +23,7 @@ from instance_manager.controller.election import (
 from instance_manager.controller.watchdog import Watchdog
 from instance_manager.server.auth.authorizer import Authorizer
 from instance_manager.server.leader.leader import Leader, LeaderDependencies
-from instance_manager.server.metrics import fleet_gauges, gauge, set_aside_gauge
+from instance_manager.server.metrics import file_store_gauge, fleet_gauges, gauge, set_aside_gauge
 from instance_manager.server.threads import in_thread
 from instance_manager.server.transport.dispatch import Interrupted
 from instance_manager.v1.cluster_pb2 import Token
@@ -80,6 +80,7 @@ class ElectionLoop:
         with contextlib.suppress(StorageError):
             leader = self.leader()
             yield set_aside_gauge(leader.watcher.latest, leader.loop.set_aside)
+            yield file_store_gauge(leader.trees.known_totals())
             pressure = leader.queue_queries.pressure()
             yield from fleet_gauges(leader.watcher.latest, pressure, self._cluster.clock.time())
 

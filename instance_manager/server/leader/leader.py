@@ -22,11 +22,16 @@ from instance_manager.server.agents.sessions import Sessions
 from instance_manager.server.auth.authorizer import Authorizer, unknown_token
 from instance_manager.server.config.plugins import Plugins
 from instance_manager.server.config.reload import Reloader
+from instance_manager.server.files.sharing import Sharing
+from instance_manager.server.files.store import FileStore
+from instance_manager.server.files.submits import check_files
+from instance_manager.server.files.trees import Trees
 from instance_manager.server.metrics import Metrics
 from instance_manager.server.queries.pools import PoolQueries
 from instance_manager.server.queries.queue import QueueQueries
 from instance_manager.server.services.agent import AgentService
 from instance_manager.server.services.cluster import ClusterService
+from instance_manager.server.services.files import FileService
 from instance_manager.server.services.fleet import FleetService
 from instance_manager.server.services.instance import InstanceManagerService
 from instance_manager.server.services.queue import QueueService
@@ -47,6 +52,8 @@ class LeaderDependencies(NamedTuple):
     contact: Callable[[], Credentials]
     metrics: Metrics
     clock: Clock
+    file_store: FileStore
+    server_name: str
 
 
 class Leader:
@@ -82,6 +89,9 @@ class Leader:
             loop.wake,
             make=functools.partial(make_provider, given=dependencies.reloader.given.providers),
         )
+        self.file_store = store = dependencies.file_store
+        self.trees = Trees(store, Sharing(term, store, dependencies.server_name), config.files)
+        loop.workloads.check_files = functools.partial(check_files, self.trees)
         self.watcher = watcher = SnapshotWatcher(loop.cluster.snapshots, event_loop)
         self._watches = watches = Watches(term, watcher)
         self._sessions = sessions = Sessions(loop, watcher)
@@ -92,6 +102,7 @@ class Leader:
         servicers = (
             AgentService(loop, watcher, sessions, logs),
             ClusterService(loop, loop.provisioner, sessions, dependencies.contact),
+            FileService(loop.cluster, self.trees),
             FleetService(loop, watches, sessions, pools, instances.instances_of),
             instances,
             QueueService(loop, self.queue_queries),

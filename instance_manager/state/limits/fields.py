@@ -30,6 +30,8 @@ from instance_manager.state.limits.rules import (
 from instance_manager.state.tables import MAX_TEXT
 from instance_manager.v1 import agent_pb2 as agent
 from instance_manager.v1 import cluster_service_pb2 as cluster
+from instance_manager.v1 import file_service_pb2 as files
+from instance_manager.v1 import files_pb2 as trees
 from instance_manager.v1 import fleet_service_pb2 as fleet
 from instance_manager.v1 import instance_pb2 as instance
 from instance_manager.v1 import instance_service_pb2 as autoscaler
@@ -108,6 +110,9 @@ _IN_ENVIRONMENT: Final = unchecked("within the size of the whole environment")
 _ON_SUBMIT: Final = unchecked("within its own limits, which are checked as it is submitted")
 _ON_JOIN: Final = unchecked("within its own limits, which are checked as the node joins")
 _ON_USE: Final = unchecked("within its own limits, to which it is cut before it is used")
+_ON_STORE: Final = unchecked("as the format of trees allows, which is checked as it is stored")
+_ASKED_FILES: Final = number(0, MAX_AMOUNT)
+_MAX_CHUNKS: Final = 1_000_000
 
 _PAGE: Final = {"page_size": _PAGE_SIZE, "page_token": _REFERENCE}
 
@@ -527,7 +532,32 @@ _AGENTS: Final[_Limits] = {
     },
 }
 
+_FILES: Final[_Limits] = {
+    files.FileScope: {
+        "workload_id": _REFERENCE,
+        "attempt_id": _REFERENCE,
+        "node_name": _REFERENCE,
+        "node_key": _REFERENCE,
+    },
+    files.GetFileLimitsRequest: {"scope": NESTED},
+    files.TreeRequest: {"scope": NESTED, "tree": NESTED},
+    trees.FileTree: {
+        "chunks": Many(_MAX_CHUNKS, _ON_STORE),
+        "entries": _ASKED_FILES,
+        "file_bytes": _ASKED_FILES,
+    },
+    trees.FileTree.ChunkRef: {"sha256": _ON_STORE, "size": _ON_STORE},
+    files.PutChunksRequest: {"scope": NESTED, "chunk": _ON_STORE, "sha256": _WORD},
+    files.GetTreeRequest: {"scope": NESTED, "tree_id": _WORD},
+    files.GetChunksRequest: {
+        "scope": NESTED,
+        "tree_id": _WORD,
+        "indexes": Many(_MAX_CHUNKS, unchecked("a position in the tree")),
+    },
+}
+
 LIMITS: Final[_Limits] = {
+    **_FILES,
     **_WORKLOADS,
     **_STREAMS,
     **_QUEUE,

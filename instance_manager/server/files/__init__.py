@@ -1,0 +1,1 @@
+"""The file store, which holds uploads, kept files and logs."""

@@ -1,0 +1,79 @@
+"""Telling whether this server's file store is the one that the whole cluster uses.
+
+Equal paths may be different disks, and different paths the same one. So servers leave marks in
+their file stores, and look for each other's.
+"""
+
+import contextlib
+import hashlib
+import threading
+from collections.abc import Callable, Collection
+from typing import Final
+
+from gim_storage import Storage
+from instance_manager.common.errors import GimError, Unavailable, WrongState
+from instance_manager.server.files.store import FileStore
+from instance_manager.state.restore_pause import FILE_STORE, HAS_FILES
+from instance_manager.state.tables import SERVERS, SERVERS_KEY
+
+_IN_USE: Final = "in-use"
+_LOOK_SECONDS: Final = 0.25
+
+
+def announce(
+    store: FileStore, name: str, servers: Callable[[], Collection[str]], stop: threading.Event
+) -> None:
+    """Leave this server's mark, as soon as there is another server to look for it."""
+    while True:
+        with contextlib.suppress(GimError):
+            if len(servers()) > 1:
+                store.put(_mark_of(name), b"")
+                return
+        if stop.wait(_LOOK_SECONDS):
+            return
+
+
+class Sharing:
+    """The checks that keep files from being stored where a later leader would not find them."""
+
+    def __init__(self, storage: Storage, store: FileStore, name: str) -> None:
+        self._storage, self._store, self._name = storage, store, name
+
+    def check_writable(self) -> None:
+        """Raise WrongState unless every server has this file store, and it is the cluster's."""
+        listed = SERVERS.get(self._storage, SERVERS_KEY)
+        for other in sorted(listed.value.by_name if listed else ()):
+            if other != self._name and self._store.size(_mark_of(other)) is None:
+                raise WrongState(
+                    f"--upload and --keep need a file store that all servers share, and the server "
+                    f"{other} has another; ask an admin to set `files.store` on each to the same "
+                    f"bucket or shared folder, or if that server is gone for good, to create the "
+                    f"empty file {self._store.location}/{_mark_of(other)}"
+                )
+        if not self._is_the_clusters():
+            raise WrongState(self._not_the_clusters())
+
+    def check_readable(self) -> None:
+        """Raise Unavailable if a file that is missing here may well be in another file store."""
+        if not self._is_the_clusters():
+            raise Unavailable(self._not_the_clusters())
+
+    def claim(self) -> None:
+        """Record that the cluster's files are here. Call it before acknowledging any."""
+        if not FILE_STORE.get(self._storage, HAS_FILES):
+            self._store.put(_IN_USE, b"")
+            self._storage.commit([FILE_STORE.put(HAS_FILES, "")], [])
+
+    def _is_the_clusters(self) -> bool:
+        return not FILE_STORE.get(self._storage, HAS_FILES) or self._store.size(_IN_USE) is not None
+
+    def _not_the_clusters(self) -> str:
+        return (
+            "the cluster's files are in another file store than this server's; ask an admin to set "
+            "`files.store` to that one, or to copy all of it here, or if it is lost, to create the "
+            f"empty file {self._store.location}/{_IN_USE}"
+        )
+
+
+def _mark_of(server: str) -> str:
+    return f"server-{hashlib.sha256(server.encode()).hexdigest()[:16]}"

@@ -17,6 +17,7 @@ from instance_manager.agent.files.link import Leader
 from instance_manager.agent.inventory.monitor import InventoryMonitor
 from instance_manager.agent.log_upload import send_log
 from instance_manager.agent.settings import AgentSettings
+from instance_manager.agent.streams.dial import Streams
 from instance_manager.common import channels
 from instance_manager.common.capabilities import NAMED_RESOURCES
 from instance_manager.common.credentials import Credentials, load_credentials
@@ -75,6 +76,7 @@ class ServerConnection:
         self._node_key = node_key
         self._monitor = monitor
         self._attempts = attempts
+        self._streams = Streams(attempts)
         self._changed = changed
         self._on_joined = on_joined
         self._leader = leader
@@ -159,6 +161,12 @@ class ServerConnection:
                         log_call = stub.SendLog(metadata=metadata)
                         helper = asyncio.create_task(self._send_log(log_call, message.log_request))
                         helpers.add(helper)
+                        helper.add_done_callback(helpers.discard)
+                    elif message.HasField("stream_request"):
+                        dialled, request = stub.Stream(metadata=metadata), message.stream_request
+                        helpers.add(
+                            helper := asyncio.create_task(self._streams.answer(dialled, request))
+                        )
                         helper.add_done_callback(helpers.discard)
             finally:
                 self._attempts.leave()

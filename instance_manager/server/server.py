@@ -52,6 +52,7 @@ from instance_manager.v1 import (
     fleet_service_pb2,
     instance_service_pb2,
     queue_service_pb2,
+    stream_service_pb2,
     workload_service_pb2,
 )
 
@@ -69,6 +70,7 @@ _SERVICES: Final = {
         fleet_service_pb2,
         instance_service_pb2,
         queue_service_pb2,
+        stream_service_pb2,
         workload_service_pb2,
     )
     for service in module.DESCRIPTOR.services_by_name.values()

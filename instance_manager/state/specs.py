@@ -131,6 +131,14 @@ _RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
         lambda s: s.node_names and len(set(s.node_names) - set(s.excluded_nodes)) < s.nodes,
         "`node` lists too few nodes for it, not counting those in `exclude`; list more",
     ),
+    (
+        lambda s: (
+            s.HasField("interactive")
+            and (s.kind != WorkloadSpec.JOB or s.array or s.replicas * s.nodes > 1)
+        ),
+        "-i and -t are for one job with one replica on one node; submit it without them, and use "
+        "`gim exec -it` on the part that you want",
+    ),
     (lambda s: s.array and s.kind != WorkloadSpec.JOB, "only a job can be an array"),
     (
         lambda s: s.kind == WorkloadSpec.SERVICE and (s.dependencies or s.start_at or s.hold),

@@ -171,6 +171,9 @@ class AttemptManager:
             except Exception:
                 _log.exception("attempt %s: cannot act on its use of GPU memory", attempt_id)
 
+    def unfinished(self, attempt_id: str) -> AttemptRunner | None:
+        return self._unfinished.get(attempt_id)
+
     def end_of(self, attempt_id: str) -> asyncio.Event | None:
         """Return an event that is set when the attempt ends, or None if it will write no more
         output. The event of an attempt that has not started is never set, so ask again."""

@@ -132,6 +132,9 @@ class AttemptRunner:
         record = self.record._replace(gpus={}) if is_let_go else self.record
         return TrackedAttempt(record, self._state_dir.folder(record.attempt_id).start)
 
+    async def processes(self) -> Collection[ProcessId]:
+        return await self._find_processes()
+
     def keep(self) -> None:
         """Note that the server still wants the attempt, so it has never had it stopped."""
         self._was_prompted = bool(self._was_prompted)

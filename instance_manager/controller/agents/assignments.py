@@ -179,6 +179,8 @@ def _add_launch(
         assignment.keep.extend(spec.keep)
         assignment.kept_trees.extend(trees.get(each, "") for each in range(len(parts)))
         assignment.rank = rank
+    if spec.HasField("interactive"):
+        assignment.interactive.CopyFrom(spec.interactive)
     assignment.owner, assignment.owner_is_admin = workload.owner, workload.owner_is_admin
     _add_limits(assignment, spec, max_grace)
     assignment.gpu_indexes = spec.gpu_indexes

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
@@ -33,6 +34,15 @@ class _Call:
     ended_with: Exception | None = None
 
 
+_CURRENT: Final[contextvars.ContextVar[_Call]] = contextvars.ContextVar("call")
+
+
+def was_revoked() -> bool:
+    """Whether the current call is ending because its token was revoked."""
+    call = _CURRENT.get(None)
+    return call is not None and isinstance(call.ended_with, Unauthenticated)
+
+
 class Authorizer:
     """Admits a call if its token has a role that may make it.
 
@@ -59,6 +69,7 @@ class Authorizer:
         if roles and scheme.lower() != "bearer":
             raise Unauthenticated("no token was sent; send `authorization: Bearer TOKEN`")
         call = _Call(secret, asyncio.timeout(None))
+        current = _CURRENT.set(call)
         try:
             async with call.scope:
                 # Listed before its token is looked up, so that no revocation falls between.
@@ -72,6 +83,7 @@ class Authorizer:
             raise
         finally:
             self._calls.discard(call)
+            _CURRENT.reset(current)
 
     def end_calls(self, error: Exception, is_ended: Callable[[str], bool]) -> None:
         """`is_ended` is asked once about each token that has a call open."""

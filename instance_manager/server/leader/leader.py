@@ -19,6 +19,7 @@ from instance_manager.controller.provisioner import Provisioner
 from instance_manager.providers.registry import make_provider
 from instance_manager.server.agents.log_relay import LogRelay
 from instance_manager.server.agents.sessions import Sessions
+from instance_manager.server.agents.stream_relay import StreamRelay
 from instance_manager.server.auth.authorizer import Authorizer, unknown_token
 from instance_manager.server.config.plugins import Plugins
 from instance_manager.server.config.reload import Reloader
@@ -35,6 +36,7 @@ from instance_manager.server.services.files import FileService
 from instance_manager.server.services.fleet import FleetService
 from instance_manager.server.services.instance import InstanceManagerService
 from instance_manager.server.services.queue import QueueService
+from instance_manager.server.services.stream import StreamService
 from instance_manager.server.services.workload import WorkloadService
 from instance_manager.server.snapshot_watcher import SnapshotWatcher
 from instance_manager.server.threads import in_thread
@@ -99,13 +101,15 @@ class Leader:
         logs = LogRelay(term, watcher, sessions)
         self.queue_queries = QueueQueries(loop, pools, plugins.scheduler(maxima))
         instances = InstanceManagerService(loop.cluster)
+        streams = StreamRelay(sessions)
         servicers = (
-            AgentService(loop, watcher, sessions, logs),
+            AgentService(loop, watcher, sessions, logs, streams),
             ClusterService(loop, loop.provisioner, sessions, dependencies.contact),
             FileService(loop.cluster, self.trees),
             FleetService(loop, watches, sessions, pools, instances.instances_of),
             instances,
             QueueService(loop, self.queue_queries),
+            StreamService(loop.cluster, watcher, streams),
             WorkloadService(loop, watcher, watches, logs, self.queue_queries),
         )
         # Each class has the name of the service that it answers.

@@ -11,6 +11,7 @@ from instance_manager.controller.loop import ControlLoop
 from instance_manager.server.agents.join_batcher import JoinBatcher
 from instance_manager.server.agents.log_relay import LogRelay
 from instance_manager.server.agents.sessions import Session, Sessions
+from instance_manager.server.agents.stream_relay import StreamRelay
 from instance_manager.server.snapshot_watcher import SnapshotWatcher
 from instance_manager.v1.agent_pb2 import (
     AgentMessage,
@@ -18,15 +19,22 @@ from instance_manager.v1.agent_pb2 import (
     SendLogRequest,
     ServerMessage,
 )
+from instance_manager.v1.stream_service_pb2 import Frame
 
 
 class AgentService:
-    """Answers the two calls that agents make: the control stream, and the upload of a log."""
+    """Answers the calls that agents make: the control stream, and those that it asks them for."""
 
     def __init__(
-        self, loop: ControlLoop, watcher: SnapshotWatcher, sessions: Sessions, logs: LogRelay
+        self,
+        loop: ControlLoop,
+        watcher: SnapshotWatcher,
+        sessions: Sessions,
+        logs: LogRelay,
+        streams: StreamRelay,
     ) -> None:
         self._watcher, self._sessions, self._logs = watcher, sessions, logs
+        self._streams = streams
         self._connections = sessions.connections
         self._joins = JoinBatcher(loop, watcher)
 
@@ -59,6 +67,9 @@ class AgentService:
     async def SendLog(self, messages: AsyncIterator[SendLogRequest], _: Caller) -> SendLogReply:
         await self._logs.receive(aiter(messages))
         return SendLogReply()
+
+    def Stream(self, frames: AsyncIterator[Frame], _: Caller) -> AsyncGenerator[Frame]:
+        return self._streams.answer(aiter(frames))
 
     async def _listen(
         self, messages: AsyncIterator[AgentMessage], connection: AgentConnection[Session], key: str

@@ -40,8 +40,12 @@ def _login_in(config: bytes, registry: str) -> bytes:
     with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         for address, entry in json.loads(config)["auths"].items():
             host = address.rpartition("://")[2].partition("/")[0].lower()
-            if (DOCKER_HUB if host in _HUB_NAMES else host) == registry and entry.get("auth"):
+            if (DOCKER_HUB if host in _HUB_NAMES else host) != registry:
+                continue
+            if entry.get("auth"):
                 return base64.b64decode(entry["auth"])
+            if entry.get("password"):
+                return f"{entry['username']}:{entry['password']}".encode()
     return b""
 
 

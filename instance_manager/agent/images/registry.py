@@ -226,8 +226,8 @@ class Repository:
             text += (
                 "; check its name and your login"
                 if self._login
-                else "; check its name, or set APPTAINER_DOCKER_USERNAME and "
-                "APPTAINER_DOCKER_PASSWORD"
+                else "; check its name, or give a login in APPTAINER_DOCKER_USERNAME and "
+                "APPTAINER_DOCKER_PASSWORD, or in a valid ~/.docker/config.json on the node"
             )
         raise PermanentFailure(text)
 

@@ -222,6 +222,13 @@ async def test_a_registry_with_basic_authentication_takes_dockers_config(node, t
         assert (await node.get(image)).exists()
 
 
+@pytest.mark.parametrize("entry", [{"auth": "YTpi"}, {"username": "a", "password": "b"}])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_dockers_config_may_hold_a_login_in_either_form(entry, encoding):
+    config = {"auths": {"docker.io": {}, "https://index.docker.io/v1/": entry}}
+    assert logins._login_in(json.dumps(config).encode(encoding), "docker.io") == b"a:b"
+
+
 @needs_root
 @in_a_loop
 async def test_dockers_config_is_read_as_the_account(tmp_path):

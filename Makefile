@@ -18,6 +18,7 @@ test: $(VENV)/installed-test
 # The guest cannot keep what it compiles. ARGS go to pytest, as in ARGS="-k restart".
 test-isolation: $(VENV)/installed-test
 	$(BIN)/python -m compileall -q instance_manager storage tests/support
+	$(if $(ARGS),,$(BIN)/python -m pytest -m slow_isolation)
 	$(BIN)/python -m tools.guest $(ARGS)
 
 bench: $(VENV)/installed-test $(VENV)/installed-ray

@@ -34,6 +34,7 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "ray: compares with Ray itself; skipped without it")
     config.addinivalue_line("markers", "programs(*names): skipped without these, except in CI")
+    config.addinivalue_line("markers", "slow_isolation: runs only if -m asks for it")
     # Each process that imports NumPy would otherwise spend 0.2 s starting threads for BLAS.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # As in a server. At the default threshold, garbage collection takes a fifth of the tests' time.
@@ -51,6 +52,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs Ray: pip install --group ray")
     if item.path.is_relative_to(GUEST_TESTS) and not os.environ.get("GIM_TEST_GUEST"):
         pytest.skip("tests/isolation needs a virtual machine: run `make test-isolation`")
+    if (
+        item.get_closest_marker("slow_isolation")
+        and item.config.option.markexpr != "slow_isolation"
+    ):
+        pytest.skip("a slow test of isolation or containers: run `make test-isolation`")
     programs = [name for marker in item.iter_markers("programs") for name in marker.args]
     show_apptainer("apptainer" in programs)
     require_programs(*programs)

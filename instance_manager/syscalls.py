@@ -11,6 +11,9 @@ from typing import Final
 
 _MFD_CLOEXEC: Final = 1
 _CLONE_NEWNS: Final = 0x20000
+_PR_CAPBSET_DROP: Final = 24
+_PR_SET_NO_NEW_PRIVS: Final = 38
+_CAPABILITY_VERSION_3: Final = 0x20080522
 _MS_BIND: Final = 0x1000
 _MS_REC_SLAVE: Final = 0x4000 | 0x80000
 # glibc has functions for these only from 2.36 on. All architectures share the numbers.
@@ -71,6 +74,22 @@ def bind_privately(source: str, target: str) -> None:
     _call("unshare", _CLONE_NEWNS)
     _call("mount", None, b"/", None, ctypes.c_ulong(_MS_REC_SLAVE), None)
     _call("mount", os.fsencode(source), os.fsencode(target), None, ctypes.c_ulong(_MS_BIND), None)
+
+
+def setns(namespace: int) -> None:
+    _call("setns", namespace, 0)
+
+
+def drop_capabilities() -> None:
+    """Give up every capability for good, so that not even root regains one by running a program."""
+    _call("prctl", *map(ctypes.c_ulong, (_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)))
+    try:
+        for number in range(64):
+            _call("prctl", *map(ctypes.c_ulong, (_PR_CAPBSET_DROP, number, 0, 0, 0)))
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # This is the answer past the kernel's last capability.
+            raise
+    _call("capset", (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)())
 
 
 def fork_into_cgroup(folder: int) -> int:

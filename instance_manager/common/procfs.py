@@ -102,6 +102,16 @@ def soft_limit(pid: int, label: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def ignored_signals(pid: int) -> set[int]:
+    """The signals that the process ignores; none if it is gone."""
+    try:
+        match = re.search(rb"\nSigIgn:\s*(\w+)", Path(f"/proc/{pid}/status").read_bytes())
+    except OSError:
+        return set()
+    mask = int(match[1], 16) if match else 0
+    return {bit + 1 for bit in range(mask.bit_length()) if mask >> bit & 1}
+
+
 def has_variable(pid: int, name: str, value: str) -> bool:
     """Return whether the process was started with this variable. False if that cannot be read."""
     try:

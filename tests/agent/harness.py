@@ -68,8 +68,9 @@ class ScriptedServer(agent_pb2_grpc.AgentServiceServicer):
         self.inventory_at_end = {}
         self.finished_logs = set()
         self._logs = {}
+        self._streams = {}
         self._outbox = None
-        self._server = grpc.server(ThreadPoolExecutor(16), options=channels.SERVER_OPTIONS)
+        self._server = grpc.server(ThreadPoolExecutor(32), options=channels.SERVER_OPTIONS)
         agent_pb2_grpc.add_AgentServiceServicer_to_server(self, self._server)
         self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
         self._server.start()
@@ -128,6 +129,15 @@ class ScriptedServer(agent_pb2_grpc.AgentServiceServicer):
                 break
         self.finished_logs.add(first.request_id)
         return pb.SendLogReply()
+
+    def Stream(self, frames, context):
+        yield from self._streams[next(frames).request_id](frames)
+
+    def open_stream(self, request, serve):
+        """`serve` is given the agent's frames, and yields the server's."""
+        request.request_id = f"stream-{len(self._streams)}"
+        self._streams[request.request_id] = serve
+        wait_until(lambda: self._outbox).put(pb.ServerMessage(stream_request=request))
 
     def hang_up(self):
         outbox, self._outbox = self._outbox, None

@@ -63,6 +63,9 @@ class FakeDriver(Driver):
         ours = (p for p in self._machine.processes if p.attempt_id == attempt_id)
         return next((FakeHandle(p, self._loop) for p in ours if p.is_supervised), None)
 
+    def enter(self, attempt_id):
+        return None
+
     def find_survivors(self, record):
         return [process for process in self._machine.processes if process.mark == record.mark]
 

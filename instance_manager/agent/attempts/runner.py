@@ -6,6 +6,7 @@ import functools
 import logging
 import math
 import signal
+import socket
 from collections.abc import Awaitable, Callable, Collection
 from pathlib import Path
 from typing import Final, TypeVar
@@ -21,12 +22,13 @@ from instance_manager.agent.runtime.driver import SupervisorHandle
 from instance_manager.agent.runtime.state_dir import SHORTAGES, AttemptRecord, ended_status
 from instance_manager.agent.runtime.supervisor_protocol import (
     CANNOT_START,
+    TASKS_VERSION,
     ExecSpec,
     ExitRecord,
     StartRecord,
 )
 from instance_manager.common.capabilities import TIME_LIMIT_SUPERVISOR
-from instance_manager.common.errors import GimError
+from instance_manager.common.errors import GimError, WrongState
 from instance_manager.common.procfs import ProcessId
 from instance_manager.v1.agent_pb2 import AttemptStatus
 from instance_manager.v1.workload_pb2 import GpuClaim, Part
@@ -86,7 +88,9 @@ class AttemptRunner:
         on_change: Callable[[], None],
     ) -> None:
         self.record = record
+        self.folder = dependencies.state_dir.folder(record.attempt_id).path
         self.ended = asyncio.Event()
+        self.final_status: AttemptStatus | None = None
         # Set once the status can be trusted: an adopted service is checked before it is reported.
         self.known = asyncio.Event()
         self._dependencies, self._clock = dependencies, dependencies.clock
@@ -150,6 +154,19 @@ class AttemptRunner:
     @property
     def _supervisor_version(self) -> int:
         return self._start.supervisor_version if self._start else 0
+
+    async def enter(self) -> socket.socket | None:
+        """Connect to the attempt's tasks, or return None if its processes are gone. Raises
+        WrongState if it can have no tasks."""
+        if self.record.is_lease:
+            raise WrongState("it is a lease, so gim runs no process in it")
+        await self.known.wait()
+        if self._start and self._supervisor_version < TASKS_VERSION:
+            raise WrongState(
+                "it was started by an earlier release of gim, whose supervisor cannot run other "
+                "commands in it; its next attempt can"
+            )
+        return self._driver.enter(self.record.attempt_id)
 
     def _send_limits(self) -> None:
         if self._supervisor and self._limits and self._supervisor_version >= TIME_LIMIT_SUPERVISOR:
@@ -486,6 +503,7 @@ class AttemptRunner:
         await self._release()
         async with self._record_lock:
             status = await despite_shortages(self._dependencies.health, finish)
+            self.final_status = status
             self.ended.set()
         status.over_claim |= self.record.over_claim
         return status

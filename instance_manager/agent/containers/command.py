@@ -4,10 +4,11 @@ Each container has a folder on the node for its /tmp, /var/tmp and home. Its ima
 as a writable layer would put a second FUSE program in the way of every read.
 """
 
+import contextlib
 import errno
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Final, NoReturn
 
@@ -32,6 +33,8 @@ _FLAGS: Final = (
     "--no-eval",
     "--no-mount=home,cwd,tmp,hostfs",
 )
+# A file in the container's folder, which names the folder that the command started in.
+START_FOLDER: Final = "start-folder"
 _IMAGE: Final = "image.sif"
 _SUBFOLDERS: Final = ("tmp", "var-tmp", "home", "empty")
 
@@ -91,7 +94,10 @@ def become_runtime(
         raise CannotSetUp(f"other accounts cannot reach {folder.parent}; set the agent's TMPDIR")
     binds = mounts.named_binds(container)
     start, own = _working_folder(spec, container, binds, enter)
-    home = os.path.normpath(f"/{variables.pop('HOME', '/tmp').lstrip('/')}")
+    home = home_of(variables)
+    variables.pop("HOME", None)
+    with contextlib.suppress(OSError):  # Only `gim exec` needs it.
+        (folder / START_FOLDER).write_bytes(_raw(start))
     private = _private_binds(container, home, start, [*own, *binds])
     # Of two with one target, the later is kept.
     binds = [*{bind.target: bind for bind in (*private, *own, *binds)}.values()]
@@ -113,6 +119,10 @@ def become_runtime(
         if error.errno == errno.E2BIG:
             raise
         raise CannotSetUp(f"cannot run {container.runtime} ({error.strerror})") from None
+
+
+def home_of(variables: Mapping[str, str]) -> str:
+    return os.path.normpath(f"/{variables.get('HOME', '/tmp').lstrip('/')}")
 
 
 def _private_binds(container: Container, home: str, start: str, others: list[Bind]) -> list[Bind]:

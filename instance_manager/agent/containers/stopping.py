@@ -23,7 +23,13 @@ _HELPERS: Final = ("squashfuse", "squashfuse_ll", "fuse-overlayfs", _STARTER)
 class ContainerStop:
     """One graceful stop. Call `advance` again and again, until Apptainer has been reaped."""
 
-    def __init__(self, runtime_pid: int, list_tree: Callable[[], Collection[ProcessInfo]]) -> None:
+    def __init__(
+        self,
+        runtime_pid: int,
+        list_tree: Callable[[], Collection[ProcessInfo]],
+        on_signalled: Callable[[Collection[ProcessInfo]], None],
+    ) -> None:
+        self._on_signalled = on_signalled
         self._runtime, self._list_tree = runtime_pid, list_tree
         self._is_signalled = False
         self._last_seen: list[ProcessInfo] = []
@@ -32,23 +38,25 @@ class ContainerStop:
         # Listing the tree reads all of /proc, which is too much to repeat for a long grace period.
         if any((now := procfs.find(p.pid)) and now.id == p.id for p in self._last_seen):
             return
-        self._last_seen = work = self._work(self._list_tree())
+        self._last_seen = work = work_of(self._runtime, self._list_tree())
         if work and not self._is_signalled:
             self._is_signalled = True
             os.kill(self._runtime, signal.SIGSTOP)
             for process in work:
                 procfs.send_signals(process.id, signal.SIGTERM, signal.SIGCONT)
+            self._on_signalled(work)
         elif self._is_signalled and not work:
             os.kill(self._runtime, signal.SIGCONT)
 
-    def _work(self, tree: Collection[ProcessInfo]) -> list[ProcessInfo]:
-        starters = {process.pid for process in tree if process.name == _STARTER}
-        if self._runtime not in starters:
-            return []  # The command has yet to start.
-        own = starters & {self._runtime, *(p.pid for p in tree if p.parent == self._runtime)}
-        return [
-            process
-            for process in tree
-            if process.pid != self._runtime
-            and not (process.parent in own and process.name in _HELPERS)
-        ]
+
+def work_of(runtime_pid: int, tree: Collection[ProcessInfo]) -> list[ProcessInfo]:
+    """The processes of the tree that are not Apptainer's own."""
+    starters = {process.pid for process in tree if process.name == _STARTER}
+    if runtime_pid not in starters:
+        return []  # The command has yet to start.
+    own = starters & {runtime_pid, *(p.pid for p in tree if p.parent == runtime_pid)}
+    return [
+        process
+        for process in tree
+        if process.pid != runtime_pid and not (process.parent in own and process.name in _HELPERS)
+    ]

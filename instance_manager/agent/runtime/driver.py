@@ -4,6 +4,7 @@ A driver makes no decisions. The agent decides what starts and when it stops, so
 run those decisions over a fake driver.
 """
 
+import socket
 from collections.abc import Collection
 from signal import Signals
 from typing import Protocol
@@ -30,7 +31,7 @@ class SupervisorHandle(Protocol):
 
 
 class Driver(Protocol):
-    """Starts an attempt's processes, finds them again after the agent restarts, and stops them.
+    """Starts an attempt's processes, finds them again after a restart, enters and stops them.
 
     The processes run under a supervisor, which outlives the agent and writes the attempt's start
     record, output and exit record to the attempt's folder.
@@ -44,6 +45,10 @@ class Driver(Protocol):
 
     def attach(self, attempt_id: str) -> SupervisorHandle | None:
         """Return a handle on the attempt's supervisor, or None if it has no live supervisor."""
+
+    def enter(self, attempt_id: str) -> socket.socket | None:
+        """Return a non-blocking connection to the attempt's tasks (see task_protocol.py), or None
+        if its supervisor has finished. Raises OSError if it cannot be reached for now."""
 
     def find_survivors(self, record: AttemptRecord) -> Collection[ProcessId]:
         """List the attempt's processes, other than its supervisor. This call may block."""

@@ -1,14 +1,18 @@
-"""Turning a freshly forked child of the supervisor into the attempt's command."""
+"""Turning a freshly forked child of the supervisor into the attempt's command, or into a task."""
 
 import contextlib
 import errno
+import fcntl
 import json
 import os
 import signal
+import termios
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Final, NamedTuple, NoReturn
 
+from instance_manager.agent.containers import entering
 from instance_manager.agent.containers.command import CannotSetUp, become_runtime, make_folder
 from instance_manager.agent.runtime import marks, start_errors
 from instance_manager.agent.runtime.supervisor_protocol import (
@@ -19,29 +23,83 @@ from instance_manager.agent.runtime.supervisor_protocol import (
     ExitRecord,
 )
 
+_DEFAULT_TERM: Final = "xterm"
+
+
+class Stdio(NamedTuple):
+    """The descriptors that become a command's standard streams. An input of 0 is empty."""
+
+    input: int
+    output: int
+    error: int
+    is_terminal: bool = False
+
 
 class _NoRoomForScratch(OSError):
     """The node's temporary directory is full, which is no fault of the command's."""
 
 
-def become_command(spec: ExecSpec, output: int, go: int, failure: int) -> NoReturn:
+def become_command(spec: ExecSpec, stdio: Stdio, go: int, failure: int) -> NoReturn:
     """Wait for a byte on `go`, then run the command or write an ExitRecord to `failure`."""
+    _become(lambda: _start(_with_term(spec, stdio), stdio), go, failure)
+
+
+def become_task(spec: ExecSpec, command_pid: int, stdio: Stdio, go: int, failure: int) -> NoReturn:
+    """Like `become_command`, for a further command in an attempt that already runs its own."""
+
+    def start() -> ExitRecord:
+        try:
+            _set_up_process(spec, stdio)
+            # Starting may take long, and others wait for the supervisor's descriptors to close.
+            os.closerange(3, failure)
+            os.closerange(failure + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)  # noqa: PTH208
+            return _join(_with_term(spec, stdio), command_pid)
+        except (OSError, ValueError) as error:
+            return _cannot_start(spec, error)
+
+    _become(start, go, failure)
+
+
+def _become(start: Callable[[], ExitRecord], go: int, failure: int) -> NoReturn:
     code = CANNOT_START
     try:
         if os.read(go, 1):
-            refusal = _start(spec, output)
+            refusal = start()
             code = refusal.code or code
             os.write(failure, json.dumps(refusal).encode())
     finally:
         os._exit(code)
 
 
-def _start(spec: ExecSpec, output: int) -> ExitRecord:
+def _with_term(spec: ExecSpec, stdio: Stdio) -> ExecSpec:
+    if stdio.is_terminal and not spec.variables.get("TERM"):
+        return spec._replace(variables=spec.variables | {"TERM": _DEFAULT_TERM})
+    return spec
+
+
+def _join(spec: ExecSpec, command_pid: int) -> ExitRecord:
+    """Run in the place where the attempt's own command started. Returns only if it cannot."""
+    if spec.container:
+        variables = entering.enter(spec, Container(*spec.container), command_pid)
+    else:
+        has_scratch = Path(spec.scratch_dir).is_dir()
+        folder = spec.scratch_dir if has_scratch else spec.working_dir or spec.scratch_dir
+        try:
+            os.chdir(_raw(folder))
+        except OSError as error:
+            raise ValueError(f"cannot enter {folder!r} ({error.strerror})") from None
+        variables = _variables_here(spec) | {"PWD": folder}
+    if spec.umask is not None:
+        os.umask(spec.umask)
+    return _execute(spec.command, variables)
+
+
+def _start(spec: ExecSpec, stdio: Stdio) -> ExitRecord:
     """Returns only if the command cannot start."""
     try:
         if container := spec.container and Container(*spec.container):
             make_folder(container, spec.account)
-        _set_up_process(spec, output)
+        _set_up_process(spec, stdio)
         if container:
             become_runtime(spec, container, _enter_folder)
         variables = _variables_here(spec) | {"PWD": _enter_folder(spec)}
@@ -51,10 +109,14 @@ def _start(spec: ExecSpec, output: int) -> ExitRecord:
     except CannotSetUp as error:
         return error.exit_record()
     except (OSError, ValueError) as error:
-        cause = error.strerror if isinstance(error, OSError) else error
-        reason = f"cannot start {spec.command[0][:200]!r}: {cause}"
-        node_fault = isinstance(error, _NoRoomForScratch)
-        return ExitRecord(time.time(), CANNOT_START, reason, node_fault=node_fault)
+        return _cannot_start(spec, error)
+
+
+def _cannot_start(spec: ExecSpec, error: Exception) -> ExitRecord:
+    cause = error.strerror if isinstance(error, OSError) else error
+    reason = f"cannot start {spec.command[0][:200]!r}: {cause}"
+    node_fault = isinstance(error, _NoRoomForScratch)
+    return ExitRecord(time.time(), CANNOT_START, reason, node_fault=node_fault)
 
 
 def _execute(command: list[str], variables: dict[str, str]) -> ExitRecord:
@@ -84,7 +146,7 @@ def _variables_here(spec: ExecSpec) -> dict[str, str]:
     return variables
 
 
-def _set_up_process(spec: ExecSpec, output: int) -> None:
+def _set_up_process(spec: ExecSpec, stdio: Stdio) -> None:
     marks.set_mark(spec.mark)
     if spec.oom_score_adj is not None:
         with contextlib.suppress(PermissionError):  # The agent itself may be held to a higher one.
@@ -95,11 +157,15 @@ def _set_up_process(spec: ExecSpec, output: int) -> None:
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    os.dup2(output, 1)
-    os.dup2(output, 2)
+    streams = stdio.input, stdio.output, stdio.error
+    for standard, descriptor in enumerate(streams):
+        os.dup2(descriptor, standard)
+    if stdio.is_terminal:
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
     if spec.account:
         user, group, groups = spec.account
-        os.fchown(output, user, group)  # Or the command could not open /dev/stdout.
+        for descriptor in {*streams} - {0}:  # Or the command could not open /dev/stdout.
+            os.fchown(descriptor, user, -1 if stdio.is_terminal else group)
         os.setgroups(groups)
         os.setgid(group)
         os.setuid(user)

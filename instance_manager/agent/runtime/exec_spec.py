@@ -12,10 +12,11 @@ from typing import Final
 from instance_manager.agent.isolation import limits
 from instance_manager.agent.isolation.shares import jax_variables
 from instance_manager.agent.runtime.state_dir import AttemptRecord
-from instance_manager.agent.runtime.supervisor_protocol import ExecSpec
+from instance_manager.agent.runtime.supervisor_protocol import ExecSpec, Interactive
 from instance_manager.agent.settings import AgentSettings
 from instance_manager.common.errors import PermissionDenied
 from instance_manager.common.job_variables import OWN_VARIABLES, listing, users_variables
+from instance_manager.v1 import workload_pb2
 from instance_manager.v1.agent_pb2 import Assignment
 from instance_manager.v1.node_pb2 import Gpu
 from instance_manager.v1.workload_pb2 import Environment
@@ -91,8 +92,16 @@ def build_exec_spec(
         umask=environment.umask if is_submitter and environment.HasField("umask") else None,
         fallbacks=fallbacks,
         group=record.group,
+        interactive=interactive_of(assignment.interactive)
+        if assignment.HasField("interactive")
+        else None,
         oom_score_adj=limits.oom_score_adj(settings.isolate, record.memory_bytes),
     )
+
+
+def interactive_of(wanted: workload_pb2.Interactive) -> Interactive:
+    size = wanted.size
+    return Interactive(wanted.stdin, wanted.tty, size.rows, size.columns, wanted.detach_seconds)
 
 
 def new_scratch_dir(attempt_id: str) -> str:

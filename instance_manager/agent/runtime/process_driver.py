@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import socket
 from signal import Signals
 
 from instance_manager.agent import subprocesses
@@ -11,6 +12,7 @@ from instance_manager.agent.runtime.driver import Driver, SupervisorHandle
 from instance_manager.agent.runtime.launcher import Launcher
 from instance_manager.agent.runtime.state_dir import AttemptRecord, StateDir
 from instance_manager.agent.runtime.supervisor_protocol import NEW_LIMITS, ExecSpec
+from instance_manager.agent.runtime.task_protocol import short_address
 from instance_manager.common import procfs
 from instance_manager.common.procfs import ProcessId
 
@@ -33,6 +35,18 @@ class ProcessDriver(Driver):
             if error.errno in (errno.ENXIO, errno.ENOENT):  # ENXIO: the FIFO has no reader.
                 return None
             raise
+
+    def enter(self, attempt_id: str) -> socket.socket | None:
+        with contextlib.ExitStack() as on_failure:
+            connection = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+            connection.setblocking(False)
+            try:
+                with short_address(self._state_dir.folder(attempt_id).socket) as address:
+                    connection.connect(address)
+            except (ConnectionRefusedError, FileNotFoundError):
+                return None
+            on_failure.pop_all()
+        return connection
 
     def find_survivors(self, record: AttemptRecord) -> set[ProcessId]:
         start = self._state_dir.start_record(record.attempt_id)

@@ -146,6 +146,7 @@ class StateDir:
                 folder.path.mkdir(0o700, parents=True, exist_ok=True)
                 supervisor_protocol.save(folder.exit_record, left or fallback)
             folder.control.unlink(missing_ok=True)
+            folder.socket.unlink(missing_ok=True)
             unfinished.replace(folder.record)
         return status
 

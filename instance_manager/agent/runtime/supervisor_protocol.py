@@ -17,7 +17,9 @@ NOT_FOUND: Final = 127
 # starting the command, it writes the error's number instead.
 BEGAN: Final = b"!"
 # It rises when supervisors learn a new order. The first release's is 0.
-SUPERVISOR_VERSION: Final = 1
+SUPERVISOR_VERSION: Final = 2
+# The first version that has tasks; see task_protocol.py.
+TASKS_VERSION: Final = 2
 # A line to the supervisor that starts with this gives a new time limit and grace period.
 NEW_LIMITS: Final = "\0limits"
 
@@ -39,6 +41,16 @@ class Container(NamedTuple):
     image_paths: Mapping[str, str] = {}
     # The image's folder to start in, or "" for the job's.
     image_working_dir: str = ""
+
+
+class Interactive(NamedTuple):
+    """How a task is connected to its client, as in the message of that name."""
+
+    stdin: bool = False
+    tty: bool = False
+    rows: int = 0
+    columns: int = 0
+    detach_seconds: float = 0
 
 
 class ExecSpec(NamedTuple):
@@ -72,6 +84,8 @@ class ExecSpec(NamedTuple):
     oom_score_adj: int | None = None
     # After its trip through JSON, this is a list of the fields.
     container: Container | None = None
+    # Set if clients may attach to the command. It too arrives as a list.
+    interactive: Interactive | None = None
 
 
 class StartRecord(NamedTuple):
@@ -136,6 +150,8 @@ class AttemptFolder:
         # A FIFO that the supervisor alone reads. Whether it has a reader tells whether the
         # supervisor lives, and a line written to it is the reason to stop, so no PID is involved.
         self.control = path / "control"
+        # Where the supervisor takes requests for its tasks.
+        self.socket = path / "tasks"
         self.start = path / "start.json"
         self.exit_record = path / "outcome.json"
         self.record = path / "record.json"

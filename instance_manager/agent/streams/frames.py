@@ -46,6 +46,13 @@ class Frames:
         if await asyncio.shield(written) is grpc.aio.EOF:
             raise StreamEnded
 
+    async def until_ended(self) -> None:
+        """Wait for the call to end, without reading from it."""
+        ended = asyncio.Event()
+        self._call.add_done_callback(lambda _: ended.set())
+        if not self._call.done():
+            await ended.wait()
+
     async def finish(self) -> None:
         """Wait until the server has read all that was sent."""
         async with self._writing:

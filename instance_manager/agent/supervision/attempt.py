@@ -8,9 +8,9 @@ import contextlib
 import json
 import math
 import os
-import select
 import signal
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Final
 
@@ -26,12 +26,17 @@ from instance_manager.agent.runtime.supervisor_protocol import (
     AttemptFolder,
     ExecSpec,
     ExitRecord,
+    Interactive,
     StartRecord,
 )
+from instance_manager.agent.supervision.own_task import OwnTask
+from instance_manager.agent.supervision.tasks import Tasks
+from instance_manager.agent.supervision.wiring import Wiring, read_ready
 from instance_manager.common import procfs
 from instance_manager.common.units import format_duration
 
 _READ_BYTES: Final = 2**20
+_CHUNK_BYTES: Final = 2**16
 # SIGKILL is repeated, because a process may fork between being listed and being killed.
 _KILL_INTERVAL_SECONDS: Final = 0.1
 _CONTAINER_POLL_SECONDS: Final = 0.1
@@ -47,7 +52,10 @@ class Supervisor:
         self._folder = AttemptFolder(Path(spec.folder))
         self._group = Path(spec.group) if spec.group else None
         self._log = OutputWriter(self._folder.path, spec.log_cap_bytes)
-        self._output, self._output_end = os.pipe()
+        self._interactive = Interactive(*spec.interactive or ())
+        self._wiring = Wiring(self._interactive, has_error_apart=False)
+        self._output = self._wiring.outputs[0]
+        self._tasks = Tasks(spec, self._folder)
         self._signals, signals_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(signals_end, warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, signal.SIGTERM):
@@ -67,13 +75,22 @@ class Supervisor:
 
     def start(self) -> bool:
         """Start the command, and return whether it began to run. After OSError it never will."""
+        try:
+            self._tasks.listen()
+        except OSError:
+            if self._spec.interactive:  # Any other job loses only `gim exec`.
+                raise
         (go, go_end), (failure, failure_end) = os.pipe(), os.pipe()
         self._pid = cgroup.fork_into(self._group) if self._group else os.fork()
         if not self._pid:
             os.close(self._control)
             os.close(go_end)
-            become_command(self._spec, self._output_end, go, failure_end)
+            become_command(self._spec, self._wiring.stdio, go, failure_end)
         os.close(failure_end)
+        self._wiring.after_fork()
+        self._tasks.command_pid = self._pid
+        if self._spec.interactive:
+            self._tasks.own = OwnTask(self._pid, self._wiring, self._interactive, self._stop)
         supervisor = next(procfs.lineage(os.getpid()))
         # Under a tiny limit on memory, the kernel may have killed the child already.
         command = child.id if (child := procfs.find(self._pid)) else (self._pid, 0)
@@ -102,9 +119,10 @@ class Supervisor:
                 wait = min(wait, _GROUP_POLL_SECONDS)
             if self._container_stop and self._code is None:
                 wait = min(wait, self._advance_stop(self._container_stop))
-            ready = select.select([self._output, self._control, self._signals], [], [], wait)[0]
+            ready = self._tasks.wait([self._output, self._control, self._signals], wait)
             if self._output in ready:
-                self._log.write(os.read(self._output, _READ_BYTES))
+                self._copy_output(_CHUNK_BYTES)
+            self._tasks.advance(ready)
             if self._signals in ready and signal.SIGTERM in os.read(self._signals, _READ_BYTES):
                 self._stop("its supervisor was told to terminate")
             if self._control in ready:
@@ -112,8 +130,13 @@ class Supervisor:
                 self._reap()  # A command that has just ended by itself was not stopped.
                 for order in orders.splitlines():
                     self._obey(order)
-        if select.select([self._output], [], [], 0)[0]:
-            self._log.write(os.read(self._output, _READ_BYTES))
+        self._copy_output(_READ_BYTES)
+
+    def _copy_output(self, limit: int) -> None:
+        if data := read_ready(self._output, limit):
+            self._log.write(data)
+            if self._tasks.own:
+                self._tasks.own.show(data)
 
     def finish(self) -> None:
         with contextlib.suppress(OSError):
@@ -128,14 +151,15 @@ class Supervisor:
         exit_record = ExitRecord(
             time.time(), code, self._reason, self._timed_out, self._unprompted, self._node_fault
         )
-        if self._save(exit_record):
-            return
-        if self._spec.agent_reads_memory:
+        if is_saved := self._save(exit_record):
+            os.close(self._control)  # This tells the agent that the attempt has ended.
+        elif self._spec.agent_reads_memory:
             with contextlib.suppress(OSError):
                 os.write(self._exit_in_memory, supervisor_protocol.encode(exit_record))
-                os.close(self._control)  # This tells the agent that the attempt has ended.
+                os.close(self._control)
+        self._tasks.close(code or 0)
         # The exit code exists nowhere else, and a restarted agent may still need it.
-        while not self._save(exit_record):
+        while not (is_saved or self._save(exit_record)):
             time.sleep(1)
 
     def _note_limits(self, group: Path) -> None:
@@ -168,10 +192,12 @@ class Supervisor:
         """Collect the children that have exited, and tell whether any remain."""
         try:
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                code = os.waitstatus_to_exitcode(child[1])
+                code = code if code >= 0 else 128 - code
                 if child[0] == self._pid and self._code is None:
-                    code = os.waitstatus_to_exitcode(child[1])
-                    self._code = code if code >= 0 else 128 - code
-                    self._unprompted = not self._stopping
+                    self._code, self._unprompted = code, not self._stopping
+                else:
+                    self._tasks.note_exit(child[0], code)
         except ChildProcessError:
             return False
         return True
@@ -181,10 +207,17 @@ class Supervisor:
             self._stopping = True
             self._reason = self._reason or reason
             self._deadline = time.monotonic() + self._spec.grace_seconds
+            self._tasks.stop(f"its attempt {'was stopped' if self._code is None else 'ended'}")
             if self._spec.container and self._code is None:
-                self._container_stop = ContainerStop(self._pid, self._tree)
+                self._container_stop = ContainerStop(self._pid, self._tree, self._hang_up_shells)
             else:
                 self._signal_tree(signal.SIGTERM, signal.SIGCONT)
+                if self._interactive.tty:
+                    self._hang_up_shells(self._tree())
+
+    def _hang_up_shells(self, processes: Collection[procfs.ProcessInfo]) -> None:
+        if self._tasks.own:
+            self._tasks.own.hang_up_shells(processes)
 
     def _advance_stop(self, stop: ContainerStop) -> float:
         """Return how soon to call again. Output wakes the loop far more often than that."""

@@ -1,0 +1,51 @@
+"""Tasks and terminals in real containers."""
+
+import os
+
+import pytest
+
+from instance_manager.v1.workload_pb2 import Environment, Interactive
+from tests.agent.harness import job, stop
+from tests.agent.task_client import TERMINAL, attach, execute
+from tests.support.registry import needs_apptainer, needs_registry
+
+pytestmark = [needs_apptainer, needs_registry]
+FACTS = (
+    'echo "$(id -u; pwd; echo $HOME $OWN $PATH $LD_LIBRARY_PATH; cat /app/marker; '
+    'grep -E "^(Cap|NoNew)" /proc/self/status; md5sum < /proc/self/mounts)"'
+)
+
+
+@pytest.mark.parametrize("owner", ["no-such-account", *["nobody"] * (os.geteuid() == 0)])
+def test_a_task_sees_what_the_command_sees_and_may_do_no_more(node, image, machine, owner):
+    script = f"{FACTS} > /tmp/facts; echo > /tmp/ready; cd /; exec sleep 60"
+    environment = Environment(working_dir=str(machine.shared))
+    node.assign(job(owner, script, owner=owner, environment=environment, **image))
+    node.running(owner)  # Apptainer is still setting the container up.
+
+    waits = "until [ -e /tmp/ready ]; do sleep 0.01; done"
+    done = execute(node, owner, f"{waits}; {FACTS}; cat /tmp/facts >&2").finished()
+    assert b"of the image" in done.output, (done.exit, done.refusal)
+    assert done.output.decode() == done.error.decode()
+    assert execute(node, owner, ["python3"]).finished().exit.code == 127
+
+    waiting = execute(node, owner, "tty; exec sleep 60", **TERMINAL).sees(b"/dev/pts/")
+    node.assign(stop(owner))
+    assert (node.ended(owner).exit.code, waiting.finished().exit.code) == (143, 129)
+
+
+def test_a_shell_in_a_container_has_a_terminal_and_stops_at_once(node, image):
+    script = "trap 'echo caught' INT; echo first; read x; exec sh"
+    fields = {"interactive": Interactive(**TERMINAL), "grace_seconds": 600}
+    node.assign(job("shell", script, **fields, **image))
+    node.running("shell")
+
+    client = attach(node, "shell").sees(b"first")
+    client.type(b"\x03")
+    client.sees(b"caught").type(b"\ncat /app/marker; sh -c 'echo $(stty size); exec sleep 60'\n")
+    client.sees(b"of the image").sees(b"30 100").type(b"\x1a")
+    client.sees(b"Stopped")
+    node.assign(stop("shell"))
+
+    assert client.finished().exit == node.ended("shell").exit
+    assert client.output.count(b"caught") == 1

@@ -40,6 +40,11 @@ SERVER_OPTIONS: Final[_Options] = (
     ("grpc.server.max_pending_requests", 50_000),
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
     ("grpc.server_max_unrequested_time_in_server", 60),
+    # How much a stream may send ahead of its reader. Left to itself, gRPC lets that grow without
+    # bound on a quick link, and files that wait for the disk then fill the server's memory.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 2 * 2**20),
+    ("grpc.http2.max_frame_size", 2**20),
 )
 CHANNEL_OPTIONS: Final[_Options] = (
     # These are short enough that an agent gives up on a frozen leader and reconnects before the

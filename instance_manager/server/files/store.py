@@ -91,16 +91,18 @@ class FileStore:
 
     def get(self, key: str) -> bytes | None:
         with self._errors(), contextlib.suppress(FileNotFoundError):
+            if self._folder:  # obstore would copy it, in threads that each keep their memory.
+                return (self._folder / key).read_bytes()
             return bytes(self._objects.get(key).bytes())
         return None
 
     def get_many(self, keys: Sequence[str]) -> list[bytes | None]:
-        return self._map(self.get, keys)
+        return [self.get(key) for key in keys] if self._folder else self._map(self.get, keys)
 
     def size(self, key: str) -> int | None:
         """None if there is no such object."""
         with self._errors(), contextlib.suppress(FileNotFoundError):
-            if self._folder:  # This is ten times as quick as going through obstore.
+            if self._folder:
                 return (self._folder / key).stat().st_size
             return self._objects.head(key)["size"]
         return None

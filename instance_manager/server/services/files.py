@@ -90,7 +90,7 @@ class FileService:
             batch: dict[bytes, bytes] = {}
             while message is not None:
                 if chunk := message.chunk:
-                    batch[within_limits(message).sha256] = chunk
+                    batch[message.sha256] = chunk
                 if len(batch) >= _BATCH_CHUNKS or sum(map(len, batch.values())) >= _BATCH_BYTES:
                     await self._for(owner, self._trees.put_chunks, batch)
                     batch = {}

@@ -547,7 +547,7 @@ _FILES: Final[_Limits] = {
         "file_bytes": _ASKED_FILES,
     },
     trees.FileTree.ChunkRef: {"sha256": _ON_STORE, "size": _ON_STORE},
-    files.PutChunksRequest: {"scope": NESTED, "chunk": _ON_STORE, "sha256": _WORD},
+    files.PutChunksRequest: {"scope": NESTED, "chunk": _ON_STORE, "sha256": _ON_STORE},
     files.GetTreeRequest: {"scope": NESTED, "tree_id": _WORD},
     files.GetChunksRequest: {
         "scope": NESTED,

@@ -9,7 +9,7 @@ from typer.core import TyperGroup
 _SECTIONS: Final = {
     "Start a fleet": ("up", "server", "agent", "doctor"),
     "Run work": ("run", "submit", "wait", "logs", "cancel", "resubmit"),
-    "Run files and services": ("apply", "scale", "restart"),
+    "Run files and services": ("apply", "scale", "restart", "prune"),
     "Inspect work": ("queue", "show", "why", "pressure", "history", "usage"),
     "Manage the queue": ("hold", "release", "update", "reserve", "reservations", "unreserve"),
     "Inspect machines": ("nodes", "gpus", "pools", "instances"),

@@ -186,6 +186,7 @@ class Client:
     revoke_token = _blocking(AllCalls.revoke_token)
     events = _blocking(AllCalls.events)
     check = _blocking(AllCalls.check)
+    prune = _blocking(AllCalls.prune)
 
     _submit = _blocking(AllCalls._submit)
     _explain = _blocking(AllCalls._explain)

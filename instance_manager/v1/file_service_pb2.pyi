@@ -246,3 +246,41 @@ class GetChunksReply(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["chunk", b"chunk"]) -> None: ...
 
 global___GetChunksReply = GetChunksReply
+
+@typing.final
+class PruneFilesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OLDER_THAN_SECONDS_FIELD_NUMBER: builtins.int
+    older_than_seconds: builtins.float
+    """Only trees that were last stored or submitted at least this long ago."""
+    def __init__(
+        self,
+        *,
+        older_than_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["older_than_seconds", b"older_than_seconds"]) -> None: ...
+
+global___PruneFilesRequest = PruneFilesRequest
+
+@typing.final
+class PruneFilesReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FREED_BYTES_FIELD_NUMBER: builtins.int
+    USED_BYTES_FIELD_NUMBER: builtins.int
+    TOTAL_BYTES_FIELD_NUMBER: builtins.int
+    freed_bytes: builtins.int
+    used_bytes: builtins.int
+    """As in FileLimits, afterwards."""
+    total_bytes: builtins.int
+    def __init__(
+        self,
+        *,
+        freed_bytes: builtins.int = ...,
+        used_bytes: builtins.int = ...,
+        total_bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["freed_bytes", b"freed_bytes", "total_bytes", b"total_bytes", "used_bytes", b"used_bytes"]) -> None: ...
+
+global___PruneFilesReply = PruneFilesReply

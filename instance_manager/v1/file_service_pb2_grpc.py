@@ -48,6 +48,11 @@ class FileServiceStub(object):
                 request_serializer=instance__manager_dot_v1_dot_file__service__pb2.GetChunksRequest.SerializeToString,
                 response_deserializer=instance__manager_dot_v1_dot_file__service__pb2.GetChunksReply.FromString,
                 )
+        self.PruneFiles = channel.unary_unary(
+                '/gim.v1.FileService/PruneFiles',
+                request_serializer=instance__manager_dot_v1_dot_file__service__pb2.PruneFilesRequest.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_file__service__pb2.PruneFilesReply.FromString,
+                )
 
 
 class FileServiceServicer(object):
@@ -95,6 +100,13 @@ class FileServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PruneFiles(self, request, context):
+        """Deletes the caller's own trees that no unfinished workload names.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_FileServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -127,6 +139,11 @@ def add_FileServiceServicer_to_server(servicer, server):
                     servicer.GetChunks,
                     request_deserializer=instance__manager_dot_v1_dot_file__service__pb2.GetChunksRequest.FromString,
                     response_serializer=instance__manager_dot_v1_dot_file__service__pb2.GetChunksReply.SerializeToString,
+            ),
+            'PruneFiles': grpc.unary_unary_rpc_method_handler(
+                    servicer.PruneFiles,
+                    request_deserializer=instance__manager_dot_v1_dot_file__service__pb2.PruneFilesRequest.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_file__service__pb2.PruneFilesReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -240,5 +257,22 @@ class FileService(object):
         return grpc.experimental.unary_stream(request, target, '/gim.v1.FileService/GetChunks',
             instance__manager_dot_v1_dot_file__service__pb2.GetChunksRequest.SerializeToString,
             instance__manager_dot_v1_dot_file__service__pb2.GetChunksReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def PruneFiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gim.v1.FileService/PruneFiles',
+            instance__manager_dot_v1_dot_file__service__pb2.PruneFilesRequest.SerializeToString,
+            instance__manager_dot_v1_dot_file__service__pb2.PruneFilesReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

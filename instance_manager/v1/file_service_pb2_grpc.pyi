@@ -60,6 +60,12 @@ class FileServiceStub:
     ]
     """Sends one chunk in each message, in the order asked for. NOT_FOUND says that one is lost."""
 
+    PruneFiles: grpc.UnaryUnaryMultiCallable[
+        instance_manager.v1.file_service_pb2.PruneFilesRequest,
+        instance_manager.v1.file_service_pb2.PruneFilesReply,
+    ]
+    """Deletes the caller's own trees that no unfinished workload names."""
+
 class FileServiceAsyncStub:
     """INVALID_ARGUMENT refuses a tree that is malformed or past its limit. FAILED_PRECONDITION says
     that there is no room, or that the servers share no file store. UNAVAILABLE says that the file
@@ -98,6 +104,12 @@ class FileServiceAsyncStub:
         instance_manager.v1.file_service_pb2.GetChunksReply,
     ]
     """Sends one chunk in each message, in the order asked for. NOT_FOUND says that one is lost."""
+
+    PruneFiles: grpc.aio.UnaryUnaryMultiCallable[
+        instance_manager.v1.file_service_pb2.PruneFilesRequest,
+        instance_manager.v1.file_service_pb2.PruneFilesReply,
+    ]
+    """Deletes the caller's own trees that no unfinished workload names."""
 
 class FileServiceServicer(metaclass=abc.ABCMeta):
     """INVALID_ARGUMENT refuses a tree that is malformed or past its limit. FAILED_PRECONDITION says
@@ -149,5 +161,13 @@ class FileServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[instance_manager.v1.file_service_pb2.GetChunksReply], collections.abc.AsyncIterator[instance_manager.v1.file_service_pb2.GetChunksReply]]:
         """Sends one chunk in each message, in the order asked for. NOT_FOUND says that one is lost."""
+
+    @abc.abstractmethod
+    def PruneFiles(
+        self,
+        request: instance_manager.v1.file_service_pb2.PruneFilesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[instance_manager.v1.file_service_pb2.PruneFilesReply, collections.abc.Awaitable[instance_manager.v1.file_service_pb2.PruneFilesReply]]:
+        """Deletes the caller's own trees that no unfinished workload names."""
 
 def add_FileServiceServicer_to_server(servicer: FileServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -177,7 +177,7 @@ class Fuzzer:
         is_endless = name.startswith(ENDLESS)
         try:
             reply = self._rig.rpc(name)(
-                iter([request]) if name == "SendLog" else request,
+                iter([request]) if KINDS.get(name) == "stream_unary" else request,
                 timeout=0.03 if is_endless else self._patience,
             )
             if KINDS.get(name) == "unary_stream":
@@ -204,6 +204,8 @@ class Fuzzer:
                 made[WorkloadSpec.Kind.Name(workload.spec.kind).lower()].append(workload.id)
         elif name == "Resubmit":
             made["workload"].append(reply.id)
+        elif name == "PutTree":
+            made["tree"].append(reply.tree_id)
         elif name == "CreateToken":
             made["token"].append(reply.token.id)
         elif name == "CreateReservation":

@@ -7,8 +7,10 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 from google.protobuf.message_factory import GetMessageClass
 
 from instance_manager.common.capabilities import MAX_GRACE
+from instance_manager.v1.file_service_pb2 import PutChunksRequest, TreeRequest
 from instance_manager.v1.instance_pb2 import Instance
 from instance_manager.v1.workload_pb2 import WorkloadSpec
+from tests.support.trees import tree_of
 from tests.support.world import inventory
 from tools.fuzz_rpcs.hostile import is_map, is_repeated
 
@@ -44,6 +46,8 @@ USUAL = {
     "force": (0.3, [True]),
     "held": (0.5, [True, False]),
     "hold": (0.2, [True]),
+    "tree_id": (1, ["<tree>"]),
+    "upload": (0.05, ["<tree>"]),
     "page_token": (0.1, ["1:1"]),
 }
 # Where a field of one message wants other values than its namesakes do.
@@ -53,6 +57,7 @@ SPECIAL = {
 }
 USUAL_MESSAGES = {"spec", "submissions", "resources", "updates", "attempts", "exit", "gpus"}
 SELDOM = 0.04
+TREE, (CHUNK,) = tree_of(b"content")
 
 
 class Plausible:
@@ -69,7 +74,11 @@ class Plausible:
             chance = USUAL.get(field.name, (1 if is_usual else SELDOM,))[0]
             if rng.random() < (0.3 if field.name in ("dry_run", "environment") else chance):
                 self._fill(message, field)
-        if isinstance(message, WorkloadSpec):
+        if isinstance(message, TreeRequest):
+            message.tree.CopyFrom(TREE)
+        elif isinstance(message, PutChunksRequest):
+            message.chunk, message.sha256 = CHUNK, TREE.chunks[0].sha256
+        elif isinstance(message, WorkloadSpec):
             self._choose_kind(message)
         return message
 

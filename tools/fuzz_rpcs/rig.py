@@ -17,6 +17,8 @@ METHODS = {method.name: method for service in services() for method in service.m
 KINDS = {
     "Connect": "stream_stream",
     "SendLog": "stream_unary",
+    "PutChunks": "stream_unary",
+    "GetChunks": "unary_stream",
     **dict.fromkeys(("ReadLog", "WatchInstances", "WatchNodes", "WatchWorkloads"), "unary_stream"),
 }
 
@@ -40,6 +42,7 @@ class Rig:
         self.credentials = load_credentials(self.server.admin_credentials)
         self._callers = {
             "WorkloadService": load_credentials(self._user),
+            "FileService": load_credentials(self._user),
             "AgentService": load_credentials(self.server.agent_credentials),
         }
         self._channel = enter(open_channel(grpc, self.credentials, self.credentials.addresses[0]))

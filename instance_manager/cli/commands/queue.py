@@ -10,6 +10,7 @@ from instance_manager.cli.commands.workloads import OneWorkload, Workloads, look
 from instance_manager.cli.connect import connect
 from instance_manager.cli.output.render import AsJson, print_result, say
 from instance_manager.common.errors import InvalidInput
+from instance_manager.common.units import format_size
 
 app = typer.Typer()
 
@@ -96,6 +97,20 @@ def usage(as_json: AsJson = False) -> None:
 
     with connect() as client:
         print_result(client.usage(), as_json, print_usage)
+
+
+@app.command()
+def prune(
+    older_than: Annotated[
+        str,
+        Option(metavar="DURATION", help="Only those last used this long ago: 7d, or 0 for all."),
+    ],
+) -> None:
+    """Delete the uploads and kept files of your finished workloads."""
+    with connect() as client:
+        done = client.prune(older_than)
+    freed, used, most = map(format_size, (done.freed_bytes, done.used_bytes, done.total_bytes))
+    say(f"freed {freed}; you have {used} stored, of at most {most}")
 
 
 @app.command()

@@ -1,13 +1,18 @@
-"""Tokens, events and the consistency check."""
+"""Tokens, events, the consistency check and stored files."""
 
 import functools
+from typing import TYPE_CHECKING
 
 from instance_manager.client.calls.base import Calls, as_text
 from instance_manager.client.options import Reference
 from instance_manager.client.rpc import Rpc
 from instance_manager.common.credentials import Credentials
+from instance_manager.common.units import parse_duration
 from instance_manager.v1 import cluster_service_pb2 as api
 from instance_manager.v1.cluster_pb2 import Event, Token
+
+if TYPE_CHECKING:
+    from instance_manager.v1.file_service_pb2 import PruneFilesReply
 
 _rpc = functools.partial(Rpc, api)
 
@@ -44,4 +49,13 @@ class ClusterCalls(Calls):
         """Compare the store with the agents and providers. All is well if there is no finding."""
         request = api.CheckRequest()
         reply: api.CheckReply = await self._call(_rpc("Check"), request, None)
+        return reply
+
+    async def prune(self, older_than: str | float) -> "PruneFilesReply":
+        """Delete your uploads and kept files that no unfinished workload names, and that were last
+        stored or submitted at least this long ago, such as "7d"."""
+        from instance_manager.v1 import file_service_pb2 as files
+
+        request = files.PruneFilesRequest(older_than_seconds=parse_duration(str(older_than)))
+        reply: PruneFilesReply = await self._call(Rpc(files, "PruneFiles"), request, None)
         return reply

@@ -53,17 +53,16 @@ from instance_manager.v1.workload_service_pb2 import UpdateWorkloadRequest
 _CHECKED_AT_ONCE: Final = 250
 _MOST_NAMED: Final = 10
 
+# Specs that use the file store, each with the service that it updates, if there is one.
+_WithFiles = Sequence[tuple[WorkloadSpec, Workload | None]]
+
 
 def check_lease(workload: Workload) -> None:
     if not is_lease(workload):
         raise WrongState(f"workload {workload.id} is not a lease; stop it with `gim cancel`")
 
 
-def uses_files(spec: WorkloadSpec) -> bool:
-    return bool(spec.upload or getattr(spec, "keep", ()))
-
-
-def _no_file_store(specs: Sequence[WorkloadSpec], caller: Caller) -> None:
+def _no_file_store(specs: _WithFiles, caller: Caller) -> None:
     raise WrongState(
         "`upload` and `keep` need a file store, and a Controller has none; submit to a Server"
     )
@@ -101,7 +100,7 @@ class WorkloadCommands:
         # waits there: its program may offer a larger node at any time.
         self.feasibility: SubmitFeasibility | None = None
         # The server sets this too. It raises unless the file store can serve these specs.
-        self.check_files: Callable[[Sequence[WorkloadSpec], Caller], None] = _no_file_store
+        self.check_files: Callable[[_WithFiles, Caller], None] = _no_file_store
         # Submits all compare the id counter. Taking turns is cheaper than conflicting.
         self._submitting = FairLock()
         self._checking = FairLock()
@@ -160,8 +159,9 @@ class WorkloadCommands:
         # All that needs no new id is done first, as other submits wait for the rest.
         self._complete(valid, declined, caller)
         self.check_feasible([spec for spec, _ in valid], caller.is_admin)
-        if with_files := [spec for spec, _ in valid if uses_files(spec)]:
-            self.check_files(with_files, caller)
+        if with_files := [spec for spec, _ in valid if spec.upload or spec.keep]:
+            updated = (self._updated(s, caller) if update_services else None for s in with_files)
+            self.check_files(list(zip(with_files, updated, strict=True)), caller)
         ready = resolved(self._storage, self._cluster.snapshots.get(), valid, caller)
 
         def decide(snapshot: Snapshot) -> tuple[Transaction, list[Workload]]:
@@ -173,6 +173,11 @@ class WorkloadCommands:
 
         with self._submitting:
             return self._cluster.change(decide)
+
+    def _updated(self, spec: WorkloadSpec, caller: Caller) -> Workload | None:
+        if record := live_service(self._storage, spec):
+            check_owner(caller, record.value)
+        return record.value if record else None
 
     def _complete(
         self, valid: Submissions, declined: Sequence[Collection[str]] | None, caller: Caller

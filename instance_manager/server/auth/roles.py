@@ -28,6 +28,7 @@ ROLES: Final[Mapping[str, Roles]] = {
     "FileService.GetChunks": _USERS | _AGENTS,
     "FileService.GetFileLimits": _USERS | _AGENTS,
     "FileService.GetTree": _USERS | _AGENTS,
+    "FileService.PruneFiles": _USERS,
     "FileService.PutChunks": _USERS | _AGENTS,
     "FileService.PutTree": _USERS | _AGENTS,
     "FleetService.ClearGpu": _ADMINS,

@@ -36,16 +36,15 @@ class Access(NamedTuple):
 def trees_of(workload: Workload) -> set[str]:
     """The ids of the trees that a workload names."""
     specs = (workload.spec, *workload.earlier_specs.values())
-    return {spec.upload for spec in specs} - {""}
+    kept = (files.tree_id for files in workload.kept)
+    return {*(spec.upload for spec in specs), *kept} - {""}
 
 
 def node_serves(workload: Workload, attempt_id: str, node: str) -> bool:
     """Whether the node holds this attempt, or still owes its files."""
-    return any(
-        replica.attempt_id == attempt_id and part.node == node
-        for replica in workload.replicas
-        for part in replica.parts
-    )
+    held = ((one.attempt_id, part.node) for one in workload.replicas for part in one.parts)
+    owed = ((files.attempt_id, files.node) for files in workload.owed)
+    return (attempt_id, node) in (*held, *owed)
 
 
 def access_of(cluster: Cluster, scope: FileScope, caller: Caller) -> Access:
@@ -63,7 +62,7 @@ def access_of(cluster: Cluster, scope: FileScope, caller: Caller) -> Access:
         return Access(owner_of(first), trees, may_write=False)
     if first.id != scope.workload_id or not node_serves(first, scope.attempt_id, scope.node_name):
         raise PermissionDenied(f"node {scope.node_name} does not hold that attempt")
-    return Access(owner_of(first), trees, may_write=bool(getattr(first.spec, "keep", ())))
+    return Access(owner_of(first), trees, may_write=bool(first.spec.keep))
 
 
 def _check_node(snapshot: Snapshot, scope: FileScope, caller: Caller) -> None:

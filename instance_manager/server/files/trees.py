@@ -35,6 +35,7 @@ class _Account:
     lock: FairLock = field(default_factory=FairLock)
     # None until the objects have been listed, and after a change whose outcome is unknown.
     total: int | None = None
+    deletions: int = 0
     # When each key was last stored or relied on, by the monotonic clock, the oldest first.
     used_at: dict[str, float] = field(default_factory=dict)
 
@@ -99,10 +100,13 @@ class Trees:
         tree_id = hashlib.sha256(encoded).hexdigest()
         with self._locked(owner) as account:
             self._check_whole(owner, account, tree)
+            deletions = account.deletions
         if self.store.size(tree_key(owner, tree_id)) is None:
             self._check_contents(owner, tree)
         self.sharing.claim()
         with self._locked(owner) as account:
+            if account.deletions != deletions:
+                self._check_whole(owner, account, tree)
             if tree.chunks:
                 self.store.sync(f"{CHUNKS}/{owner}")
             self._put(owner, account, {tree_key(owner, tree_id): encoded})
@@ -143,6 +147,7 @@ class Trees:
             unused = [key for key in keys if account.used_at.get(key, never) < unless_used_since]
             total, account.total = account.total, None
             sizes = self.store.sizes(unused) if total is not None else ()
+            account.deletions += 1
             self.store.delete(unused)
             if total is not None:
                 account.total = total - sum(charge(size) for size in sizes if size is not None)
@@ -205,7 +210,9 @@ class Trees:
         for key, data in zip(hashes, self.store.get_many(list(hashes)), strict=True):
             if data is None:
                 self.sharing.check_readable()
-                raise NotFound("the files are not in the file store; they may have expired")
+                raise NotFound(
+                    "the files are not in the file store; they were pruned or have expired"
+                )
             if hashlib.sha256(data).digest() != hashes[key]:
                 self._damaged.add(key)
                 log.error("%s/%s is damaged", self.store.location, key)
@@ -236,8 +243,8 @@ class Trees:
         if total + added > most:
             raise FileStoreFull(
                 f"you have {format_size(total)} of files stored, and {format_size(added)} more "
-                f"would pass your limit of {format_size(most)}; ask an admin to raise "
-                "`files.max_per_user`"
+                f"would pass your limit of {format_size(most)}; delete those of finished workloads "
+                "with `gim prune`, or ask an admin to raise `files.max_per_user`"
             )
 
 

@@ -10,7 +10,8 @@ from instance_manager.common.errors import InvalidInput, Unavailable
 from instance_manager.controller.cluster import Cluster
 from instance_manager.controller.commands.auth import Caller
 from instance_manager.server.files.access import Access, access_of
-from instance_manager.server.files.keys import Owner
+from instance_manager.server.files.keys import Owner, owner_named
+from instance_manager.server.files.pruning import prune
 from instance_manager.server.files.trees import Trees
 from instance_manager.server.lanes import Lanes, Traffic, in_lane
 from instance_manager.state.limits.check import within_limits
@@ -118,6 +119,17 @@ class FileService:
             for hashes in _batches(tree, request.indexes or range(len(tree.chunks))):
                 for chunk in await self._for(access.owner, self._trees.get_chunks, hashes):
                     yield api.GetChunksReply(chunk=chunk)
+
+    async def PruneFiles(
+        self, request: api.PruneFilesRequest, caller: Caller
+    ) -> api.PruneFilesReply:
+        owner, trees = owner_named(caller.name, caller.is_admin), self._trees
+        age = request.older_than_seconds
+        return api.PruneFilesReply(
+            freed_bytes=await self._for(owner, prune, self._cluster, trees, caller.name, age),
+            used_bytes=await self._for(owner, trees.used_bytes),
+            total_bytes=trees.limits.max_per_user,
+        )
 
     async def _access(self, scope: api.FileScope, caller: Caller) -> Access:
         return await in_lane(access_of, self._cluster, scope, caller)

@@ -548,6 +548,7 @@ _FILES: Final[_Limits] = {
     },
     trees.FileTree.ChunkRef: {"sha256": _ON_STORE, "size": _ON_STORE},
     files.PutChunksRequest: {"scope": NESTED, "chunk": _ON_STORE, "sha256": _ON_STORE},
+    files.PruneFilesRequest: {"older_than_seconds": number(0, _AGES)},
     files.GetTreeRequest: {"scope": NESTED, "tree_id": _WORD},
     files.GetChunksRequest: {
         "scope": NESTED,

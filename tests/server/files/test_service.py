@@ -4,16 +4,24 @@ import contextlib
 import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import pytest
 from grpc import StatusCode
 
 from instance_manager import Client, Server
+from instance_manager.common.channels import call_metadata
+from instance_manager.common.credentials import load_credentials
 from instance_manager.common.trees.chunking import tree_id
+from instance_manager.server.files import pruning
 from instance_manager.v1.file_service_pb2 import PutChunksRequest
+from instance_manager.v1.workload_pb2 import WorkloadSpec
+from instance_manager.v1.workload_service_pb2 import Submission, SubmitRequest
+from instance_manager.v1.workload_service_pb2_grpc import WorkloadServiceStub
 from tests.support.processes import Site
 from tests.support.trees import FileCalls, tree_of
+from tests.support.waiting import wait_until
 
 LIMITS = "files: {max_upload: 300KiB, max_upload_files: 5, max_per_user: 1MiB}"
 
@@ -187,5 +195,75 @@ def test_another_file_store_is_refused_until_it_is_adopted(tmp_path):
         with pytest.raises(grpc.RpcError, match="another file store") as caught:
             admin.missing(tree)
 
-        with open(caught.value.details().rpartition(" ")[2], "w"):  # noqa: PTH123
-            assert admin.store(tree, chunks) == stored
+        mark = Path(caught.value.details().rpartition(" ")[2])
+        mark.parent.mkdir(parents=True)
+        mark.touch()
+        assert admin.store(tree, chunks) == stored
+
+
+def submit(credentials, update=False, **fields):
+    spec = WorkloadSpec(command=["true"], **{"wait_for_nodes": True, **fields})
+    request = SubmitRequest(submissions=[Submission(spec=spec)], update_services=update)
+    given = load_credentials(credentials)
+    with grpc.insecure_channel(given.addresses[0]) as channel:
+        call = WorkloadServiceStub(channel).Submit
+        return call(request, metadata=call_metadata(given), timeout=60).workloads[0]
+
+
+def test_a_submit_needs_its_upload_to_be_the_submitters_own(files_site, user):
+    stored, ada = user.store(*tree_of(b"mine")), files_site.token("ada")
+
+    with refused(StatusCode.NOT_FOUND, "not in the file store"):
+        submit(ada, upload=stored, hold=True)
+    FileCalls(ada).store(*tree_of(b"mine"))
+    job = submit(ada, upload=stored, hold=True)
+    assert FileCalls(files_site.credentials, workload_id=job.id).get_chunks(stored)
+
+
+def test_an_admins_update_of_a_service_gives_its_owner_the_upload(files_site):
+    bob, service = files_site.token("bob"), {"kind": "SERVICE", "name": "web", "replicas": 0}
+    tree, chunks = tree_of(b"new version")
+    stored = FileCalls(files_site.credentials).store(tree, chunks)
+    submit(bob, **service)
+
+    assert submit(files_site.credentials, update=True, upload=stored, **service).owner == "bob"
+    assert FileCalls(bob).get_chunks(stored) == chunks
+
+
+def test_pruning_frees_all_that_unfinished_workloads_do_not_need(tmp_path, monkeypatch):
+    (needed, chunks), old = tree_of(b"shared", b"needed"), tree_of(b"shared", bytes(90_000))
+    with start(tmp_path) as server, Client(server.admin_credentials) as client:
+        files = FileCalls(server.admin_credentials)
+        submit(server.admin_credentials, upload=files.store(needed, chunks), hold=True)
+        before = files.used()
+        client.cancel(submit(server.admin_credentials, upload=files.store(*old), hold=True))
+        files.put_chunks(tree_of(b"abandoned")[1])
+        assert client.prune(0).freed_bytes == 0  # All of it was used a moment ago.
+
+        monkeypatch.setattr(pruning, "RECENT_SECONDS", 0)
+        assert client.prune("1h").freed_bytes == 4096
+        assert client.prune(0).used_bytes == before
+        assert files.get_chunks(tree_id(needed)) == chunks
+        assert files.missing(old[0]) == [1]
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_two_servers_accept_files_only_if_they_share_a_file_store(tmp_path, is_shared):
+    url, (tree, chunks) = f"sqlite://{tmp_path}/store.db", tree_of(b"x")
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "mount").symlink_to("disk")
+    second = str(tmp_path / ("mount" if is_shared else "other"))
+    with start(tmp_path, "a", url, store=str(tmp_path / "disk")) as leader:
+        files = FileCalls(leader.admin_credentials)
+        with start(tmp_path, "b", url, store=second):
+            wait_until(lambda: list(Path(second).glob("*/server-*")))
+            if is_shared:
+                wait_until(lambda: len(list(Path(second).glob("*/server-*"))) == 2)
+                assert files.store(tree, chunks)
+                return
+            with refused(StatusCode.FAILED_PRECONDITION, f"{tmp_path / 'b'} has another"):
+                files.missing(tree)
+            with refused(StatusCode.FAILED_PRECONDITION, "files.store"):
+                submit(leader.admin_credentials, keep=["out"])
+            assert submit(leader.admin_credentials).id
+        assert files.store(tree, chunks)

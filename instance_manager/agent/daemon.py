@@ -11,7 +11,10 @@ from instance_manager.agent.clone_check import check_not_copied
 from instance_manager.agent.connection import ServerConnection, read_credentials
 from instance_manager.agent.containers.apptainer import Apptainer
 from instance_manager.agent.data_folder import take_data_folder
+from instance_manager.agent.files.cache import ChunkCache
 from instance_manager.agent.files.link import Leader
+from instance_manager.agent.files.scratch import ScratchFolders
+from instance_manager.agent.files.upload import UploadStep
 from instance_manager.agent.images.cache import ImageCache
 from instance_manager.agent.images.step import ImageStep
 from instance_manager.agent.inventory.monitor import InventoryMonitor
@@ -60,6 +63,10 @@ async def run_agent(
             tasks.create_task(apptainer.watch())
             images.load((each.attempt_id, each.image_file) for each in state_dir.unfinished())
             leader = Leader(settings.node_name, node_key)
+            chunks = ChunkCache(settings.data_dir.absolute() / "uploads", settings.upload_cache_bytes)
+            await asyncio.to_thread(chunks.clear)
+            folders = ScratchFolders(settings)
+            await asyncio.to_thread(lambda: folders.load(state_dir.unfinished()))
             dependencies = AttemptDependencies(
                 ProcessDriver(state_dir, launcher),
                 state_dir,
@@ -67,10 +74,11 @@ async def run_agent(
                 monitor.cuda_setup_fault,
                 tree,
                 apptainer=apptainer,
-                prepare_steps=[ImageStep(settings, lambda: apptainer.program, images)],
+                prepare_steps=[ImageStep(settings, lambda: apptainer.program, images), UploadStep(settings, leader, chunks, folders)],
             )
             attempts = AttemptManager(settings, monitor, dependencies, tasks, changed.set)
             await attempts.recover()
+            tasks.create_task(folders.watch())
             await monitor.start(tasks, attempts.tracked_attempts, attempts.flag_over_claim)
             connection = ServerConnection(
                 settings, node_key, monitor, attempts, changed, on_joined, leader

@@ -62,6 +62,10 @@ class AgentSettings:
     image_cache_bytes: int = 50 * GIB
     # Registries, as HOST or HOST:PORT, that may be reached without TLS.
     insecure_registries: tuple[str, ...] = ()
+    # Where attempts' scratch folders are made. Default: the temporary directory.
+    scratch_dir: Path | None = None
+    # The most that cached uploads may take of the disk.
+    upload_cache_bytes: int = 10 * GIB
 
     @property
     def node_name(self) -> str:

@@ -113,6 +113,7 @@ class AttemptRunner:
         self._was_prompted: bool | None = None
         self._not_ready = "" if record.readiness_path is None else "not ready: not checked yet"
         self._detail = ""
+        self._scratch_dir = ""
         # Keeps a late save of the record from bringing back an attempt that has just ended.
         self._record_lock = asyncio.Lock()
 
@@ -127,6 +128,7 @@ class AttemptRunner:
             detail=self._detail or ("" if stopping or not self._running else self._not_ready),
             over_claim=self.record.over_claim,
             supervisor_version=self._supervisor_version,
+            scratch_dir=self._scratch_dir,
             gpus=[GpuClaim(uuid=key, memory_bytes=n) for key, n in self.record.gpus.items()],
         )
 
@@ -312,6 +314,7 @@ class AttemptRunner:
         """Return the exit record that the supervisor left, if any."""
         self._start = await self._patiently(self._state_dir.start_record)
         self._running = began
+        self._scratch_dir = self.record.made_scratch_dir()
         await self._until_supervisor_exits()
         self._start = self._start or await self._patiently(self._state_dir.start_record)
         left = await self._patiently(self._state_dir.exit_record)

@@ -84,6 +84,11 @@ class Apptainer:
         if not (command := spec.command or image.command):
             raise GimError("its image has no command of its own; give one after `--`")
         named = [(m.source, m.target or m.source, m.read_only) for m in assignment.mounts]
+        allowed = [os.path.realpath(path) for path in settings.allowed_mounts]
+        if assignment.upload:  # All of the copy is mounted, wherever in it the command starts.
+            copy = Path(record.scratch_dir)
+            named.append((str(copy), str(copy), False))
+            allowed.append(str(copy.parent.resolve() / copy.name))
         seen = [target for _, target, _ in named]
         if not mounts.hides_image(spec.working_dir or "/", image.variables):
             seen.append(spec.working_dir)
@@ -95,7 +100,7 @@ class Apptainer:
             folder=str(_folder_of(record)),
             has_gpus=bool(record.gpus),
             mounts=named,
-            allowed=[os.path.realpath(path) for path in settings.allowed_mounts],
+            allowed=allowed,
             hidden=[
                 os.path.realpath(path)
                 for path in (settings.data_dir, settings.credentials, *settings.private_paths)

@@ -58,6 +58,10 @@ class AccountThread:
     async def run(self, function: Callable[..., _Result], *arguments: object) -> _Result:
         return await asyncio.wrap_future(self._submit(functools.partial(function, *arguments)))
 
+    def run_later(self, clean_up: Callable[[], object]) -> None:
+        """Run a function after those before it, and before the block is left, without waiting."""
+        self._submit(clean_up)
+
     def _submit(self, work: Callable[[], _Result]) -> Future[_Result]:
         try:
             return self._executor.submit(work)

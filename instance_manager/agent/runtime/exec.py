@@ -24,6 +24,7 @@ from instance_manager.agent.runtime.supervisor_protocol import (
 )
 
 _DEFAULT_TERM: Final = "xterm"
+_ADVICE: Final = "to send a folder along with the job, use --upload DIR"
 
 
 class Stdio(NamedTuple):
@@ -181,9 +182,9 @@ def _enter_folder(spec: ExecSpec) -> str:
         except OSError as error:
             note = f"cannot enter {spec.working_dir!r} on this node ({error.strerror})"
             if spec.working_dir_required:
-                raise ValueError(note) from None
+                raise ValueError(note + f"; {_ADVICE}" * (not spec.working_dir.startswith(spec.scratch_dir))) from None
             with contextlib.suppress(OSError):
-                os.write(2, _raw(f"gim: {note}; running in {spec.scratch_dir}\n"))
+                os.write(2, _raw(f"gim: {note}; running in {spec.scratch_dir} ({_ADVICE})\n"))
     try:
         Path(spec.scratch_dir).mkdir(0o700)
     except OSError as error:

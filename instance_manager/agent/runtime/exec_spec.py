@@ -76,13 +76,16 @@ def build_exec_spec(
     replaced = [(name, value) for name, _, value in fallbacks if value != inherited[name]]
     variables |= own | {OWN_VARIABLES: listing([*own.items(), *replaced])}
     is_submitter = environment.umask_uid == (switch[0] if switch else os.geteuid())
+    working_dir = environment.working_dir
+    if assignment.upload:
+        working_dir = str(Path(record.scratch_dir, folder_in_upload(assignment)))
     return ExecSpec(
         folder=str(folder),
         command=list(assignment.command),
         variables=variables,
-        working_dir=environment.working_dir,
-        working_dir_required=environment.working_dir_required,
-        scratch_dir=new_scratch_dir(record.attempt_id),
+        working_dir=working_dir,
+        working_dir_required=environment.working_dir_required or bool(assignment.upload),
+        scratch_dir=record.scratch_dir,
         account=switch,
         mark=record.mark,
         time_limit_seconds=assignment.time_limit_seconds,
@@ -104,9 +107,19 @@ def interactive_of(wanted: workload_pb2.Interactive) -> Interactive:
     return Interactive(wanted.stdin, wanted.tty, size.rows, size.columns, wanted.detach_seconds)
 
 
-def new_scratch_dir(attempt_id: str) -> str:
+def folder_in_upload(assignment: Assignment) -> str:
+    """Where the command starts in its copy. Where its submitter merely stood does not count."""
+    environment = assignment.environment
+    return environment.working_dir if environment.working_dir_required else ""
+
+
+def scratch_place(chosen: Path | None) -> str:
+    return str(chosen or tempfile.gettempdir())
+
+
+def new_scratch_dir(attempt_id: str, place: Path | None = None) -> str:
     """Name a scratch folder. It is made only if the attempt needs it."""
-    return f"{tempfile.gettempdir()}/gim-{attempt_id}-{os.urandom(4).hex()}"
+    return f"{scratch_place(place)}/gim-{attempt_id}-{os.urandom(4).hex()}"
 
 
 def need_indexes(uuids: Collection[str]) -> bool:

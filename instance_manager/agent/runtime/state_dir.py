@@ -73,6 +73,12 @@ class AttemptRecord(NamedTuple):
     memory_bytes: int = 0
     # The SIF file of its container; "" for plain processes.
     image_file: str = ""
+    # Its copy of an upload, or the folder that is made if it cannot enter its working folder.
+    scratch_dir: str = ""
+
+    def made_scratch_dir(self) -> str:
+        """Its scratch folder, or "" if it has needed none."""
+        return self.scratch_dir if os.path.lexists(self.scratch_dir) else ""
 
 
 def is_attempt_id(text: str) -> bool:
@@ -134,6 +140,7 @@ class StateDir:
         if record := _read(unfinished, AttemptRecord) or _read(folder.record, AttemptRecord):
             status.ports.extend(record.ports)
             status.over_claim = record.over_claim
+            status.scratch_dir = record.made_scratch_dir()
             status.started_at = record.created_at if record.is_lease else 0
         if start := self.start_record(attempt_id):
             status.started_at = start.at

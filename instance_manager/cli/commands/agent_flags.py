@@ -44,6 +44,8 @@ def agent_settings(
         quarantine_xids=_xids(flags["quarantine_xid"], "--quarantine-xid"),
         mps=flags["mps"],
         image_cache_bytes=parse_size(flags["image_cache"]),
+        scratch_dir=flags["scratch_dir"] and full_path(flags["scratch_dir"]),
+        upload_cache_bytes=parse_size(flags["upload_cache"]),
         insecure_registries=_split(flags["insecure_registry"]),
         isolate=_isolation(flags["isolate"]),
         apptainer=flags["apptainer"] and full_path(flags["apptainer"]),

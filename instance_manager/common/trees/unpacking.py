@@ -1,6 +1,7 @@
 """Writing chunks out as files."""
 
 import contextlib
+import math
 import os
 import secrets
 from collections.abc import Callable
@@ -32,9 +33,10 @@ class Unpacker:
     folder can change. Whatever the tree does not name is left alone.
     """
 
-    def __init__(self, root: RootFolder, is_empty: bool = False) -> None:
+    def __init__(self, root: RootFolder, is_empty: bool = False, most: tuple[float, float] = (math.inf, math.inf)) -> None:
         """`is_empty` says that the folder is new, and is thrown away after an error. Small files
-        then need no draft."""
+        then need no draft. `most` is the bytes and entries that the tree says it has."""
+        self._bytes_left, self._entries_left = most
         self._root, self._is_empty = root, is_empty
         self._draft: _Draft | None = None
         self._folder_modes: dict[bytes, int] = {}
@@ -46,6 +48,10 @@ class Unpacker:
         except DecodeError:
             raise InvalidInput("the stored files are not in gim's format") from None
         for entry in entries:
+            self._bytes_left -= len(entry.data) * (entry.kind == entry.FILE)
+            self._entries_left -= not entry.continued
+            if self._bytes_left < 0 or self._entries_left < 0:
+                raise InvalidInput("the stored files are more than their list says")
             try:
                 self._write(entry, entry.continued or not is_wanted or is_wanted(entry))
             except (NotADirectoryError, IsADirectoryError):

@@ -63,7 +63,9 @@ async def run_agent(
             tasks.create_task(apptainer.watch())
             images.load((each.attempt_id, each.image_file) for each in state_dir.unfinished())
             leader = Leader(settings.node_name, node_key)
-            chunks = ChunkCache(settings.data_dir.absolute() / "uploads", settings.upload_cache_bytes)
+            chunks = ChunkCache(
+                settings.data_dir.absolute() / "uploads", settings.upload_cache_bytes
+            )
             await asyncio.to_thread(chunks.clear)
             folders = ScratchFolders(settings)
             await asyncio.to_thread(lambda: folders.load(state_dir.unfinished()))
@@ -74,7 +76,10 @@ async def run_agent(
                 monitor.cuda_setup_fault,
                 tree,
                 apptainer=apptainer,
-                prepare_steps=[ImageStep(settings, lambda: apptainer.program, images), UploadStep(settings, leader, chunks, folders)],
+                prepare_steps=[
+                    ImageStep(settings, lambda: apptainer.program, images),
+                    UploadStep(settings, leader, chunks, folders),
+                ],
             )
             attempts = AttemptManager(settings, monitor, dependencies, tasks, changed.set)
             await attempts.recover()

@@ -8,7 +8,7 @@ from typing import Any, Final, TypeVar
 
 import grpc
 
-from instance_manager.common.channels import open_channel
+from instance_manager.common.channels import open_channel, write_all
 from instance_manager.common.credentials import Credentials
 
 T = TypeVar("T")
@@ -58,6 +58,11 @@ class AsyncDriver:
 
     def start(self, method: Any, request: Any, **options: Any) -> Any:
         return method(request, **options)
+
+    async def send(
+        self, method: Any, next_message: Callable[[], Awaitable[Any]], **options: Any
+    ) -> None:
+        await self.result(write_all(method(**options), next_message))
 
     async def result(self, call: Awaitable[Any]) -> Any:
         try:

@@ -189,6 +189,7 @@ class Client:
     prune = _blocking(AllCalls.prune)
 
     _submit = _blocking(AllCalls._submit)
+    _upload = _blocking(AllCalls._upload)
     _explain = _blocking(AllCalls._explain)
     _copy_output = _blocking(AllCalls._copy_output)
 
@@ -199,7 +200,7 @@ def dry_run_file(
     """What `dry_run` would say of each workload in the file. It is for the command line."""
     from instance_manager.client.request import submissions_in
 
-    submissions = submissions_in(path, overrides)
+    submissions = client._upload(submissions_in(path, overrides), dry_run=True)
     names: set[str] = set()
     for position, submission in enumerate(submissions):
         needs_earlier = any(needed.workload in names for needed in submission.spec.dependencies)

@@ -118,6 +118,22 @@ class Connection:
 
         return await self._on_leader(attempt)
 
+    async def send_stream(self, rpc: Rpc, next_message: Callable[[], Awaitable[Any]]) -> None:
+        """Send messages until there is none, to the server that answered last. They cannot be sent
+        again, so the caller must begin anew if that one no longer leads."""
+        if (address := self._leader) is None:
+            raise self._no_answer()
+        method = rpc.bind(self.driver.channel(address).stream_unary)
+        try:
+            await self.driver.send(method, next_message, metadata=self._metadata)
+        except grpc.RpcError as error:
+            self._leader = None
+            raise self._translate_error(error) from None
+
+    async def check_capabilities(self, request: Any) -> None:
+        """Raise now what sending this request would, if the leader is too old for it."""
+        await self._on_leader(lambda address: self._check_capabilities(address, request))
+
     async def read(self, call: Any) -> Any:
         """A streaming call's next reply, or None after its last."""
         try:

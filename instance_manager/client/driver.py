@@ -7,7 +7,7 @@ driver never suspends them, so `finish` can run one to its end with no event loo
 import queue
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Protocol, TypeVar, cast
 
 import grpc
@@ -34,6 +34,11 @@ class ClientDriver(Protocol):
 
     def start(self, method: Any, request: Any, **options: Any) -> Any:
         """Start a unary call, which has `add_done_callback`."""
+
+    async def send(
+        self, method: Any, next_message: Callable[[], Awaitable[Any]], **options: Any
+    ) -> None:
+        """Make a call with a stream of requests, which ends at None."""
 
     async def result(self, call: Any) -> Any: ...
 
@@ -91,6 +96,23 @@ class BlockingDriver:
 
     def start(self, method: Any, request: Any, **options: Any) -> Any:
         return method.future(request, **options)
+
+    async def send(
+        self, method: Any, next_message: Callable[[], Awaitable[Any]], **options: Any
+    ) -> None:
+        reading, is_over = threading.Lock(), False
+
+        def message() -> Any:
+            with reading:
+                return None if is_over else finish(cast(Any, next_message()))
+
+        call = method.future(iter(message, None), **options)
+        try:
+            call.result()
+        finally:
+            call.cancel()
+            with reading:  # gRPC asks from its own thread, which may outlive a broken call.
+                is_over = True
 
     async def result(self, call: Any) -> Any:
         return call.result()

@@ -57,6 +57,7 @@ class WorkloadOptions(TypedDict, total=False):
     rendezvous_port: bool | None
     image: str | None
     mount: Sequence[str] | None
+    upload: str | Path | None
     working_dir: str | Path | None
     env: Mapping[str, str | None] | Sequence[str] | None
     inherit_env: bool | None

@@ -180,6 +180,25 @@ def _mount(text: str) -> Mount:
     return Mount(source=source, target=target, read_only=parts[3] == "ro")
 
 
+def _folder(value: object) -> object:
+    if not str(value).strip() or "\0" in str(value):
+        raise InvalidInput("name a folder, such as `.`")
+    return value
+
+
+def _inside_upload(working_dir: Path, upload: Path) -> str:
+    """A relative folder starts from the upload's top, and an absolute one must be inside it."""
+    folder = working_dir
+    if str(folder).startswith(("/", "~")):
+        folder = Path(os.path.relpath(*(os.path.realpath(full_path(p)) for p in (folder, upload))))
+    if ".." in (inside := Path(os.path.normpath(folder))).parts:
+        raise InvalidInput(
+            f"the job runs in a copy of its upload, and {str(working_dir)!r} is outside that; name "
+            "a folder inside it as `working_dir`, or leave that out"
+        )
+    return "/".join(inside.parts)
+
+
 _NodeNames = Annotated[tuple[str, ...], BeforeValidator(_node_names)]
 _References = Annotated[tuple[str, ...], BeforeValidator(_references)]
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
@@ -233,6 +252,7 @@ class WorkloadRequest(StrictModel):
     rendezvous_port: bool = False
     image: Annotated[str, AfterValidator(_image)] = ""
     mount: Annotated[tuple[Mount, ...], PlainValidator(_mounts)] = ()
+    upload: Annotated[Path | None, BeforeValidator(_folder)] = None
     working_dir: Path | None = None
     env: Annotated[Mapping[str, str], BeforeValidator(_variables)] = {}
     inherit_env: bool = True
@@ -316,15 +336,21 @@ class WorkloadRequest(StrictModel):
             rendezvous_port=self.rendezvous_port,
             image=self.image,
             mounts=self.mount,
+            # `store_uploads` puts the snapshot's id in place of the folder.
+            upload=str(full_path(self.upload)) if self.upload else "",
             layers=self.layers,
             min_gpu_layers=self.min_gpu_layers,
         )
 
     def _environment(self) -> Environment:
         variables = users_variables(dict(os.environ)).items() if self.inherit_env else ()
+        if self.upload:
+            folder = _inside_upload(self.working_dir or Path(), self.upload)
+        else:
+            folder = str(full_path(self.working_dir or Path()))
         return Environment(
-            working_dir=str(full_path(self.working_dir or Path())),
-            working_dir_required=self.working_dir is not None,
+            working_dir=folder,
+            working_dir_required=bool(folder and self.working_dir),
             variables=self.env,
             inherited=[os.fsencode(f"{k}={v}") for k, v in variables],
             umask=procfs.umask(),
@@ -361,6 +387,15 @@ def _overridden(entry: Any, overrides: Mapping[str, Any]) -> Any:
     return merged
 
 
+def _beside(file: Path, entry: Any) -> Any:
+    """A file's `upload` starts from the file's folder. A pipe has none, so this one serves."""
+    folder = entry.get("upload") if isinstance(entry, dict) else None
+    if not isinstance(folder, str) or not folder.strip() or folder.startswith("~"):
+        return entry
+    is_pipe = not file.is_file() or str(file.parent) in ("/dev", "/dev/fd")
+    return entry if is_pipe else entry | {"upload": str(file.parent / folder)}
+
+
 def submissions_in(path: Path, overrides: Mapping[str, Any] | None = None) -> list[Submission]:
     """Each document holds one workload or a list of them."""
     overrides = overrides or {}
@@ -370,7 +405,7 @@ def submissions_in(path: Path, overrides: Mapping[str, Any] | None = None) -> li
     submissions, warnings = [], []
     for position, entry in enumerate(entries, 1):
         source = f"{path}, workload {position}" if len(entries) > 1 else str(path)
-        submissions.append(submission_of(_overridden(entry, overrides), source))
+        submissions.append(submission_of(_overridden(_beside(path, entry), overrides), source))
         command = None if "command" in overrides else entry.get("command")
         found = unread_syntax(command, _named_values(entry.get("env")))
         warnings += [f"{source}: {warning}" for warning in found]

@@ -6,6 +6,7 @@ import functools
 import ipaddress
 import os
 import threading
+from collections.abc import Awaitable, Callable
 from typing import Any, Final
 
 import grpc
@@ -106,6 +107,19 @@ def _check_after_fork(flavour: Any, pid: int) -> None:
             "gRPC does not work in this forked process, since its parent was using it; start the "
             "process with multiprocessing's spawn method, or close all clients before the fork"
         )
+
+
+async def write_all(call: Any, next_message: Callable[[], Awaitable[Any]]) -> None:
+    """Write messages to a `grpc.aio` call until there is none, and wait for its one reply."""
+    try:
+        # If the call has ended, awaiting it gives the cause.
+        with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
+            while message := await next_message():
+                await call.write(message)
+            await call.done_writing()
+        await call
+    finally:
+        call.cancel()
 
 
 def call_metadata(credentials: Credentials) -> tuple[tuple[str, str], ...]:

@@ -315,7 +315,9 @@ class AttemptManager:
             named_resources=dict(assignment.claim.named_resources),
             cpu_milli=claim.cpu_milli,
             memory_bytes=claim.memory_bytes,
-            scratch_dir=exec_spec.new_scratch_dir(assignment.attempt_id, self._settings.scratch_dir),
+            scratch_dir=exec_spec.new_scratch_dir(
+                assignment.attempt_id, self._settings.scratch_dir
+            ),
         )
         if tree and not record.is_lease:
             record = record._replace(group=tree.group_for(record.attempt_id, claim))

@@ -84,16 +84,7 @@ class AgentLink:
         self, next_message: Callable[[], Awaitable[api.PutChunksRequest | None]]
     ) -> None:
         with _own_errors():
-            call = self._start("PutChunks")
-            try:
-                # If the call has ended, awaiting it gives the cause.
-                with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
-                    while message := await next_message():
-                        await call.write(message)
-                    await call.done_writing()
-                await call
-            finally:
-                call.cancel()
+            await channels.write_all(self._start("PutChunks"), next_message)
 
     async def get_chunks(
         self, request: api.GetChunksRequest, take: Callable[[bytes], Awaitable[None]]

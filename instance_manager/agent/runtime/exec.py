@@ -182,7 +182,9 @@ def _enter_folder(spec: ExecSpec) -> str:
         except OSError as error:
             note = f"cannot enter {spec.working_dir!r} on this node ({error.strerror})"
             if spec.working_dir_required:
-                raise ValueError(note + f"; {_ADVICE}" * (not spec.working_dir.startswith(spec.scratch_dir))) from None
+                raise ValueError(
+                    note + f"; {_ADVICE}" * (not spec.working_dir.startswith(spec.scratch_dir))
+                ) from None
             with contextlib.suppress(OSError):
                 os.write(2, _raw(f"gim: {note}; running in {spec.scratch_dir} ({_ADVICE})\n"))
     try:

@@ -83,7 +83,10 @@ def _agent_flags(
         list[Path] | None, Option(metavar="DIR", help="Containers may mount this; repeatable.")
     ] = None,
     scratch_dir: Annotated[
-        Path | None, Option(metavar="DIR", help="Where jobs' scratch folders and copies go.", show_default=False)
+        Path | None,
+        Option(
+            metavar="DIR", help="Where jobs' scratch folders and copies go.", show_default=False
+        ),
     ] = None,
     upload_cache: Annotated[str, Option(metavar="SIZE", help="Disk for cached uploads.")] = "10G",
     image_cache: Annotated[str, Option(metavar="SIZE", help="Disk for cached images.")] = "50G",

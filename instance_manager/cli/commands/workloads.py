@@ -146,6 +146,9 @@ def _run_or_submit(
         list[str] | None,
         _option("SOURCE[:TARGET][:ro]", "Show a node's path in the container; repeatable."),
     ] = None,
+    upload: Annotated[
+        str | None, _option("DIR", "Send this folder; start in a copy of it.")
+    ] = None,
     working_dir: Annotated[str | None, _option("DIR", "Start here, not in this folder.")] = None,
     env: Annotated[
         list[str] | None,
@@ -261,7 +264,7 @@ def _follow(client: "Client", workload: "Workload") -> int:
 
 @contextlib.contextmanager
 def _saying_why_it_waits(client: "Client", workload: "Workload") -> Iterator[None]:
-    """Say once why it has not started and, if it has an image, how the pull goes."""
+    """Say once why it has not started and, if it has an image or an upload, how fetching goes."""
     done = threading.Event()
 
     def tell() -> None:
@@ -272,7 +275,10 @@ def _saying_why_it_waits(client: "Client", workload: "Workload") -> Iterator[Non
                 is_news = not said or (current.state == current.STARTING and current.reason != said)
                 if current.reason and is_news and not current.HasField("outcome"):
                     say(f"{_label(workload)} is waiting: {(said := current.reason)}")
-                if not current.spec.image or current.state == current.RUNNING:
+                if (
+                    not (current.spec.image or current.spec.upload)
+                    or current.state == current.RUNNING
+                ):
                     return
                 pause = _PULL_POLL_SECONDS
 

@@ -61,6 +61,8 @@ def print_workload(workload: Workload) -> None:
         "mounts": shlex.join(
             f"{m.source}:{m.target or m.source}{':ro' * m.read_only}" for m in spec.mounts
         ),
+        "upload": spec.upload,
+        "scratch folder": _scratch_folders(workload),
         "gpus": formatting.gpus_asked(need),
         **{kind.label: n and kind.format(n) for kind, n in amounts_of(need).items()},
         "resources": formatting.pairs(need.named_resources),
@@ -96,6 +98,13 @@ def print_workload(workload: Workload) -> None:
         print()
         print_table(("REPLICA", "NODE", "STATE", "GPUS", "NOTE"), rows)
     print_attempts(workload)
+
+
+def _scratch_folders(workload: Workload) -> str:
+    """Those of the live attempts, or else of the last ones."""
+    parts = (part for replica in workload.replicas or workload.ended for part in replica.parts)
+    folders = [f"{part.scratch_dir} on {part.node}" for part in parts if part.scratch_dir]
+    return ", ".join(folders[:4]) + f" and {len(folders) - 4:,} more" * (len(folders) > 4)
 
 
 def _image_digest(workload: Workload) -> str:

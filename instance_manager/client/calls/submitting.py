@@ -52,13 +52,15 @@ class SubmitCalls(WorkloadCalls, QueueCalls):
 
         A reply that is lost is asked for again. A key makes a rerun of your program as safe.
         """
-        return (await self._submit([_submission(command, options)], False, idempotency_key))[0]
+        submissions = await self._upload([_submission(command, options)])
+        return (await self._submit(submissions, False, idempotency_key))[0]
 
     async def dry_run(
         self, command: Sequence[str], **options: Unpack[WorkloadOptions]
     ) -> Explanation:
         """What `why` would say of this workload, which is not submitted."""
-        return await self._explain(dry_run=_submission(command, options))
+        (submission,) = await self._upload([_submission(command, options)], dry_run=True)
+        return await self._explain(dry_run=submission)
 
     async def apply(
         self,
@@ -71,7 +73,8 @@ class SubmitCalls(WorkloadCalls, QueueCalls):
         from instance_manager.client.request import submissions_in
 
         read = functools.partial(submissions_in, Path(path), _given(overrides))
-        return await self._submit(await self._driver.offload(read), True, idempotency_key)
+        submissions = await self._upload(await self._driver.offload(read))
+        return await self._submit(submissions, True, idempotency_key)
 
     async def run(
         self,
@@ -85,8 +88,9 @@ class SubmitCalls(WorkloadCalls, QueueCalls):
         An interruption, or cancelling the task, cancels the job.
         """
         made: list[Workload] = []
+        (submission,) = await self._upload([_submission(command, options)])
         try:
-            await self._submit_into(made, _submission(command, options))
+            await self._submit_into(made, submission)
             await self._copy_output(made[0], output or sys.stdout.buffer)
             return await self.wait(made[0])
         except BaseException:
@@ -103,6 +107,16 @@ class SubmitCalls(WorkloadCalls, QueueCalls):
         for warning in made.warnings:
             log.warning("%s", warning)
         return made
+
+    async def _upload(
+        self, submissions: list[api.Submission], dry_run: bool = False
+    ) -> list[api.Submission]:
+        """Store the folders that these name, and return them ready to be sent."""
+        if uploading := [each for each in submissions if each.spec.upload]:
+            from instance_manager.client.files.upload import store_uploads
+
+            await store_uploads(self._connection, uploading, dry_run)
+        return submissions
 
     async def _submit(
         self, submissions: list[api.Submission], update: bool, key: str = ""

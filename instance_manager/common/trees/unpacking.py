@@ -33,7 +33,12 @@ class Unpacker:
     folder can change. Whatever the tree does not name is left alone.
     """
 
-    def __init__(self, root: RootFolder, is_empty: bool = False, most: tuple[float, float] = (math.inf, math.inf)) -> None:
+    def __init__(
+        self,
+        root: RootFolder,
+        is_empty: bool = False,
+        most: tuple[float, float] = (math.inf, math.inf),
+    ) -> None:
         """`is_empty` says that the folder is new, and is thrown away after an error. Small files
         then need no draft. `most` is the bytes and entries that the tree says it has."""
         self._bytes_left, self._entries_left = most

@@ -164,7 +164,7 @@ _WORKLOADS: Final[_Limits] = {
         "labels": _WORKLOAD_LABELS,
         "image": _WORD,
         "mounts": Many(64, NESTED),
-        "upload": text(64),
+        "upload": _PATH,
         "keep": Many(64, _WORD),
         "interactive": NESTED,
     },

@@ -1,0 +1,1 @@
+"""Moving folders between this machine and the file store."""

@@ -181,8 +181,8 @@ def _mount(text: str) -> Mount:
 
 
 def _folder(value: object) -> object:
-    if not str(value).strip() or "\0" in str(value):
-        raise InvalidInput("name a folder, such as `.`")
+    if "\0" in str(value):
+        raise InvalidInput("a folder's name cannot hold a NUL character")
     return value
 
 

@@ -104,7 +104,7 @@ def test_a_dry_run_and_a_refused_upload_send_nothing(shared_site, code):
     assert files.used() == used
     with pytest.raises(InvalidInput, match="Not a directory"):
         client.submit(["true"], upload=code / "run.sh")
-    with pytest.raises(InvalidInput, match="name a folder"):
+    with pytest.raises(InvalidInput, match="is empty"):
         client.submit(["true"], upload="")
 
 
@@ -129,7 +129,6 @@ def test_a_job_that_cannot_enter_its_folder_is_told_about_upload(shared_site, co
     *_, advice, folder = output(client, job).splitlines()
     assert "--upload" in advice
     assert scratch_of(client, job) == Path(folder)
-    Path(folder).rmdir()
 
 
 def test_a_damaged_chunk_fails_only_the_job_that_needs_it(shared_site, code):

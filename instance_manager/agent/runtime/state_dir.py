@@ -140,7 +140,8 @@ class StateDir:
         if record := _read(unfinished, AttemptRecord) or _read(folder.record, AttemptRecord):
             status.ports.extend(record.ports)
             status.over_claim = record.over_claim
-            status.scratch_dir = record.made_scratch_dir()
+            is_gone = os.path.lexists(folder.used_scratch)
+            status.scratch_dir = record.scratch_dir if is_gone else record.made_scratch_dir()
             status.started_at = record.created_at if record.is_lease else 0
         if start := self.start_record(attempt_id):
             status.started_at = start.at

@@ -155,3 +155,5 @@ class AttemptFolder:
         self.start = path / "start.json"
         self.exit_record = path / "outcome.json"
         self.record = path / "record.json"
+        # Says that it ran in a scratch folder, which was empty at its end and is gone.
+        self.used_scratch = path / "used-scratch"

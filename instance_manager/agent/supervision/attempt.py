@@ -141,6 +141,7 @@ class Supervisor:
     def finish(self) -> None:
         with contextlib.suppress(OSError):
             Path(self._spec.scratch_dir).rmdir()  # Only if empty: results are left in place.
+            AttemptFolder(Path(self._spec.folder)).used_scratch.touch()
         if self._group:
             with contextlib.suppress(OSError):  # The agent tries again.
                 self._note_limits(self._group)

@@ -126,7 +126,7 @@ def test_a_job_that_cannot_enter_its_folder_is_told_about_upload(shared_site, co
     monkeypatch.chdir(code)
     gone.rmdir()
     client.release(job)
-    *_, advice, folder = output(client, job).splitlines()
+    advice, folder = output(client, job).splitlines()
     assert "--upload" in advice
     assert scratch_of(client, job) == Path(folder)
 

@@ -186,7 +186,7 @@ def _enter_folder(spec: ExecSpec) -> str:
                     note + f"; {_ADVICE}" * (not spec.working_dir.startswith(spec.scratch_dir))
                 ) from None
             with contextlib.suppress(OSError):
-                os.write(2, _raw(f"gim: {note}; running in {spec.scratch_dir} ({_ADVICE})\n"))
+                os.write(2, _raw(f"gim: {note}; {_ADVICE}; running in {spec.scratch_dir}\n"))
     try:
         Path(spec.scratch_dir).mkdir(0o700)
     except OSError as error:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import random
 import secrets
@@ -15,14 +16,22 @@ from instance_manager.agent import subprocesses
 from instance_manager.agent.attempts.manager import AttemptManager
 from instance_manager.agent.files.link import Leader
 from instance_manager.agent.inventory.monitor import InventoryMonitor
+from instance_manager.agent.log_shipping import LogShipper
 from instance_manager.agent.log_upload import send_log
 from instance_manager.agent.settings import AgentSettings
 from instance_manager.agent.streams.dial import Streams
 from instance_manager.common import channels
-from instance_manager.common.capabilities import NAMED_RESOURCES
+from instance_manager.common.capabilities import NAMED_RESOURCES, STORED_LOGS
 from instance_manager.common.credentials import Credentials, load_credentials
 from instance_manager.common.errors import GimError
-from instance_manager.v1.agent_pb2 import AgentMessage, Heartbeat, Hello, LogRequest, Welcome
+from instance_manager.v1.agent_pb2 import (
+    AgentMessage,
+    Heartbeat,
+    Hello,
+    LogRequest,
+    StoreLogsRequest,
+    Welcome,
+)
 from instance_manager.v1.agent_pb2_grpc import AgentServiceStub
 from instance_manager.v1.node_pb2 import Inventory
 
@@ -31,6 +40,7 @@ _log: Final = logging.getLogger(__name__)
 # This is long because a whole fleet may be joining, and an agent that gave up would go to the back
 # of the queue. The channel's keepalive notices a frozen server sooner.
 _WELCOME_SECONDS: Final = 60
+_STORE_LOGS_SECONDS: Final = 60
 # Answers that trying again will not change. They are fatal until the agent has once joined.
 _REFUSALS: Final = frozenset(
     {
@@ -148,13 +158,21 @@ class ServerConnection:
                 self._has_joined = True
                 self._on_joined(inventory)
             self._heartbeat_seconds = welcome.heartbeat_seconds
-            helpers = {asyncio.create_task(self._send(call, inventory))}
+            logs, helpers = None, set()
+            if STORED_LOGS in welcome.capabilities:
+                logs = LogShipper(self._attempts, self._changed.set)
+                await logs.load()
+                store = functools.partial(self._store_logs, stub, metadata)
+                helpers.add(asyncio.create_task(logs.run(store)))
+            helpers.add(asyncio.create_task(self._send(call, inventory, logs)))
             try:
                 while True:
                     message = await _read(call)
                     if message.HasField("assignments"):
                         self._monitor.set_quarantined(message.assignments.quarantined_gpus)
                         await self._attempts.apply(message.assignments)
+                        if logs:
+                            logs.assign(message.assignments)
                     elif message.HasField("welcome"):
                         self._heartbeat_seconds = message.welcome.heartbeat_seconds
                     elif message.HasField("log_request"):
@@ -200,7 +218,7 @@ class ServerConnection:
             )
         return welcome
 
-    async def _send(self, call: Any, inventory: Inventory) -> None:
+    async def _send(self, call: Any, inventory: Inventory, logs: LogShipper | None) -> None:
         """Send the latest state at each change. Changes made during a write go out as one."""
         report, next_beat = None, 0.0
         with contextlib.suppress(*_CALL_ENDED):
@@ -209,6 +227,7 @@ class ServerConnection:
                 # The inventory is read after the report and sent before it. The server then knows
                 # that the node has closed before it places again the work that failed here.
                 latest = self._attempts.report()
+                latest.owes_logs = bool(logs and logs.notice(latest))
                 if inventory != self._monitor.inventory:
                     inventory = self._monitor.inventory
                     await call.write(AgentMessage(inventory=inventory))
@@ -218,6 +237,10 @@ class ServerConnection:
                     next_beat = time.monotonic() + max(self._heartbeat_seconds, 0.01)
                     await call.write(AgentMessage(heartbeat=Heartbeat(gpus=self._monitor.usage)))
                 await subprocesses.wait_at_most(next_beat - time.monotonic(), self._changed)
+
+    async def _store_logs(self, stub: Any, metadata: Any, request: StoreLogsRequest) -> Any:
+        request.node_name, request.node_key = self._settings.node_name, self._node_key
+        return await stub.StoreLogs(request, metadata=metadata, timeout=_STORE_LOGS_SECONDS)
 
     async def _send_log(self, call: Any, request: LogRequest) -> None:
         try:

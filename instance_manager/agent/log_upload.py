@@ -44,6 +44,10 @@ async def _messages(
     )
     yield SendLogRequest(request_id=request.request_id, missing=not known)
     folder = attempts.state_dir.folder(attempt_id).path
+    if known and request.HasField("tail_lines"):
+        lines_at = await asyncio.to_thread(log_files.start_of_last, folder, request.tail_lines)
+        yield SendLogRequest(tail_offset=lines_at, end=True)
+        return
     offset, pause = request.offset, _SHORTEST_PAUSE_SECONDS
     while known:
         # Asked before reading: what is written just before the end must not be missed.

@@ -14,6 +14,7 @@ import signal
 import socket
 from typing import Final
 
+from instance_manager.agent.runtime import output_file
 from instance_manager.agent.runtime.supervisor_protocol import BEGAN, ExecSpec
 from instance_manager.agent.supervision.attempt import Supervisor
 
@@ -26,7 +27,6 @@ _prctl: Final = ctypes.CDLL(None).prctl
 def _supervise(spec_file: int, control: int, started: int) -> None:
     os.setsid()
     _prctl(_PR_SET_NAME, b"gim-supervisor", 0, 0, 0)
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     # Holding the agent's output open would keep its reader waiting after the agent has exited.
     nothing = os.open(os.devnull, os.O_RDWR)
     for standard in range(3):
@@ -35,7 +35,11 @@ def _supervise(spec_file: int, control: int, started: int) -> None:
         os.set_inheritable(descriptor, False)
     try:
         with os.fdopen(spec_file, "rb") as file:
-            supervisor = Supervisor(ExecSpec(**json.load(file)), control)
+            spec = ExecSpec(**json.load(file))
+        if spec.output_file:
+            spec = output_file.start_writer(spec)
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        supervisor = Supervisor(spec, control)
         began = supervisor.start()
     except OSError as error:
         _report_error(started, error)

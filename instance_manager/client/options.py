@@ -12,8 +12,8 @@ Reference = Workload | str | int
 _Amount = str | float
 
 
-class WorkloadOptions(TypedDict, total=False):
-    """The keys of a workload file, apart from `command`. None is the same as leaving one out."""
+class RunOptions(TypedDict, total=False):
+    """The keywords of `run`, which has an `output` of its own."""
 
     kind: Literal["job", "service"] | None
     name: str | None
@@ -61,6 +61,12 @@ class WorkloadOptions(TypedDict, total=False):
     working_dir: str | Path | None
     env: Mapping[str, str | None] | Sequence[str] | None
     inherit_env: bool | None
+
+
+class WorkloadOptions(RunOptions, total=False):
+    """The keys of a workload file, apart from `command`. None is the same as leaving one out."""
+
+    output: str | Path | None
 
 
 class WorkloadOverrides(WorkloadOptions, total=False):

@@ -50,7 +50,7 @@ async def _interleave(
     arrived = driver.new_queue(len(streams))
 
     async def pump(label: bytes, stream: Stream[bytes]) -> None:
-        lines = _Lines()
+        lines = Lines()
         try:
             async with contextlib.aclosing(stream):
                 async for chunk in stream:
@@ -60,7 +60,7 @@ async def _interleave(
         except Exception as error:
             await driver.put(arrived, error)
 
-    labeller = _Labeller()
+    labeller = Labeller()
     with contextlib.ExitStack() as pumps:
         for label, stream in streams.items():
             pumps.callback(driver.spawn(pump(label, stream), "gim-output"))
@@ -71,7 +71,7 @@ async def _interleave(
                 write(labeller.labelled(*item))
 
 
-class _Lines:
+class Lines:
     """Holds back each line until it is whole, unless it is very long or a progress bar, which
     redraws itself after a carriage return and may not end for hours."""
 
@@ -90,7 +90,7 @@ class _Lines:
         return self._held + b"\n" if self._held or self._is_flowing else b""
 
 
-class _Labeller:
+class Labeller:
     """Labels each line, and each redrawing of one. A process draws over only its own line."""
 
     def __init__(self) -> None:

@@ -254,6 +254,7 @@ class WorkloadRequest(StrictModel):
     mount: Annotated[tuple[Mount, ...], PlainValidator(_mounts)] = ()
     upload: Annotated[Path | None, BeforeValidator(_folder)] = None
     working_dir: Path | None = None
+    output: Path | None = None
     env: Annotated[Mapping[str, str], BeforeValidator(_variables)] = {}
     inherit_env: bool = True
 
@@ -338,6 +339,7 @@ class WorkloadRequest(StrictModel):
             mounts=self.mount,
             # `store_uploads` puts the snapshot's id in place of the folder.
             upload=str(full_path(self.upload)) if self.upload else "",
+            output=str(self.output or ""),
             layers=self.layers,
             min_gpu_layers=self.min_gpu_layers,
         )

@@ -27,6 +27,10 @@ CONTAINERS: Final = "containers"
 UPLOAD: Final = "upload"
 # The agent stores a job's kept files and puts them back, and the server keeps track of them.
 KEEP: Final = "keep"
+# The server takes logs from agents, and reads a chosen attempt's log or the last lines of one.
+STORED_LOGS: Final = "stored-logs"
+# The server stores a spec's `output`, and the agent writes that file.
+OUTPUT_FILE: Final = "output-file"
 # Both pass streams into attempts, and the agent gives a job its input or a terminal.
 STREAMS: Final = "streams"
 
@@ -38,6 +42,7 @@ AGENT_CAPABILITIES: Final[Mapping[str, Callable[[WorkloadSpec], object]]] = {
     CONTAINERS: lambda spec: spec.image,
     UPLOAD: lambda spec: spec.upload,
     KEEP: lambda spec: spec.keep,
+    OUTPUT_FILE: lambda spec: spec.output,
     STREAMS: lambda spec: spec.HasField("interactive"),
 }
 
@@ -58,6 +63,9 @@ NEWER_REQUEST_FIELDS: Final[Mapping[str, str]] = {
     "gim.v1.ListWorkloadsRequest.labels": "workload-labels",
     "gim.v1.WatchWorkloadsRequest.labels": "workload-labels",
     "gim.v1.ListHistoryRequest.labels": "workload-labels",
+    "gim.v1.WorkloadSpec.output": OUTPUT_FILE,
+    "gim.v1.ReadLogRequest.attempt": STORED_LOGS,
+    "gim.v1.ReadLogRequest.tail_lines": STORED_LOGS,
     "gim.v1.WorkloadSpec.image": CONTAINERS,
     "gim.v1.WorkloadSpec.mounts": CONTAINERS,
     "gim.v1.WorkloadSpec.upload": UPLOAD,

@@ -24,6 +24,7 @@ class Traffic(Enum):
     AGENTS = auto()
     RENEWALS = auto()
     TOKEN_LOOKUPS = auto()
+    LOGS = auto()
     FILES = auto()
 
 
@@ -39,6 +40,7 @@ THREADS: Final = {
     Traffic.AGENTS: _Threads(4, 8),
     Traffic.RENEWALS: _Threads(2, 8),
     Traffic.TOKEN_LOOKUPS: _Threads(2, 2),
+    Traffic.LOGS: _Threads(6, 8),
     Traffic.FILES: _Threads(3, 12),
 }
 

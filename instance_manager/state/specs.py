@@ -9,6 +9,7 @@ from instance_manager.common.amounts import check_resource_names
 from instance_manager.common.errors import InvalidInput
 from instance_manager.common.images.reference import parse_image
 from instance_manager.common.trees.kept_paths import kept_paths
+from instance_manager.common.workloads.output_pattern import check_output_pattern
 from instance_manager.state.limits.check import within_limits
 from instance_manager.state.limits.fields import (
     MAX_ENVIRONMENT_BYTES,
@@ -65,6 +66,10 @@ _RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
     (
         lambda s: s.upload and not re.fullmatch(r"[0-9a-f]{64}", s.upload),
         "`upload` must be the id of a stored tree, as FileService.PutTree gives it",
+    ),
+    (
+        lambda s: s.output and s.kind == WorkloadSpec.LEASE,
+        "a lease runs nothing, so it has no output",
     ),
     (
         # A service's new replica starts before the old one has stopped, so nothing could follow it.
@@ -201,6 +206,8 @@ def checked_spec(given: WorkloadSpec) -> WorkloadSpec:
         spec.keep[:] = kept_paths(spec.keep)
     if spec.image:
         parse_image(spec.image)
+    if spec.output:
+        check_output_pattern(spec.output)
     return spec
 
 

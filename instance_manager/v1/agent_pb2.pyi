@@ -264,6 +264,7 @@ class Assignment(google.protobuf.message.Message):
     KEEP_FIELD_NUMBER: builtins.int
     KEPT_TREES_FIELD_NUMBER: builtins.int
     RANK_FIELD_NUMBER: builtins.int
+    OUTPUT_FIELD_NUMBER: builtins.int
     INTERACTIVE_FIELD_NUMBER: builtins.int
     attempt_id: builtins.str
     action: global___Assignment.Action.ValueType
@@ -303,6 +304,8 @@ class Assignment(google.protobuf.message.Message):
     environment's `working_dir` inside it. An agent that can do so states the capability `upload`.
     """
     rank: builtins.int
+    output: builtins.str
+    """Append the output to this file too. An agent that does states the capability `output-file`."""
     @property
     def claim(self) -> instance_manager.v1.workload_pb2.Claim: ...
     @property
@@ -373,10 +376,11 @@ class Assignment(google.protobuf.message.Message):
         keep: collections.abc.Iterable[builtins.str] | None = ...,
         kept_trees: collections.abc.Iterable[builtins.str] | None = ...,
         rank: builtins.int = ...,
+        output: builtins.str = ...,
         interactive: instance_manager.v1.workload_pb2.Interactive | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "claim", b"claim", "environment", b"environment", "interactive", b"interactive", "max_grace_seconds", b"max_grace_seconds", "readiness", b"readiness"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "action", b"action", "attempt_id", b"attempt_id", "claim", b"claim", "command", b"command", "environment", b"environment", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "image", b"image", "image_digest", b"image_digest", "interactive", b"interactive", "keep", b"keep", "kept_trees", b"kept_trees", "linger_seconds", b"linger_seconds", "max_grace_seconds", b"max_grace_seconds", "mounts", b"mounts", "offloaded_bytes", b"offloaded_bytes", "own_variables", b"own_variables", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "port_variables", b"port_variables", "rank", b"rank", "readiness", b"readiness", "stop_over_claim", b"stop_over_claim", "time_limit_changed", b"time_limit_changed", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "workload_id", b"workload_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "action", b"action", "attempt_id", b"attempt_id", "claim", b"claim", "command", b"command", "environment", b"environment", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "image", b"image", "image_digest", b"image_digest", "interactive", b"interactive", "keep", b"keep", "kept_trees", b"kept_trees", "linger_seconds", b"linger_seconds", "max_grace_seconds", b"max_grace_seconds", "mounts", b"mounts", "offloaded_bytes", b"offloaded_bytes", "output", b"output", "own_variables", b"own_variables", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "port_variables", b"port_variables", "rank", b"rank", "readiness", b"readiness", "stop_over_claim", b"stop_over_claim", "time_limit_changed", b"time_limit_changed", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "workload_id", b"workload_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_grace_seconds", b"_max_grace_seconds"]) -> typing.Literal["max_grace_seconds"] | None: ...
 
 global___Assignment = Assignment
@@ -551,6 +555,7 @@ class LogRequest(google.protobuf.message.Message):
     ATTEMPT_ID_FIELD_NUMBER: builtins.int
     OFFSET_FIELD_NUMBER: builtins.int
     FOLLOW_FIELD_NUMBER: builtins.int
+    TAIL_LINES_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """A secret that names this request in SendLog."""
     attempt_id: builtins.str
@@ -558,6 +563,10 @@ class LogRequest(google.protobuf.message.Message):
     """Counts the bytes of output since the attempt began, dropped ones included."""
     follow: builtins.bool
     """Go on until the attempt has ended, waiting for it to start if need be."""
+    tail_lines: builtins.int
+    """Send no output, but only `tail_offset`: where this many last lines begin. An agent that does
+    not know this field sends the output, and the server counts the lines.
+    """
     def __init__(
         self,
         *,
@@ -565,8 +574,11 @@ class LogRequest(google.protobuf.message.Message):
         attempt_id: builtins.str = ...,
         offset: builtins.int = ...,
         follow: builtins.bool = ...,
+        tail_lines: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "follow", b"follow", "offset", b"offset", "request_id", b"request_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_tail_lines", b"_tail_lines", "tail_lines", b"tail_lines"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_tail_lines", b"_tail_lines", "attempt_id", b"attempt_id", "follow", b"follow", "offset", b"offset", "request_id", b"request_id", "tail_lines", b"tail_lines"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_tail_lines", b"_tail_lines"]) -> typing.Literal["tail_lines"] | None: ...
 
 global___LogRequest = LogRequest
 
@@ -579,6 +591,7 @@ class SendLogRequest(google.protobuf.message.Message):
     DATA_FIELD_NUMBER: builtins.int
     OFFSET_FIELD_NUMBER: builtins.int
     END_FIELD_NUMBER: builtins.int
+    TAIL_OFFSET_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """The first message has only this field and `missing`, and is sent at once."""
     missing: builtins.bool
@@ -588,6 +601,8 @@ class SendLogRequest(google.protobuf.message.Message):
     offset: builtins.int
     end: builtins.bool
     """Alone in the last message, after all of the output. Without it the log was broken off."""
+    tail_offset: builtins.int
+    """With `end`, in answer to `tail_lines`."""
     def __init__(
         self,
         *,
@@ -596,8 +611,11 @@ class SendLogRequest(google.protobuf.message.Message):
         data: builtins.bytes = ...,
         offset: builtins.int = ...,
         end: builtins.bool = ...,
+        tail_offset: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "end", b"end", "missing", b"missing", "offset", b"offset", "request_id", b"request_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_tail_offset", b"_tail_offset", "tail_offset", b"tail_offset"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_tail_offset", b"_tail_offset", "data", b"data", "end", b"end", "missing", b"missing", "offset", b"offset", "request_id", b"request_id", "tail_offset", b"tail_offset"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_tail_offset", b"_tail_offset"]) -> typing.Literal["tail_offset"] | None: ...
 
 global___SendLogRequest = SendLogRequest
 
@@ -610,6 +628,84 @@ class SendLogReply(google.protobuf.message.Message):
     ) -> None: ...
 
 global___SendLogReply = SendLogReply
+
+@typing.final
+class StoreLogsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Piece(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        WORKLOAD_ID_FIELD_NUMBER: builtins.int
+        ATTEMPT_ID_FIELD_NUMBER: builtins.int
+        STORED_FIELD_NUMBER: builtins.int
+        DATA_FIELD_NUMBER: builtins.int
+        OFFSET_FIELD_NUMBER: builtins.int
+        LAST_FIELD_NUMBER: builtins.int
+        workload_id: builtins.str
+        attempt_id: builtins.str
+        stored: builtins.int
+        """Where the agent believes that the stored log ends. If it is wrong, the piece is not stored."""
+        data: builtins.bytes
+        """At most 1 MiB. The offset is past `stored` where output was dropped at a cap."""
+        offset: builtins.int
+        last: builtins.bool
+        """The attempt has ended, and no output follows."""
+        def __init__(
+            self,
+            *,
+            workload_id: builtins.str = ...,
+            attempt_id: builtins.str = ...,
+            stored: builtins.int = ...,
+            data: builtins.bytes = ...,
+            offset: builtins.int = ...,
+            last: builtins.bool = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "data", b"data", "last", b"last", "offset", b"offset", "stored", b"stored", "workload_id", b"workload_id"]) -> None: ...
+
+    NODE_NAME_FIELD_NUMBER: builtins.int
+    NODE_KEY_FIELD_NUMBER: builtins.int
+    PIECES_FIELD_NUMBER: builtins.int
+    node_name: builtins.str
+    """As in Hello."""
+    node_key: builtins.str
+    @property
+    def pieces(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StoreLogsRequest.Piece]:
+        """At most 256, and one for each attempt."""
+
+    def __init__(
+        self,
+        *,
+        node_name: builtins.str = ...,
+        node_key: builtins.str = ...,
+        pieces: collections.abc.Iterable[global___StoreLogsRequest.Piece] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["node_key", b"node_key", "node_name", b"node_name", "pieces", b"pieces"]) -> None: ...
+
+global___StoreLogsRequest = StoreLogsRequest
+
+@typing.final
+class StoreLogsReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STORED_FIELD_NUMBER: builtins.int
+    CAP_BYTES_FIELD_NUMBER: builtins.int
+    cap_bytes: builtins.int
+    """The server keeps only this many last bytes of a log, so the agent may skip to them."""
+    @property
+    def stored(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For each piece: where its stored log now ends, or -1 if the server wants no more of it."""
+
+    def __init__(
+        self,
+        *,
+        stored: collections.abc.Iterable[builtins.int] | None = ...,
+        cap_bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cap_bytes", b"cap_bytes", "stored", b"stored"]) -> None: ...
+
+global___StoreLogsReply = StoreLogsReply
 
 @typing.final
 class StreamRequest(google.protobuf.message.Message):

@@ -25,6 +25,11 @@ class AgentServiceStub(object):
                 request_serializer=instance__manager_dot_v1_dot_agent__pb2.SendLogRequest.SerializeToString,
                 response_deserializer=instance__manager_dot_v1_dot_agent__pb2.SendLogReply.FromString,
                 )
+        self.StoreLogs = channel.unary_unary(
+                '/gim.v1.AgentService/StoreLogs',
+                request_serializer=instance__manager_dot_v1_dot_agent__pb2.StoreLogsRequest.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_agent__pb2.StoreLogsReply.FromString,
+                )
         self.Stream = channel.stream_stream(
                 '/gim.v1.AgentService/Stream',
                 request_serializer=instance__manager_dot_v1_dot_stream__service__pb2.Frame.SerializeToString,
@@ -50,6 +55,14 @@ class AgentServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def StoreLogs(self, request, context):
+        """Copies new output to the file store. The node must be connected, to a server that states the
+        capability `stored-logs`. UNAVAILABLE means that the file store takes nothing for now.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Stream(self, request_iterator, context):
         """Answers one StreamRequest: `request_id` at once, then `opened` or `refusal`. The server ends
         the call when the client goes away, which detaches a task and closes a port's connection.
@@ -70,6 +83,11 @@ def add_AgentServiceServicer_to_server(servicer, server):
                     servicer.SendLog,
                     request_deserializer=instance__manager_dot_v1_dot_agent__pb2.SendLogRequest.FromString,
                     response_serializer=instance__manager_dot_v1_dot_agent__pb2.SendLogReply.SerializeToString,
+            ),
+            'StoreLogs': grpc.unary_unary_rpc_method_handler(
+                    servicer.StoreLogs,
+                    request_deserializer=instance__manager_dot_v1_dot_agent__pb2.StoreLogsRequest.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_agent__pb2.StoreLogsReply.SerializeToString,
             ),
             'Stream': grpc.stream_stream_rpc_method_handler(
                     servicer.Stream,
@@ -117,6 +135,23 @@ class AgentService(object):
         return grpc.experimental.stream_unary(request_iterator, target, '/gim.v1.AgentService/SendLog',
             instance__manager_dot_v1_dot_agent__pb2.SendLogRequest.SerializeToString,
             instance__manager_dot_v1_dot_agent__pb2.SendLogReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def StoreLogs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gim.v1.AgentService/StoreLogs',
+            instance__manager_dot_v1_dot_agent__pb2.StoreLogsRequest.SerializeToString,
+            instance__manager_dot_v1_dot_agent__pb2.StoreLogsReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -36,6 +36,14 @@ class AgentServiceStub:
     ]
     """Answers one LogRequest. The server ends the call when the reader goes away."""
 
+    StoreLogs: grpc.UnaryUnaryMultiCallable[
+        instance_manager.v1.agent_pb2.StoreLogsRequest,
+        instance_manager.v1.agent_pb2.StoreLogsReply,
+    ]
+    """Copies new output to the file store. The node must be connected, to a server that states the
+    capability `stored-logs`. UNAVAILABLE means that the file store takes nothing for now.
+    """
+
     Stream: grpc.StreamStreamMultiCallable[
         instance_manager.v1.stream_service_pb2.Frame,
         instance_manager.v1.stream_service_pb2.Frame,
@@ -58,6 +66,14 @@ class AgentServiceAsyncStub:
         instance_manager.v1.agent_pb2.SendLogReply,
     ]
     """Answers one LogRequest. The server ends the call when the reader goes away."""
+
+    StoreLogs: grpc.aio.UnaryUnaryMultiCallable[
+        instance_manager.v1.agent_pb2.StoreLogsRequest,
+        instance_manager.v1.agent_pb2.StoreLogsReply,
+    ]
+    """Copies new output to the file store. The node must be connected, to a server that states the
+    capability `stored-logs`. UNAVAILABLE means that the file store takes nothing for now.
+    """
 
     Stream: grpc.aio.StreamStreamMultiCallable[
         instance_manager.v1.stream_service_pb2.Frame,
@@ -85,6 +101,16 @@ class AgentServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[instance_manager.v1.agent_pb2.SendLogReply, collections.abc.Awaitable[instance_manager.v1.agent_pb2.SendLogReply]]:
         """Answers one LogRequest. The server ends the call when the reader goes away."""
+
+    @abc.abstractmethod
+    def StoreLogs(
+        self,
+        request: instance_manager.v1.agent_pb2.StoreLogsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[instance_manager.v1.agent_pb2.StoreLogsReply, collections.abc.Awaitable[instance_manager.v1.agent_pb2.StoreLogsReply]]:
+        """Copies new output to the file store. The node must be connected, to a server that states the
+        capability `stored-logs`. UNAVAILABLE means that the file store takes nothing for now.
+        """
 
     @abc.abstractmethod
     def Stream(

@@ -495,6 +495,8 @@ class ReadLogRequest(google.protobuf.message.Message):
     FOLLOW_FIELD_NUMBER: builtins.int
     ATTEMPT_ID_FIELD_NUMBER: builtins.int
     OFFSET_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    TAIL_LINES_FIELD_NUMBER: builtins.int
     workload: builtins.str
     replica: builtins.int
     part: builtins.int
@@ -506,6 +508,12 @@ class ReadLogRequest(google.protobuf.message.Message):
     attempt, from its start.
     """
     offset: builtins.int
+    attempt: builtins.int
+    """Only the attempt of this number, counted from 1, even with `follow`."""
+    tail_lines: builtins.int
+    """Begin this many lines before the end. It is ignored when resuming. This field and `attempt`
+    need the capability `stored-logs`.
+    """
     def __init__(
         self,
         *,
@@ -515,8 +523,12 @@ class ReadLogRequest(google.protobuf.message.Message):
         follow: builtins.bool = ...,
         attempt_id: builtins.str = ...,
         offset: builtins.int = ...,
+        attempt: builtins.int = ...,
+        tail_lines: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "follow", b"follow", "offset", b"offset", "part", b"part", "replica", b"replica", "workload", b"workload"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_tail_lines", b"_tail_lines", "tail_lines", b"tail_lines"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_tail_lines", b"_tail_lines", "attempt", b"attempt", "attempt_id", b"attempt_id", "follow", b"follow", "offset", b"offset", "part", b"part", "replica", b"replica", "tail_lines", b"tail_lines", "workload", b"workload"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_tail_lines", b"_tail_lines"]) -> typing.Literal["tail_lines"] | None: ...
 
 global___ReadLogRequest = ReadLogRequest
 
@@ -528,12 +540,15 @@ class LogChunk(google.protobuf.message.Message):
     OFFSET_FIELD_NUMBER: builtins.int
     ATTEMPT_ID_FIELD_NUMBER: builtins.int
     NOTICE_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
     data: builtins.bytes
     offset: builtins.int
-    """Past the offset asked for where earlier output is no longer kept."""
+    """Past the offset asked for where output is left out."""
     attempt_id: builtins.str
     notice: builtins.str
-    """The rest of this attempt's output cannot be had, and this says why."""
+    """Why output is missing here: before `offset`, or from there on."""
+    attempt: builtins.int
+    """The number of the attempt, counted from 1. Older servers leave it 0."""
     def __init__(
         self,
         *,
@@ -541,7 +556,8 @@ class LogChunk(google.protobuf.message.Message):
         offset: builtins.int = ...,
         attempt_id: builtins.str = ...,
         notice: builtins.str = ...,
+        attempt: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "data", b"data", "notice", b"notice", "offset", b"offset"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "attempt_id", b"attempt_id", "data", b"data", "notice", b"notice", "offset", b"offset"]) -> None: ...
 
 global___LogChunk = LogChunk

@@ -11,7 +11,7 @@ from tests.support.waiting import wait_until
 
 
 def labelled(pieces):
-    labeller = output._Labeller()
+    labeller = output.Labeller()
     return b"".join(labeller.labelled(*piece) for piece in pieces)
 
 
@@ -43,7 +43,7 @@ def test_progress_is_shown_before_its_line_has_ended():
     ],
 )
 def test_each_line_and_each_redrawing_is_labelled(chunks, shown):
-    lines = output._Lines()
+    lines = output.Lines()
 
     assert labelled((b"> ", data) for data in [*map(lines.add, chunks), lines.end()]) == shown
 

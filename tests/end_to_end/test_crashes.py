@@ -82,7 +82,8 @@ def test_a_server_on_an_empty_store_stops_no_work(site):
 
 
 def test_the_tail_of_the_log_outlives_the_machine(site):
-    site.server()
+    (site.folder / "gim.yaml").write_text("{logs: {max_total: 0}}")
+    site.server("--config", "gim.yaml")
     agent = site.agent("a")
     client = site.client()
     job = client.wait(client.submit(["seq", "100000"]))
@@ -91,7 +92,7 @@ def test_the_tail_of_the_log_outlives_the_machine(site):
     wait_until(lambda: "not_ready" in site.out("nodes"))
 
     done = site.gim("logs", job.id)
-    assert "no longer kept" in done.stderr
+    assert "out of reach: node a does not answer, and the file store has no copy" in done.stderr
     assert done.stdout.endswith("99999\n100000\n")
 
 

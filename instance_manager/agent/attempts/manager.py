@@ -300,6 +300,7 @@ class AttemptManager:
         claim, tree = _claimed(assignment, self._monitor.inventory.gpus), self._dependencies.tree
         record = AttemptRecord(
             attempt_id=assignment.attempt_id,
+            workload_id=assignment.workload_id,
             cluster_id=self._cluster_id,
             version=self._applied_version,
             boot_id=self._dependencies.boot_id,

@@ -15,6 +15,7 @@ from typing import Final, NoReturn
 from instance_manager import syscalls
 from instance_manager.agent.containers import mounts
 from instance_manager.agent.containers.mounts import Bind, is_within
+from instance_manager.agent.runtime import output_file
 from instance_manager.agent.runtime.supervisor_protocol import (
     CANNOT_START,
     Container,
@@ -98,6 +99,7 @@ def become_runtime(
     variables.pop("HOME", None)
     with contextlib.suppress(OSError):  # Only `gim exec` needs it.
         (folder / START_FOLDER).write_bytes(_raw(start))
+    output_file.open_in(own[0].source if own else spec.working_dir, spec)
     private = _private_binds(container, home, start, [*own, *binds])
     # Of two with one target, the later is kept.
     binds = [*{bind.target: bind for bind in (*private, *own, *binds)}.values()]

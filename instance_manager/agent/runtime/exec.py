@@ -14,7 +14,7 @@ from typing import Final, NamedTuple, NoReturn
 
 from instance_manager.agent.containers import entering
 from instance_manager.agent.containers.command import CannotSetUp, become_runtime, make_folder
-from instance_manager.agent.runtime import marks, start_errors
+from instance_manager.agent.runtime import marks, output_file, start_errors
 from instance_manager.agent.runtime.supervisor_protocol import (
     CANNOT_START,
     NOT_FOUND,
@@ -104,6 +104,7 @@ def _start(spec: ExecSpec, stdio: Stdio) -> ExitRecord:
         if container:
             become_runtime(spec, container, _enter_folder)
         variables = _variables_here(spec) | {"PWD": _enter_folder(spec)}
+        output_file.open_in(variables["PWD"], spec)
         if spec.umask is not None:
             os.umask(spec.umask)
         return _execute(spec.command, variables)

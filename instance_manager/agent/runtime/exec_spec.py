@@ -94,6 +94,7 @@ def build_exec_spec(
         agent_reads_memory=True,
         umask=environment.umask if is_submitter and environment.HasField("umask") else None,
         fallbacks=fallbacks,
+        output_file=assignment.output,
         group=record.group,
         interactive=interactive_of(assignment.interactive)
         if assignment.HasField("interactive")

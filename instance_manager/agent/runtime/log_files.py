@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Final
 
+from instance_manager.common.workloads.last_lines import LastLines
+
 # At the cap the oldest segment goes, so at least three quarters of the cap are always kept.
 _SEGMENTS: Final = 4
 _HEADROOM_BYTES: Final = 32 * 2**20
@@ -41,10 +43,33 @@ def read(folder: Path, offset: int, limit: int) -> tuple[int, bytes]:
     return offset, b""
 
 
+def size(folder: Path) -> int:
+    """Return the offset at which the output ends so far."""
+    for start, path in segments(folder)[-1:]:
+        with contextlib.suppress(FileNotFoundError):
+            return start + path.stat().st_size
+        return size(folder)  # It has been deleted since the listing.
+    return 0
+
+
+def start_of_last(folder: Path, count: int) -> int | None:
+    """Return the offset at which the last `count` lines begin, or None if that has been deleted."""
+    lines, end = LastLines(count), size(folder)
+    for first, _ in reversed(segments(folder)):
+        while end > first:
+            wanted = max(first, end - _STRIDE_BYTES)
+            start, data = read(folder, wanted, end - wanted)
+            if start != wanted:
+                return None
+            if (found := lines.feed(start, data)) is not None:
+                return found
+            end = start
+    return None if end else 0
+
+
 def tail(folder: Path, limit: int) -> tuple[int, bytes]:
     """Return the offset and the content of the last `limit` bytes of an output that has ended."""
-    end = max((start + path.stat().st_size for start, path in segments(folder)), default=0)
-    start, data = read(folder, max(0, end - limit), limit)
+    start, data = read(folder, max(0, size(folder) - limit), limit)
     while more := read(folder, start + len(data), limit)[1]:
         data += more
     return start, data
@@ -77,6 +102,9 @@ class OutputWriter:
                 written = self._segment.write(data[: self._segment_bytes - self._segment.tell()])
                 self._offset += written
                 data = data[written:]
+
+    def close(self) -> None:
+        """Called after the last write, and before the attempt's end is recorded."""
 
     def _start_segment(self) -> None:
         full = self._segment

@@ -2,6 +2,7 @@
 
 unfinished/ID.json   written before the attempt starts; all that a restart has to read
 attempts/ID/         its output and exit record, kept afterwards so that it never starts again
+unsent/ID            its workload's id, until the server has all of its output
 """
 
 import contextlib
@@ -75,6 +76,7 @@ class AttemptRecord(NamedTuple):
     image_file: str = ""
     # Its copy of an upload, or the folder that is made if it cannot enter its working folder.
     scratch_dir: str = ""
+    workload_id: str = ""
 
     def made_scratch_dir(self) -> str:
         """Its scratch folder, or "" if it has needed none."""
@@ -97,6 +99,7 @@ class StateDir:
     def __init__(self, data_dir: Path) -> None:
         self._unfinished = data_dir.absolute() / "unfinished"
         self._attempts = data_dir.absolute() / "attempts"
+        self._unsent = data_dir.absolute() / "unsent"
         # The size of each output segment of the ended attempts, oldest first, and their sum.
         self._ended_output: dict[Path, int] = {}
         self._ended_bytes = 0
@@ -148,6 +151,8 @@ class StateDir:
         with contextlib.suppress(OSError):
             status.log_tail_offset, status.log_tail = log_files.tail(folder.path, _TAIL_BYTES)
             self._trim_output(_sizes(folder.path))
+            if status.log_tail and not (self._unsent / attempt_id).exists():
+                self.mark_unsent(attempt_id, record.workload_id if record else "")
         # On a full disk the end is still reported; a record left behind is found at a restart.
         with contextlib.suppress(OSError):
             if left is None or not folder.exit_record.exists():
@@ -183,6 +188,27 @@ class StateDir:
             return bool(log_files.segments(folder.path))
         return folder.exit_record.exists()
 
+    def unsent(self) -> list[str]:
+        """Return the attempts whose output the server may not have in full."""
+        return [path.name for path in self._unsent.glob("*")]
+
+    def mark_unsent(self, attempt_id: str, workload_id: str) -> None:
+        self._unsent.mkdir(0o700, exist_ok=True)
+        (self._unsent / attempt_id).write_text(workload_id)
+
+    def mark_sent(self, attempt_ids: Collection[str]) -> None:
+        for attempt_id in attempt_ids:
+            (self._unsent / attempt_id).unlink(missing_ok=True)
+
+    def workload_of(self, attempt_id: str) -> str:
+        """Return "" if an earlier release started the attempt and it has not been marked."""
+        with contextlib.suppress(FileNotFoundError):
+            if marked := (self._unsent / attempt_id).read_text(errors="replace"):
+                return marked
+        record = _read(self._path(attempt_id), AttemptRecord)
+        record = record or _read(self.folder(attempt_id).record, AttemptRecord)
+        return record.workload_id if record else ""
+
     def clean_up(self, keep: Collection[str]) -> None:
         """Delete the output of ended attempts when it is old or takes too much room. Their folders,
         which keep them from starting again, are deleted much later."""
@@ -195,6 +221,8 @@ class StateDir:
         kept: dict[Path, int] = {}
         for path in sorted(ends, key=ends.__getitem__):
             age = 0 if path.name in keep else time.time() - ends[path]
+            if age > _KEEP_OUTPUT_SECONDS:
+                self.mark_sent([path.name])
             if age > _KEEP_ID_SECONDS:
                 shutil.rmtree(path)
             elif age > _KEEP_OUTPUT_SECONDS:

@@ -86,6 +86,9 @@ class ExecSpec(NamedTuple):
     container: Container | None = None
     # Set if clients may attach to the command. It too arrives as a list.
     interactive: Interactive | None = None
+    # The file that gets a copy of the output. The supervisor adds its descriptors for the writer.
+    output_file: str = ""
+    output_ends: Sequence[int] = ()
 
 
 class StartRecord(NamedTuple):

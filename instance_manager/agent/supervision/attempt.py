@@ -19,7 +19,7 @@ from instance_manager.agent.containers.stopping import ContainerStop
 from instance_manager.agent.isolation import cgroup, verdict
 from instance_manager.agent.runtime import supervisor_protocol
 from instance_manager.agent.runtime.exec import become_command
-from instance_manager.agent.runtime.log_files import OutputWriter
+from instance_manager.agent.runtime.output_file import log_writer
 from instance_manager.agent.runtime.supervisor_protocol import (
     NEW_LIMITS,
     SUPERVISOR_VERSION,
@@ -51,7 +51,7 @@ class Supervisor:
         self._control = control
         self._folder = AttemptFolder(Path(spec.folder))
         self._group = Path(spec.group) if spec.group else None
-        self._log = OutputWriter(self._folder.path, spec.log_cap_bytes)
+        self._log = log_writer(spec)
         self._interactive = Interactive(*spec.interactive or ())
         self._wiring = Wiring(self._interactive, has_error_apart=False)
         self._output = self._wiring.outputs[0]
@@ -139,6 +139,7 @@ class Supervisor:
                 self._tasks.own.show(data)
 
     def finish(self) -> None:
+        self._log.close()
         with contextlib.suppress(OSError):
             Path(self._spec.scratch_dir).rmdir()  # Only if empty: results are left in place.
             AttemptFolder(Path(self._spec.folder)).used_scratch.touch()

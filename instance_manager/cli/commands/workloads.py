@@ -150,6 +150,9 @@ def _run_or_submit(
         str | None, _option("DIR", "Send this folder; start in a copy of it.")
     ] = None,
     working_dir: Annotated[str | None, _option("DIR", "Start here, not in this folder.")] = None,
+    output: Annotated[
+        str | None, _option("FILE", "Also append the output to this file on the node: %j.out.")
+    ] = None,
     env: Annotated[
         list[str] | None,
         _option("NAME[=VALUE]", "Set a variable, or pass this shell's; repeatable."),
@@ -435,12 +438,31 @@ def logs(
         int | None, Option(min=0, max=2**31, metavar="N", help="Which replica.")
     ] = None,
     part: Annotated[int, Option(min=0, max=2**31, metavar="N", help="Which of its nodes.")] = 0,
+    attempt: Annotated[
+        int | None, Option(min=1, max=2**31, metavar="N", help="Which attempt, counted from 1.")
+    ] = None,
+    tail: Annotated[
+        int | None, Option(min=0, max=2**31, metavar="N", help="Only the last N lines.")
+    ] = None,
 ) -> None:
-    """Print a workload's output."""
+    """Print the output of a workload, or of all of an array's members."""
+    import logging
+
+    from instance_manager.client import logs as reading
+    from instance_manager.common.workloads.attempts import all_attempts, attempt_number
+
+    reading.log.setLevel(logging.INFO)  # It then says when it goes on to another attempt.
     with connect() as client:
         found = look_up(client, workload)
         if not (follow or found.replicas or found.ended or found.members):
             say(f"workload {found.id} has not started: {found.reason}")
-        for data in client.logs(found, follow=follow, replica=replica, part=part):
+        index = reading.default_replica(found) if replica is None else replica
+        count = max((attempt_number(r) for r in all_attempts(found) if r.index == index), default=0)
+        if count > 1 and (attempt or count) <= count:
+            hint = "" if attempt else "; --attempt N shows another"
+            say(f"showing attempt {attempt or count} of {count}{hint}")
+        for data in client.logs(
+            found, follow=follow, replica=replica, part=part, attempt=attempt, tail=tail
+        ):
             sys.stdout.buffer.write(data)
             sys.stdout.buffer.flush()

@@ -14,7 +14,12 @@ from instance_manager.client.calls.base import as_text, check_same, new_key
 from instance_manager.client.calls.queue import QueueCalls
 from instance_manager.client.calls.workloads import WorkloadCalls
 from instance_manager.client.lease import Renewal
-from instance_manager.client.options import Reference, WorkloadOptions, WorkloadOverrides
+from instance_manager.client.options import (
+    Reference,
+    RunOptions,
+    WorkloadOptions,
+    WorkloadOverrides,
+)
 from instance_manager.client.output import copy_output
 from instance_manager.client.rpc import Rpc
 from instance_manager.common.errors import GimError, NotFound, Unavailable
@@ -80,18 +85,20 @@ class SubmitCalls(WorkloadCalls, QueueCalls):
         self,
         command: Sequence[str],
         *,
-        output: BinaryIO | None = None,
-        **options: Unpack[WorkloadOptions],
+        output: BinaryIO | str | Path | None = None,
+        **options: Unpack[RunOptions],
     ) -> Workload:
         """Submit, copy the output (by default to standard output), and return the finished job.
 
-        An interruption, or cancelling the task, cancels the job.
+        An interruption, or cancelling the task, cancels the job. An `output` that is a path means
+        a file on the node, as it does for `submit`.
         """
+        file, stream = (output, None) if isinstance(output, str | Path) else (None, output)
         made: list[Workload] = []
-        (submission,) = await self._upload([_submission(command, options)])
+        (submission,) = await self._upload([_submission(command, {**options, "output": file})])
         try:
             await self._submit_into(made, submission)
-            await self._copy_output(made[0], output or sys.stdout.buffer)
+            await self._copy_output(made[0], stream or sys.stdout.buffer)
             return await self.wait(made[0])
         except BaseException:
             if made:

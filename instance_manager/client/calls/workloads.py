@@ -6,9 +6,10 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any, Final, Literal
 
+from instance_manager.client.array_logs import ArrayLogReader
 from instance_manager.client.calls.base import Calls, as_labels, as_text, check_same, state_numbers
 from instance_manager.client.connection import Backoff
-from instance_manager.client.logs import LogReader
+from instance_manager.client.logs import LazyReader, LogReader, default_replica
 from instance_manager.client.options import Reference
 from instance_manager.client.rpc import Rpc
 from instance_manager.client.stream import Stream
@@ -127,19 +128,45 @@ class WorkloadCalls(Calls):
         follow: bool = False,
         replica: int | None = None,
         part: int = 0,
+        attempt: int | None = None,
+        tail: int | None = None,
     ) -> Stream[bytes]:
         """Standard output and error, interleaved. `follow` goes on until the workload has
         finished, and resumes where it left off if the server or the node goes away. The default
-        replica is a job's first, or the first that a service still runs."""
+        replica is a job's first, or the first that a service still runs.
 
-        async def request() -> api.ReadLogRequest:
+        `attempt` counts from 1, and the default is the latest. `tail` begins that many lines before
+        the end. An array gives all of its members' lines, each after the member's id.
+        """
+
+        def reader(workload_id: str, index: int, label: str = "") -> LogReader:
+            request = api.ReadLogRequest(
+                workload=workload_id,
+                follow=follow,
+                replica=index,
+                part=part,
+                attempt=attempt or 0,
+                tail_lines=tail,
+            )
+            return LogReader(self._connection, request, label)
+
+        async def choose() -> Stream[bytes]:
+            for name, value, least in (("attempt", attempt, 1), ("tail", tail, 0)):
+                if value is not None and not least <= value < 2**32:
+                    raise InvalidInput(f"`{name}` must be a count from {least}, not {value}")
             found = workload if isinstance(workload, Workload) else await self.show(workload)
-            is_service = found.spec.kind == found.spec.SERVICE
-            first = min((r.index for r in found.replicas if is_service), default=0)
-            index = first if replica is None else replica
-            return api.ReadLogRequest(workload=found.id, follow=follow, replica=index, part=part)
+            index = default_replica(found) if replica is None else replica
+            if not found.members:
+                return reader(found.id, index)
+            return ArrayLogReader(
+                self._driver,
+                found.members[:],
+                lambda member: reader(member, index, f"{member}: "),
+                self.show,
+                follow,
+            )
 
-        return LogReader(self._connection, request)
+        return LazyReader(choose)
 
     async def queue(
         self,

@@ -8,6 +8,7 @@ from typing import Final
 from gim_storage import Storage
 from instance_manager.common.isolate import WORKLOAD, Isolate, unisolated
 from instance_manager.common.nodes import joined, pool_of, quarantine_of
+from instance_manager.common.workloads.output_pattern import output_path
 from instance_manager.controller.agents.image_pins import ImagePins
 from instance_manager.reconciler.config import FleetConfig
 from instance_manager.scheduler.queue.turns import by_turns
@@ -183,6 +184,8 @@ def _add_launch(
         assignment.interactive.CopyFrom(spec.interactive)
     assignment.owner, assignment.owner_is_admin = workload.owner, workload.owner_is_admin
     _add_limits(assignment, spec, max_grace)
+    if spec.output:
+        assignment.output = output_path(spec.output, workload, replica, rank)
     assignment.gpu_indexes = spec.gpu_indexes
     if spec.port and not rank:
         assignment.port_variables.append("PORT")

@@ -3,25 +3,21 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from typing import Final, NamedTuple
 
-from gim_storage import Storage
-from instance_manager.common.errors import NotFound, Unavailable
+from instance_manager.common.errors import NotFound
 from instance_manager.common.tasks import first_of
-from instance_manager.server.agents.sessions import Session, Sessions
-from instance_manager.server.lanes import in_lane
+from instance_manager.server.agents.sessions import Sessions
 from instance_manager.server.snapshot_watcher import SnapshotWatcher
-from instance_manager.state.limits.check import within_limits
-from instance_manager.state.tables import LOG_TAILS, log_tail_key
 from instance_manager.v1.agent_pb2 import LogRequest, SendLogRequest, ServerMessage
 from instance_manager.v1.node_pb2 import Node
-from instance_manager.v1.workload_pb2 import Part, Replica
-from instance_manager.v1.workload_service_pb2 import LogChunk
 
 # Just after a restart of the server, the agents that hold the full logs are still reconnecting.
 _RECONNECT_SECONDS: Final = 5.0
 _ANSWER_SECONDS: Final = 10.0
+# A node that is connected but not ready is either frozen or just back.
+_UNLIKELY_ANSWER_SECONDS: Final = 1.0
 
 
 class _Upload(NamedTuple):
@@ -31,41 +27,37 @@ class _Upload(NamedTuple):
 
 
 class LogRelay:
-    """Passes an attempt's output from its agent to a reader, or else the stored end of it.
+    """Asks agents for attempts' output, and hands each answer to whoever asked.
 
     Each reader pulls from a stream of its own, so a slow reader holds up nobody else.
     """
 
-    def __init__(self, storage: Storage, watcher: SnapshotWatcher, sessions: Sessions) -> None:
-        self._storage, self._watcher, self._sessions = storage, watcher, sessions
+    def __init__(self, watcher: SnapshotWatcher, sessions: Sessions) -> None:
+        self._watcher, self._sessions = watcher, sessions
         self._requests: dict[str, asyncio.Future[_Upload]] = {}
 
-    async def read(
-        self, workload_id: str, replica: Replica, rank: int, offset: int, follow: bool
-    ) -> AsyncGenerator[LogChunk]:
-        part, attempt_id = replica.parts[rank], replica.attempt_id
-        node = self._watcher.latest.nodes.get(part.node)
-        patience = _RECONNECT_SECONDS if node and node.value.state == Node.READY else 0
-        request = LogRequest(attempt_id=attempt_id, offset=offset, follow=follow)
-        async with self._ask(await self._sessions.wait_for(part.node, patience), request) as upload:
-            if upload and not upload.missing:
-                async for message in upload.messages:
-                    if message.end:
-                        return
-                    chunk = within_limits(message)
-                    yield LogChunk(data=chunk.data, offset=chunk.offset, attempt_id=attempt_id)
-                raise Unavailable(f"node {part.node} broke off the log; try again")
-        key = log_tail_key(workload_id, replica.index, rank)
-        record = await in_lane(LOG_TAILS.get, self._storage, key)
-        if record and (tail := record.value).attempt_id == attempt_id:
-            skipped = max(0, offset - tail.offset)
-            if data := tail.data[skipped:]:
-                yield LogChunk(data=data, offset=tail.offset + skipped, attempt_id=attempt_id)
-        elif part.state == Part.ENDED or replica.stop_cause == Replica.NODE_LOST:
-            notice = f"node {part.node} cannot hand over the rest of this attempt's output"
-            yield LogChunk(offset=offset, attempt_id=attempt_id, notice=notice)
-        else:
-            raise Unavailable(f"node {part.node} has not handed over the log; try again later")
+    def is_connected(self, node: str) -> bool:
+        return self._is_ready(node) and self._sessions.get(node) is not None
+
+    @contextlib.asynccontextmanager
+    async def ask(
+        self, node: str, request: LogRequest, is_patient: bool = True
+    ) -> AsyncIterator[_Upload | None]:
+        """Gives None if the node does not answer. `is_patient` waits for it to reconnect."""
+        is_ready = self._is_ready(node)
+        session = await self._sessions.wait_for(node, _RECONNECT_SECONDS * is_ready * is_patient)
+        request.request_id = secrets.token_hex(16)
+        answer = self._requests[request.request_id] = asyncio.get_running_loop().create_future()
+        try:
+            if session:
+                session.send(ServerMessage(log_request=request))
+                seconds = _ANSWER_SECONDS if is_ready else _UNLIKELY_ANSWER_SECONDS
+                await first_of(asyncio.wait([answer], timeout=seconds), session.closed.wait())
+            yield answer.result() if answer.done() else None
+        finally:
+            self._requests.pop(request.request_id, None)
+            if answer.done():
+                answer.result().read.set()
 
     async def receive(self, messages: AsyncIterator[SendLogRequest]) -> None:
         first = await anext(messages, SendLogRequest())
@@ -76,20 +68,6 @@ class LogRelay:
         answer.set_result(upload)
         await upload.read.wait()
 
-    @contextlib.asynccontextmanager
-    async def _ask(
-        self, session: Session | None, request: LogRequest
-    ) -> AsyncIterator[_Upload | None]:
-        request.request_id = secrets.token_hex(16)
-        answer = self._requests[request.request_id] = asyncio.get_running_loop().create_future()
-        try:
-            if session:
-                session.send(ServerMessage(log_request=request))
-                await first_of(
-                    asyncio.wait([answer], timeout=_ANSWER_SECONDS), session.closed.wait()
-                )
-            yield answer.result() if answer.done() else None
-        finally:
-            self._requests.pop(request.request_id, None)
-            if answer.done():
-                answer.result().read.set()
+    def _is_ready(self, name: str) -> bool:
+        node = self._watcher.latest.nodes.get(name)
+        return node is not None and node.value.state == Node.READY

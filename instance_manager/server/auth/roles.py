@@ -17,6 +17,7 @@ READERS: Final = _USERS | {Token.VIEWER}
 ROLES: Final[Mapping[str, Roles]] = {
     "AgentService.Connect": _AGENTS,
     "AgentService.SendLog": _AGENTS,
+    "AgentService.StoreLogs": _AGENTS,
     "AgentService.Stream": _AGENTS,
     "ClusterService.Check": _ADMINS,
     "ClusterService.CreateToken": _ADMINS,

@@ -13,6 +13,7 @@ from instance_manager.reconciler.config import FleetConfig, FleetSize, Timeouts
 from instance_manager.scheduler.placement.scoring import Maxima
 from instance_manager.server.config.files import FilesSection
 from instance_manager.server.config.given import Given
+from instance_manager.server.config.logs import LogsSection
 from instance_manager.server.config.plugins import installed_filters, installed_scoring_keys
 from instance_manager.server.config.pools import LimitsSection, PoolSection, TimeoutsSection
 from instance_manager.server.config.queue import QueueSection
@@ -69,6 +70,7 @@ class Config(StrictModel):
     limits: LimitsSection = LimitsSection()
     timeouts: TimeoutsSection = TimeoutsSection()
     files: FilesSection = FilesSection()
+    logs: LogsSection = LogsSection()
 
     @model_validator(mode="after")
     def _check(self) -> Self:

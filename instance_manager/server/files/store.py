@@ -5,6 +5,7 @@ import datetime
 import errno
 import functools
 import logging
+import math
 import os
 import secrets
 import shutil
@@ -124,6 +125,20 @@ class FileStore:
             if free - size < self._min_free:
                 self._on_error()
                 raise _disk_is_full()
+
+    def room(self) -> float:
+        """How much more fits above the disk's reserve. A bucket has no limit."""
+        if not self._folder:
+            return math.inf
+        with self._errors():
+            _make_folder(self._folder)
+            return shutil.disk_usage(self._folder).free - self._min_free
+
+    def remove_prefix(self, prefix: str) -> None:
+        """Remove the folder that a prefix has left behind, if it is empty."""
+        if self._folder:
+            with contextlib.suppress(OSError):
+                (self._folder / prefix).rmdir()
 
     def remove_drafts(self) -> None:
         """Delete what a server left half written when it was killed."""

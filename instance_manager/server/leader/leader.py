@@ -27,6 +27,10 @@ from instance_manager.server.files.sharing import Sharing
 from instance_manager.server.files.store import FileStore
 from instance_manager.server.files.submits import check_files
 from instance_manager.server.files.trees import Trees
+from instance_manager.server.logs.archive import LogArchive
+from instance_manager.server.logs.intake import LogIntake
+from instance_manager.server.logs.reading import LogSources
+from instance_manager.server.logs.retention import LogRetention
 from instance_manager.server.metrics import Metrics
 from instance_manager.server.queries.pools import PoolQueries
 from instance_manager.server.queries.queue import QueueQueries
@@ -98,12 +102,17 @@ class Leader:
         self._watches = watches = Watches(term, watcher)
         self._sessions = sessions = Sessions(loop, watcher)
         self.pools = pools = PoolQueries(loop, dependencies.reloader)
-        logs = LogRelay(term, watcher, sessions)
+        archive = LogArchive(store, config.logs)
+        logs = LogSources(LogRelay(watcher, sessions), archive, term)
+        self._log_retention = retention = LogRetention(
+            term, archive, dependencies.clock, lambda: loop.config.queue.keep_finished
+        )
+        intake = LogIntake(loop.cluster, archive, retention.wake)
         self.queue_queries = QueueQueries(loop, pools, plugins.scheduler(maxima))
         instances = InstanceManagerService(loop.cluster)
         streams = StreamRelay(sessions)
         servicers = (
-            AgentService(loop, watcher, sessions, logs, streams),
+            AgentService(loop, watcher, sessions, logs.nodes, streams, intake),
             ClusterService(loop, loop.provisioner, sessions, dependencies.contact),
             FileService(loop.cluster, self.trees),
             FleetService(loop, watches, sessions, pools, instances.instances_of),
@@ -129,6 +138,7 @@ class Leader:
             in_thread(lambda stop: loop.run(stop, timed), loop.wake),
             in_thread(lambda stop: self._dependencies.reloader.follow(stop, loop.configure)),
             in_thread(self.queue_queries.follow),
+            in_thread(self._log_retention.run, self._log_retention.wake),
         ):
             background = first_of(
                 self._sessions.deliver_forever(),

@@ -3,27 +3,32 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 
-from instance_manager.common.errors import InvalidInput
+from instance_manager.common.errors import InvalidInput, PermissionDenied
 from instance_manager.controller.agent_connections import AgentConnection
 from instance_manager.controller.agents.registration import Join
 from instance_manager.controller.commands.auth import Caller
+from instance_manager.controller.commands.tokens import digest
 from instance_manager.controller.loop import ControlLoop
 from instance_manager.server.agents.join_batcher import JoinBatcher
 from instance_manager.server.agents.log_relay import LogRelay
 from instance_manager.server.agents.sessions import Session, Sessions
 from instance_manager.server.agents.stream_relay import StreamRelay
+from instance_manager.server.lanes import in_lane
+from instance_manager.server.logs.intake import LogIntake
 from instance_manager.server.snapshot_watcher import SnapshotWatcher
 from instance_manager.v1.agent_pb2 import (
     AgentMessage,
     SendLogReply,
     SendLogRequest,
     ServerMessage,
+    StoreLogsReply,
+    StoreLogsRequest,
 )
 from instance_manager.v1.stream_service_pb2 import Frame
 
 
 class AgentService:
-    """Answers the calls that agents make: the control stream, and those that it asks them for."""
+    """Answers agents' calls: the control stream, and those that carry logs and streams."""
 
     def __init__(
         self,
@@ -32,9 +37,10 @@ class AgentService:
         sessions: Sessions,
         logs: LogRelay,
         streams: StreamRelay,
+        intake: LogIntake,
     ) -> None:
         self._watcher, self._sessions, self._logs = watcher, sessions, logs
-        self._streams = streams
+        self._streams, self._intake = streams, intake
         self._connections = sessions.connections
         self._joins = JoinBatcher(loop, watcher)
 
@@ -70,6 +76,13 @@ class AgentService:
 
     def Stream(self, frames: AsyncIterator[Frame], _: Caller) -> AsyncGenerator[Frame]:
         return self._streams.answer(aiter(frames))
+
+    async def StoreLogs(self, request: StoreLogsRequest, caller: Caller) -> StoreLogsReply:
+        connection = self._connections.get(request.node_name)
+        is_node = connection and connection.key_hash == digest(request.node_key)
+        if not is_node or caller.node not in ("", request.node_name):
+            raise PermissionDenied("only a node's connected agent may store its logs")
+        return await in_lane(self._intake.store, request)
 
     async def _listen(
         self, messages: AsyncIterator[AgentMessage], connection: AgentConnection[Session], key: str

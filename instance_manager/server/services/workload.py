@@ -7,8 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from typing import Final
 
 from gim_storage import Change
-from instance_manager.common.errors import InvalidInput, NotFound, WrongState
-from instance_manager.common.units import plural
+from instance_manager.common.errors import InvalidInput, WrongState
 from instance_manager.controller.agents.assignments import endpoints_of
 from instance_manager.controller.commands.auth import Caller, check_owner
 from instance_manager.controller.commands.cancel import cancel_matching
@@ -16,8 +15,9 @@ from instance_manager.controller.commands.lookup import LookupResult, find
 from instance_manager.controller.commands.workloads import check_lease
 from instance_manager.controller.loop import ControlLoop
 from instance_manager.scheduler.queue.rollouts import is_rolled_out, rollout_failure, settled_at
-from instance_manager.server.agents.log_relay import LogRelay
 from instance_manager.server.lanes import in_lane
+from instance_manager.server.logs.following import read_log
+from instance_manager.server.logs.reading import LogSources
 from instance_manager.server.queries.queue import QueueQueries
 from instance_manager.server.snapshot_watcher import SnapshotWatcher
 from instance_manager.server.transport.pagination import Pager
@@ -25,9 +25,9 @@ from instance_manager.server.transport.watch import Topic, Watches
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.specs import has_labels
 from instance_manager.state.tables import FINISHED, WORKLOADS, Record, copy_of
-from instance_manager.state.workload_lifecycle import FINAL_STATES, is_service, latest_attempts
+from instance_manager.state.workload_lifecycle import FINAL_STATES, is_service
 from instance_manager.v1 import workload_service_pb2 as api
-from instance_manager.v1.workload_pb2 import Part, Replica, Workload
+from instance_manager.v1.workload_pb2 import Workload
 
 _Wait: Final = api.WaitWorkloadRequest
 _Event = api.WatchWorkloadsReply.Event
@@ -45,7 +45,7 @@ class WorkloadService:
         loop: ControlLoop,
         watcher: SnapshotWatcher,
         watches: Watches,
-        logs: LogRelay,
+        logs: LogSources,
         queue_queries: QueueQueries,
     ) -> None:
         self._cluster, self._workloads, self._leases = loop.cluster, loop.workloads, loop.leases
@@ -168,33 +168,10 @@ class WorkloadService:
     ) -> AsyncGenerator[api.LogChunk]:
         workload = await self._wait(request.workload, caller, lambda _: True)
         check_owner(caller, workload)
-        _check_position(workload, request)
-
-        def unread(workload: Workload) -> Replica | None:
-            latest = latest_attempts(workload).get(request.replica)
-            if not latest or latest.placed_at <= read_up_to:
-                return None
-            # Until it has started it has no output, and its agent may not have heard of it.
-            parts = latest.parts[request.part : request.part + 1]
-            return latest if any(part.state != Part.ASSIGNED for part in parts) else None
-
-        read_up_to = -1.0
-        attempts = (*workload.replicas, *workload.ended)
-        resumed = next((r for r in attempts if r.attempt_id == request.attempt_id), None)
-        replica, offset = (resumed, max(0, request.offset)) if resumed else (unread(workload), 0)
-        while True:
-            if replica and request.part < len(replica.parts):
-                chunks = self._logs.read(workload.id, replica, request.part, offset, request.follow)
-                async with contextlib.aclosing(chunks):
-                    async for chunk in chunks:
-                        yield chunk
-            if not request.follow:
-                return
-            read_up_to = replica.placed_at if replica else read_up_to
-            workload = await self._wait(workload.id, caller, lambda w: bool(unread(w)))
-            replica, offset = unread(workload), 0
-            if not replica:
-                return
+        wait = functools.partial(self._wait, workload.id, caller)
+        async with contextlib.aclosing(read_log(self._logs, workload, request, wait)) as chunks:
+            async for chunk in chunks:
+                yield chunk
 
     def _find(self, reference: str, caller: Caller) -> LookupResult:
         return find(self._cluster.storage, self._cluster.snapshots.get(), reference, caller)
@@ -284,17 +261,3 @@ def _matches(request: api.ListWorkloadsRequest, workload: Workload) -> bool:
 def _id_order(key: str) -> str:
     number, _, member = key.partition("_")
     return number.zfill(20) + member.rjust(10)
-
-
-def _check_position(workload: Workload, request: api.ReadLogRequest) -> None:
-    spec = workload.spec
-    if workload.members:
-        raise InvalidInput(
-            f"{workload.id} is an array; name a member, such as {workload.members[0]}"
-        )
-    if request.replica >= spec.replicas and request.replica not in latest_attempts(workload):
-        raise NotFound(
-            f"workload {workload.id} has no replica {request.replica}; `gim show` lists them"
-        )
-    if request.part >= spec.nodes:
-        raise NotFound(f"workload {workload.id} spans {plural(spec.nodes, 'node')}, counted from 0")

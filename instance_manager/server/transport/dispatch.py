@@ -56,6 +56,8 @@ _TRAILERS: Final[Mapping[type[Exception], tuple[tuple[str, str], ...]]] = {
     StoreUnavailable: (OWN_ERROR, STORE_DOWN),
     Exception: (OWN_ERROR,),
 }
+# A lease must not expire behind its holder's other calls, nor a join wait for the file store.
+_TRAFFIC: Final = {"RenewLease": Traffic.RENEWALS, "StoreLogs": Traffic.LOGS}
 # By whether the client streams and whether the server does.
 _HANDLER_KINDS: Final[Mapping[tuple[bool, bool], Callable[..., Any]]] = {
     (False, False): grpc.unary_unary_rpc_method_handler,
@@ -95,8 +97,7 @@ def _guarded(
     method: MethodDescriptor, servicer: Callable[[], object], authorizer: Authorizer, streams: bool
 ) -> Callable[..., Any]:
     roles = ROLES[f"{method.containing_service.name}.{method.name}"]
-    # A lease must not expire behind its holder's other calls.
-    traffic = Traffic.RENEWALS if method.name == "RenewLease" else None
+    traffic = _TRAFFIC.get(method.name)
 
     async def answer(request: Any, context: Any) -> Any:
         try:

@@ -166,6 +166,7 @@ _WORKLOADS: Final[_Limits] = {
         "mounts": Many(64, NESTED),
         "upload": _PATH,
         "keep": Many(64, _WORD),
+        "output": _PATH,
         "interactive": NESTED,
     },
     workload.Mount: {"source": _PATH, "target": _PATH, "read_only": FLAG},
@@ -260,6 +261,8 @@ _WORKLOADS: Final[_Limits] = {
         "follow": FLAG,
         "attempt_id": _REFERENCE,
         "offset": _LOG_OFFSET,
+        "attempt": _ANY_NUMBER,
+        "tail_lines": _ANY_NUMBER,
     },
 }
 
@@ -529,6 +532,20 @@ _AGENTS: Final[_Limits] = {
         "data": cut(2**20),
         "offset": _LOG_OFFSET,
         "end": FLAG,
+        "tail_offset": _LOG_OFFSET,
+    },
+    agent.StoreLogsRequest: {
+        "node_name": _REFERENCE,
+        "node_key": _REFERENCE,
+        "pieces": Many(256, NESTED),
+    },
+    agent.StoreLogsRequest.Piece: {
+        "workload_id": _REPORTED_ID,
+        "attempt_id": _REPORTED_ID,
+        "stored": _LOG_OFFSET,
+        "data": text(2**20),
+        "offset": _LOG_OFFSET,
+        "last": FLAG,
     },
 }
 

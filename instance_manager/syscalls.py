@@ -48,6 +48,10 @@ def pidfd_send_signal(pidfd: int, number: int) -> None:
     _call("syscall", *map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)))
 
 
+def syncfs(descriptor: int) -> None:
+    _call("syncfs", descriptor)
+
+
 def bpf(command: int, attributes: bytes) -> int:
     if (machine := os.uname().machine) not in _BPF:
         raise OSError(errno.ENOSYS, f"gim does not know the bpf system call on {machine}")

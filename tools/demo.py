@@ -1,4 +1,4 @@
-"""A tour of gim on this machine: one server, three agents, jobs, a service and a pool."""
+"""A tour of gim on this machine: one server, three agents, jobs, files, a service and a pool."""
 
 import contextlib
 import os
@@ -29,6 +29,12 @@ min_replicas: 2
 CONFIG = """\
 pools:
   - {name: burst, provider: local, gpus: "B200:8", max_machines: 2, idle_timeout: 2s}
+"""
+TRAIN = """\
+step=$(cat out/step 2>/dev/null || echo 0)
+echo "on $GIM_NODE, from step $step"
+mkdir -p out; echo $((step + 100)) > out/step
+[ "$step" -gt 0 ] || { echo "saved a checkpoint"; sleep infinity; }
 """
 SHOW_GPUS = 'echo "on $GIM_NODE with $CUDA_VISIBLE_DEVICES"'
 
@@ -77,6 +83,26 @@ def pool_is_empty(client: Client) -> bool:
     return all(i.registered or i.status == i.TERMINATED for i in client.instances())
 
 
+def files(client: Client) -> None:
+    heading("This job's code is uploaded, and its folder `out` is kept.")
+    Path("project").mkdir()
+    Path("project/train.sh").write_text(TRAIN)
+    print(TRAIN, end="")
+    flags = ["--name", "tune", "--gpus", "1", "--upload", "project", "--keep", "out"]
+    gim("submit", *flags, "--", "sh", "train.sh")
+    node = client.wait("tune", until="running", timeout=60).replicas[0].parts[0].node
+    wait_until(lambda: b"checkpoint" in b"".join(client.logs("tune")), "the checkpoint")
+    gim("logs", "tune")
+
+    heading("Its node is drained. The checkpoint follows it to another, and then comes here.")
+    gim("drain", node, "--deadline", "0s")
+    gim("wait", "tune")
+    gim("logs", "tune")
+    gim("download", "tune", "results")
+    print(f"$ cat results/out/step\n{Path('results/out/step').read_text()}", end="")
+    gim("uncordon", node)
+
+
 def tour(client: Client) -> None:
     heading("Three agents have joined. Each is a node, and has an instance.")
     gim("nodes")
@@ -87,6 +113,8 @@ def tour(client: Client) -> None:
     real = [gpu for s in client.nodes() for gpu in s.node.inventory.gpus if not gpu.fake]
     if real:
         gim("submit", "--name", "real", "--gpus", f"{real[0].model}:1", "--", "sleep", "infinity")
+
+    files(client)
 
     heading("A service asks for five halves of an L40S. Four fit, and two would have done.")
     Path("chat.yaml").write_text(SERVICE)

@@ -12,8 +12,11 @@ from instance_manager.agent.connection import ServerConnection, read_credentials
 from instance_manager.agent.containers.apptainer import Apptainer
 from instance_manager.agent.data_folder import take_data_folder
 from instance_manager.agent.files.cache import ChunkCache
+from instance_manager.agent.files.keep_record import has_keep_record
 from instance_manager.agent.files.link import Leader
+from instance_manager.agent.files.restoring import RestoreStep
 from instance_manager.agent.files.scratch import ScratchFolders
+from instance_manager.agent.files.storing import KeptFilesSender
 from instance_manager.agent.files.upload import UploadStep
 from instance_manager.agent.images.cache import ImageCache
 from instance_manager.agent.images.step import ImageStep
@@ -69,6 +72,7 @@ async def run_agent(
             await asyncio.to_thread(chunks.clear)
             folders = ScratchFolders(settings)
             await asyncio.to_thread(lambda: folders.load(state_dir.unfinished()))
+            restore = RestoreStep(settings, leader, state_dir, folders)
             dependencies = AttemptDependencies(
                 ProcessDriver(state_dir, launcher),
                 state_dir,
@@ -78,10 +82,15 @@ async def run_agent(
                 apptainer=apptainer,
                 prepare_steps=[
                     ImageStep(settings, lambda: apptainer.program, images),
-                    UploadStep(settings, leader, chunks, folders),
+                    UploadStep(settings, leader, chunks, folders, restore.overlay),
+                    restore,
                 ],
+                collect_step=KeptFilesSender(state_dir, leader, folders),
             )
             attempts = AttemptManager(settings, monitor, dependencies, tasks, changed.set)
+            folders.is_owed = lambda attempt_id: (
+                attempts.collections.may_come(attempt_id) and has_keep_record(state_dir, attempt_id)
+            )
             await attempts.recover()
             tasks.create_task(folders.watch())
             await monitor.start(tasks, attempts.tracked_attempts, attempts.flag_over_claim)

@@ -8,7 +8,7 @@ from typer.core import TyperGroup
 # A new command must be added here, or the help leaves it out.
 _SECTIONS: Final = {
     "Start a fleet": ("up", "server", "agent", "doctor"),
-    "Run work": ("run", "submit", "wait", "logs", "cancel", "resubmit"),
+    "Run work": ("run", "submit", "wait", "logs", "download", "cancel", "resubmit"),
     "Run files and services": ("apply", "scale", "restart", "prune"),
     "Inspect work": ("queue", "show", "why", "pressure", "history", "usage"),
     "Manage the queue": ("hold", "release", "update", "reserve", "reservations", "unreserve"),

@@ -150,6 +150,7 @@ class Client:
     restart = _blocking(AllCalls.restart)
     scale = _blocking(AllCalls.scale)
     logs = _iterating(AllCalls.logs)
+    download = _blocking(AllCalls.download)
     queue = _blocking(AllCalls.queue)
     watch_workloads = _iterating(AllCalls.watch_workloads)
     hold = _blocking(AllCalls.hold)

@@ -58,6 +58,7 @@ class RunOptions(TypedDict, total=False):
     image: str | None
     mount: Sequence[str] | None
     upload: str | Path | None
+    keep: str | Path | Sequence[str | Path] | None
     working_dir: str | Path | None
     env: Mapping[str, str | None] | Sequence[str] | None
     inherit_env: bool | None

@@ -17,6 +17,7 @@ from instance_manager.common.errors import InvalidInput
 from instance_manager.common.images.reference import parse_image
 from instance_manager.common.job_variables import users_variables
 from instance_manager.common.paths import full_path
+from instance_manager.common.trees.kept_paths import kept_paths
 from instance_manager.common.units import parse_milli, parse_moment
 from instance_manager.common.yaml_files import (
     Duration,
@@ -160,6 +161,10 @@ def _node_names(value: object) -> list[str]:
     return [name.strip() for entry in _listed(value) for name in str(entry).split(",")]
 
 
+def _kept_paths(value: object) -> list[str]:
+    return kept_paths("" if entry is None else str(entry) for entry in _listed(value))
+
+
 def _image(text: str) -> str:
     parse_image(text)
     return text
@@ -253,6 +258,7 @@ class WorkloadRequest(StrictModel):
     image: Annotated[str, AfterValidator(_image)] = ""
     mount: Annotated[tuple[Mount, ...], PlainValidator(_mounts)] = ()
     upload: Annotated[Path | None, BeforeValidator(_folder)] = None
+    keep: Annotated[tuple[str, ...], BeforeValidator(_kept_paths)] = ()
     working_dir: Path | None = None
     output: Path | None = None
     env: Annotated[Mapping[str, str], BeforeValidator(_variables)] = {}
@@ -340,6 +346,7 @@ class WorkloadRequest(StrictModel):
             # `store_uploads` puts the snapshot's id in place of the folder.
             upload=str(full_path(self.upload)) if self.upload else "",
             output=str(self.output or ""),
+            keep=self.keep,
             layers=self.layers,
             min_gpu_layers=self.min_gpu_layers,
         )

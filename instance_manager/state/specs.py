@@ -254,7 +254,7 @@ def prefers_cached(spec: WorkloadSpec) -> bool:
 
 def needs_preparing(spec: WorkloadSpec) -> bool:
     """Whether its nodes must fetch something before it can start."""
-    return bool(spec.image or spec.upload)
+    return bool(spec.image or spec.upload or spec.keep)
 
 
 def prepared_at(spec: WorkloadSpec, replica: Replica) -> float:

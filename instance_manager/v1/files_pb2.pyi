@@ -106,7 +106,7 @@ class Chunk(google.protobuf.message.Message):
         mode: builtins.int
         """The nine permission bits."""
         modified_ns: builtins.int
-        """When a file was last changed, in nanoseconds since the Unix epoch. 0 if that is not kept."""
+        """When a file or link was last changed, in nanoseconds since the Unix epoch. 0 if not kept."""
         def __init__(
             self,
             *,

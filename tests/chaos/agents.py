@@ -12,6 +12,7 @@ from instance_manager.agent.runtime.driver import Driver, SupervisorHandle
 from instance_manager.agent.settings import AgentSettings
 from instance_manager.v1.agent_pb2 import AgentMessage, Heartbeat, Hello, Welcome
 from tests.chaos.images import FakeImageStep
+from tests.chaos.kept import FakeCollectStep, FakeRestoreStep
 from tests.chaos.machines import SimulatedProcess
 from tests.chaos.network import End
 from tests.chaos.tasks import EventLoop
@@ -115,7 +116,8 @@ def _dependencies(machine, driver, health):
         boot_id=str(machine.boots),
         free_ports=free_ports,
         build_exec_spec=build_exec_spec,
-        prepare_steps=[FakeImageStep(machine)],
+        prepare_steps=[FakeImageStep(machine), FakeRestoreStep(machine)],
+        collect_step=FakeCollectStep(machine),
         poll_readiness=poll_readiness,
     )
 

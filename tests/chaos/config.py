@@ -14,7 +14,7 @@ SHORT_KEEP, LONG_KEEP = 60, 86_400
 USER_QUOTAS, PROJECT_QUOTAS = {"ann": {"gpus": 2}}, {"vision": {"running_jobs": 1}}
 
 _TIMEOUTS = dict.fromkeys(("launch", "listing_lag", "lost", "move", "terminate"), "12s")
-_TIMEOUTS |= {"join": "25s", "gpus": "10s", "vanished": "6s", "drain": "40s"}
+_TIMEOUTS |= {"join": "25s", "gpus": "10s", "vanished": "6s", "drain": "40s", "collect": "10s"}
 
 
 @functools.cache

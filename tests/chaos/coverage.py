@@ -19,7 +19,7 @@ COMMON = (
     *("clock jumped ahead", "workload purged", "history emptied", "item set aside"),
     *("node closed itself", "node reopened", "job placed again after its node's fault"),
     *("killed by a forced cancel", "process exited 0 on SIGTERM", "named resource used up"),
-    "pinned image run again",
+    *("pinned image run again", "checkpoint put back"),
 )
 ALL = (
     *COMMON,
@@ -36,7 +36,7 @@ ALL = (
     *("placed ahead of a reservation", "placed beside a quarantined GPU", "clock jumped back"),
     "array outlived a failed member's history",
     *("killed by max_grace", "job succeeded before its stop"),
-    "FPGAs taken away",
+    *("FPGAs taken away", "kept files late", "kept files overdue"),
 )
 
 

@@ -15,6 +15,7 @@ class Disk:
     def __init__(self, timeline):
         self._timeline = timeline
         self.records, self.starts, self._exit_records = {}, {}, {}
+        self.ranks = {}  # of the attempts that keep files
         self.full_until = 0
         # The exit records that supervisors keep in memory until the disk has room.
         self.unsaved = {}
@@ -57,7 +58,10 @@ class Disk:
         if not (needs_room and self.is_full):
             self._exit_records[attempt_id] = exit_record
             self.records.pop(attempt_id, None)
-        return ended_status(attempt_id, exit_record)
+        status = ended_status(attempt_id, exit_record)
+        if start := self.starts.get(attempt_id):
+            status.started_at = start.at
+        return status
 
     def start_record(self, attempt_id):
         return self.starts.get(attempt_id)

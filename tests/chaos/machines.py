@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from instance_manager.agent.runtime.supervisor_protocol import ExitRecord, StartRecord
-from instance_manager.common.capabilities import CONTAINERS, MAX_GRACE
+from instance_manager.common.capabilities import CONTAINERS, KEEP, MAX_GRACE
 from tests.chaos.disks import Disk
 from tests.chaos.timeline import Thread
 from tests.support.world import inventory
@@ -121,9 +121,10 @@ class SimulatedMachine:
         self.timeline, self.promises, self.faults = world.timeline, world.promises, world.faults
         self.name, self.is_launched = name, is_launched
         self.inventory = inventory(
-            name, gpus, capabilities=[MAX_GRACE, CONTAINERS], named_resources=named_resources
+            name, gpus, capabilities=[MAX_GRACE, KEEP, CONTAINERS], named_resources=named_resources
         )
         self.resources, self.images = world.resources, world.images
+        self.kept = world.kept
         self.disk, self.processes = Disk(self.timeline), []
         self.boots, self.is_on, self.is_gone = 0, False, False
         self.agent = None

@@ -130,6 +130,7 @@ class Leader:
             not_ready_after=_NOT_READY_AFTER,
             lost_after=_LOST_AFTER,
         )
+        loop.workloads.check_files = lambda specs, caller: None
         loop.configure(world.config)
         loop.workloads.feasibility = SubmitFeasibility(loop.cluster, lambda: loop.config)
         spawn = functools.partial(server.soon, server.provider_calls)

@@ -99,6 +99,7 @@ def _leftovers(world):
     yield from _unfinished_work(world)
     yield from (f"{workload.spec.name} is still live" for workload in _live(world))
     yield from (f"attempt {key} still has a claim on {node}" for key, node in world.records.claims)
+    yield from (f"{w.spec.name} is owed files" for w in world.records.workloads.values() if w.owed)
     yield from world.health.leftovers()
     if len(world.cloud.machines) > world.least_machines:
         yield f"the idle pool keeps the machines {sorted(world.cloud.machines)}"

@@ -144,6 +144,8 @@ class Users:
         usual["command"] += [EXIT_0_ON_SIGTERM] * self._timeline.chance(0.3)
         if self._timeline.chance(0.25):
             usual["image"] = IMAGE
+        if self._timeline.chance(0.3):
+            usual["keep"] = "out"
         if caller == _ANN and "nodes" in options:
             options["gpus"] = 1  # More would never fit her quota.
         self._submit(kind, caller, name=name, **usual | options)

@@ -11,6 +11,7 @@ from tests.chaos.machines import SimulatedMachine
 from tests.chaos.oracles.health import Health
 from tests.chaos.oracles.history import History
 from tests.chaos.oracles.images import Images
+from tests.chaos.oracles.kept import KeptFiles
 from tests.chaos.oracles.leases import Leases
 from tests.chaos.oracles.placements import Placements
 from tests.chaos.oracles.promises import Promises
@@ -40,6 +41,7 @@ class World:
         self.records = Records(self.store.tables)
         self.history, self.health, self.stops = History(self), Health(self), Stops(self)
         self.images = Images(self)
+        self.kept = KeptFiles(self)
         self.resources = NamedResources(self)
         # Besides the promises, each of these judges every commit.
         self.oracles = (
@@ -49,6 +51,7 @@ class World:
             self.history,
             self.health,
             self.resources,
+            self.kept,
         )
         self.promises, self.users = Promises(self), Users(self)
         self.cloud, self.faults = FaultyCloud(self), Faults(self)

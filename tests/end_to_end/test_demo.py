@@ -11,6 +11,8 @@ def test_the_demo_shows_gpus_and_a_reason_and_leaves_nothing_behind(pytestconfig
     output = subprocess.check_output(demo, text=True, env={**os.environ, "TMPDIR": str(tmp_path)})
 
     assert "with GPU-fake-" in output
+    assert "from step 100" in output
+    assert "results/out/step\n200" in output
     assert "2 needed" in output
     assert "the provider no longer lists it" in output
     assert list(tmp_path.iterdir()) == []

@@ -65,6 +65,7 @@ class World:
         self.starts = []  # every assignment that an agent has started
         self.silent = set()
         self.obeys_stop = True
+        self.owing_logs = set()  # of nodes
         self.may_set_aside = False
         self.may_shrink = False  # whether a node may come to offer less than is claimed
 
@@ -80,6 +81,7 @@ class World:
     def restart(self):
         """A new server on the same store."""
         self.loop = ControlLoop(self.storage, clock=self.clock, **self._loop_options)
+        self.loop.workloads.check_files = lambda specs, caller: None
 
     @property
     def snapshot(self):
@@ -190,12 +192,15 @@ class World:
                 status = known.setdefault(
                     order.attempt_id, AttemptStatus(attempt_id=order.attempt_id)
                 )
+                status.prepared = bool(order.keep)
                 if order.action == Assignment.START and status.state == Part.ASSIGNED:
                     self._start(status, order)
                 elif order.action == Assignment.STOP and self.obeys_stop:
                     self._end(status, 143)
             listed = [known[order.attempt_id] for order in wanted.assignments]
-            reports[node] = Report(applied_version=wanted.version, attempts=listed)
+            reports[node] = Report(
+                applied_version=wanted.version, attempts=listed, owes_logs=node in self.owing_logs
+            )
         return reports
 
     def _start(self, status, order):

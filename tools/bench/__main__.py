@@ -20,6 +20,7 @@ NAMES = (
     "agent",
     "isolation",
     "containers",
+    "kept_files",
     "reconciling",
     "instances",
     "store_commits",

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from instance_manager.agent.attempts.collect import CollectStep
 from instance_manager.agent.attempts.prepare import PrepareStep
 from instance_manager.agent.containers.apptainer import Apptainer
 from instance_manager.agent.isolation.tree import Tree
@@ -54,6 +55,7 @@ class AttemptDependencies:
     apptainer: Apptainer | None = None
     clock: _AgentClock = time
     prepare_steps: Sequence[PrepareStep] = ()
+    collect_step: CollectStep | None = None
     boot_id: str = field(default_factory=procfs.boot_id)
     free_ports: Callable[[int, Collection[int]], list[int]] = exec_spec.free_ports
     build_exec_spec: _BuildExecSpec = exec_spec.build_exec_spec

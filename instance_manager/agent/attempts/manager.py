@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Final
 
+from instance_manager.agent.attempts.collect import Collections
 from instance_manager.agent.attempts.dependencies import AttemptDependencies
 from instance_manager.agent.attempts.prepare import Preparations
 from instance_manager.agent.attempts.runner import (
@@ -42,6 +43,7 @@ _NO_EXIT_RECORD: Final = {
     Assignment.START: "the agent has lost its record",
     Assignment.WAIT: "the agent has lost its record",
     Assignment.KEEP: "the agent has no record of it",
+    Assignment.COLLECT: "the agent has no record of it",
     Assignment.STOP: "it was stopped before it started",
 }
 
@@ -80,6 +82,7 @@ class AttemptManager:
         self._unfinished: dict[str, AttemptRunner] = {}
         self._ended: dict[str, AttemptStatus] = {}
         self._waiting: dict[str, str] = {}
+        self.collections = Collections(dependencies.collect_step, tasks, on_change)
         self._preparations = Preparations(
             dependencies.prepare_steps,
             tasks,
@@ -118,6 +121,7 @@ class AttemptManager:
             self._preparations.keep_only({})
 
     def leave(self) -> None:
+        self.collections.note_disconnection()
         self._current = False
 
     async def apply(self, wanted: Assignments) -> None:
@@ -137,6 +141,7 @@ class AttemptManager:
         self._applied_version = self._oldest_version = wanted.version
         self._ended = {key: status for key, status in self._ended.items() if key in assigned}
         self._preparations.keep_only(assigned)
+        self.collections.follow(assigned)
         for attempt_id, attempt in self._unfinished.items():
             try:
                 _direct(attempt, assigned.get(attempt_id))
@@ -158,7 +163,7 @@ class AttemptManager:
         unfinished = (attempt.status() for attempt in self._unfinished.values())
         return Report(
             applied_version=self._applied_version,
-            attempts=[*self._ended.values(), *unfinished, *waiting],
+            attempts=[*map(self.collections.add_to, self._ended.values()), *unfinished, *waiting],
         )
 
     def tracked_attempts(self) -> list[TrackedAttempt]:

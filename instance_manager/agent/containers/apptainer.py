@@ -92,6 +92,15 @@ class Apptainer:
         seen = [target for _, target, _ in named]
         if not mounts.hides_image(spec.working_dir or "/", image.variables):
             seen.append(spec.working_dir)
+        elif (
+            assignment.keep
+            and spec.working_dir_required
+            and not mounts.is_within(spec.working_dir, *seen)
+        ):
+            raise GimError(
+                f"cannot keep files of {spec.working_dir!r}, as mounting it would hide the image's "
+                "own files; start in another folder, or use --upload DIR"
+            )
         by_name = assignment.environment.variables
         keeps_folder = spec.command or spec.working_dir_required or image.working_dir == "/"
         container = Container(

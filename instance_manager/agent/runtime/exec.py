@@ -189,7 +189,7 @@ def _enter_folder(spec: ExecSpec) -> str:
             with contextlib.suppress(OSError):
                 os.write(2, _raw(f"gim: {note}; {_ADVICE}; running in {spec.scratch_dir}\n"))
     try:
-        Path(spec.scratch_dir).mkdir(0o700)
+        Path(spec.scratch_dir).mkdir(0o700, exist_ok=True)  # It may hold kept files already.
     except OSError as error:
         if error.errno != errno.ENOSPC:
             raise

@@ -79,12 +79,15 @@ def build_exec_spec(
     working_dir = environment.working_dir
     if assignment.upload:
         working_dir = str(Path(record.scratch_dir, folder_in_upload(assignment)))
+    # A job whose kept files were put in its working folder must not fall back on an empty one.
+    keeps_there = assignment.keep and not record.made_scratch_dir()
     return ExecSpec(
         folder=str(folder),
         command=list(assignment.command),
         variables=variables,
         working_dir=working_dir,
-        working_dir_required=environment.working_dir_required or bool(assignment.upload),
+        working_dir_required=environment.working_dir_required
+        or bool(assignment.upload or keeps_there),
         scratch_dir=record.scratch_dir,
         account=switch,
         mark=record.mark,

@@ -149,6 +149,9 @@ def _run_or_submit(
     upload: Annotated[
         str | None, _option("DIR", "Send this folder; start in a copy of it.")
     ] = None,
+    keep: Annotated[
+        list[str] | None, _option("PATH", "Store it for later attempts and download; repeatable.")
+    ] = None,
     working_dir: Annotated[str | None, _option("DIR", "Start here, not in this folder.")] = None,
     output: Annotated[
         str | None, _option("FILE", "Also append the output to this file on the node: %j.out.")
@@ -312,6 +315,18 @@ def apply(
             return _wait_for(client, services, "rolled out") if wait else 0
         except WrongState as error:
             raise WrongState(f"the file is applied, but {error}") from None
+
+
+@app.command()
+def download(
+    workload: OneWorkload,
+    folder: Annotated[str, Argument(metavar="DIR", help="Each kept PATH goes to DIR/PATH.")],
+) -> None:
+    """Fetch the files that a job has kept."""
+    with connect() as client:
+        written = client.download(look_up(client, workload), folder)
+    place = written[0] if len(written) == 1 else f"{len(written):,} folders in {folder}"
+    say(f"downloaded to {place}")
 
 
 @app.command()

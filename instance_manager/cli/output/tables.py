@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from instance_manager.cli.output import formatting
 from instance_manager.cli.output.attempts import first_failure, print_attempts, run_time
 from instance_manager.cli.output.gpus import states_of
+from instance_manager.cli.output.kept_files import kept_facts
 from instance_manager.cli.output.render import print_table
 from instance_manager.common.amounts import CPU, MEMORY, amounts_of, total
 from instance_manager.common.gpu_state import GpuState
@@ -63,6 +64,7 @@ def print_workload(workload: Workload) -> None:
         ),
         "upload": spec.upload,
         "scratch folder": _scratch_folders(workload),
+        **kept_facts(workload),
         "gpus": formatting.gpus_asked(need),
         **{kind.label: n and kind.format(n) for kind, n in amounts_of(need).items()},
         "resources": formatting.pairs(need.named_resources),

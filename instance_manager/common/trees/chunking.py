@@ -67,8 +67,9 @@ def read_chunk(root: RootFolder, plan: ChunkPlan, with_times: bool) -> bytes:
         entry = chunk.entries.add(path=file.path, kind=file.kind, data=data, offset=plan.offset)
         if plan.offset + len(data) < file.size:
             entry.continued = True
-        elif file.kind != Chunk.Entry.LINK:
-            entry.mode, entry.modified_ns = file.mode, file.modified_ns * with_times
+        else:
+            entry.mode = 0 if file.kind == Chunk.Entry.LINK else file.mode
+            entry.modified_ns = file.modified_ns * with_times
     return chunk.SerializeToString()
 
 

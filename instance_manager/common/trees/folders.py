@@ -30,8 +30,8 @@ class RootFolder:
     would not do. Use it from one thread at a time.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._root = os.open(path, _FOLDER)
+    def __init__(self, path: str | os.PathLike[str], dir_fd: int | None = None) -> None:
+        self._root = os.open(path, _FOLDER, dir_fd=dir_fd)
         # Paths come in order, so the next is mostly in the same folder as the last.
         self._last_path, self._last = b"", os.dup(self._root)
 

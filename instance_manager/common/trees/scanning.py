@@ -17,7 +17,7 @@ _KINDS: Final = {
 
 
 class FileInfo(NamedTuple):
-    """A file, folder or link, as a scan found it. Only a file has a size and a time."""
+    """A file, folder or link, as a scan found it. Only files have sizes. Folders have no time."""
 
     path: bytes
     kind: Chunk.Entry.Kind.ValueType
@@ -51,7 +51,8 @@ def scan(
             continue
         except OSError as error:
             raise cannot_read(path, error) from None
-        size, time = (found.st_size, found.st_mtime_ns) if kind == Chunk.Entry.FILE else (0, 0)
+        size = found.st_size if kind == Chunk.Entry.FILE else 0
+        time = 0 if kind == Chunk.Entry.FOLDER else found.st_mtime_ns
         yield FileInfo(path, kind, found.st_mode & 0o777, size, time)
 
 

@@ -13,6 +13,7 @@ from instance_manager.common.errors import InvalidInput
 from instance_manager.common.trees.folders import RootFolder, shown
 from instance_manager.v1.files_pb2 import Chunk
 
+DRAFT_PREFIX: Final = b".gim-partial-"
 _NEW_FILE: Final = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC
 
 
@@ -95,7 +96,7 @@ class Unpacker:
         elif kind == entry.FOLDER:
             self._make_folder(path, entry.mode & 0o777)
         elif kind == entry.LINK and entry.data and b"\0" not in entry.data:
-            _write_link(folder, name, entry.data)
+            _write_link(folder, name, entry.data, entry.modified_ns)
         else:
             raise InvalidInput(f"{shown(path)} is not a file, a folder or a link")
 
@@ -131,9 +132,11 @@ class Unpacker:
         return _Draft(entry.path, name, os.open(name, _NEW_FILE, 0o600, dir_fd=folder))
 
 
-def _write_link(folder: int, name: bytes, target: bytes) -> None:
+def _write_link(folder: int, name: bytes, target: bytes, time: int) -> None:
     os.symlink(target, draft := _draft_name(), dir_fd=folder)
     try:
+        if time:
+            os.utime(draft, ns=(time, time), dir_fd=folder, follow_symlinks=False)
         os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
     except OSError:
         os.unlink(draft, dir_fd=folder)
@@ -141,4 +144,4 @@ def _write_link(folder: int, name: bytes, target: bytes) -> None:
 
 
 def _draft_name() -> bytes:
-    return b".gim-partial-" + secrets.token_hex(8).encode()
+    return DRAFT_PREFIX + secrets.token_hex(8).encode()

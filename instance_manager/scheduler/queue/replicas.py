@@ -76,7 +76,9 @@ def diff_replicas(
     if lost := [r for r in workload.replicas if _is_given_up(snapshot, workload, r)]:
         return ReplicaDiff(stop=tuple((replica.attempt_id, Replica.NODE_LOST) for replica in lost))
     if workload.HasField("outcome"):
-        return ReplicaDiff()
+        return ReplicaDiff(
+            note=_storing_note(_awaited_files(snapshot, workload) if spec.keep else {})
+        )
     if not any(map(is_active, workload.replicas)) and (gate := _gate(workload, spec, now)):
         return gate
     active = list(filter(is_active, workload.replicas))

@@ -9,6 +9,7 @@ from instance_manager.controller.commands.auth import Caller, check_owner
 from instance_manager.controller.commands.lookup import find
 from instance_manager.controller.commands.tokens import digest
 from instance_manager.server.files.keys import Owner, owner_named, owner_of
+from instance_manager.state.kept.index import kept_trees, owes_files
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.v1.file_service_pb2 import FileScope
 from instance_manager.v1.workload_pb2 import Workload
@@ -36,15 +37,13 @@ class Access(NamedTuple):
 def trees_of(workload: Workload) -> set[str]:
     """The ids of the trees that a workload names."""
     specs = (workload.spec, *workload.earlier_specs.values())
-    kept = (files.tree_id for files in workload.kept)
-    return {*(spec.upload for spec in specs), *kept} - {""}
+    return {spec.upload for spec in specs if spec.upload} | kept_trees(workload)
 
 
 def node_serves(workload: Workload, attempt_id: str, node: str) -> bool:
     """Whether the node holds this attempt, or still owes its files."""
     held = ((one.attempt_id, part.node) for one in workload.replicas for part in one.parts)
-    owed = ((files.attempt_id, files.node) for files in workload.owed)
-    return (attempt_id, node) in (*held, *owed)
+    return (attempt_id, node) in held or owes_files(workload, attempt_id, node)
 
 
 def access_of(cluster: Cluster, scope: FileScope, caller: Caller) -> Access:

@@ -87,7 +87,7 @@ def _close(
     workload: Workload, owed: KeptFiles, detail: str, stored: CollectStatus | None = None
 ) -> None:
     """Without a new tree, the part's earlier one stays."""
-    if not _is_superseded(workload, owed):
+    if not (_is_superseded(workload, owed) or _is_being_restored(workload, owed)):
         kept = next(_same_part(workload, owed), None) or workload.kept.add()
         kept.index, kept.rank, kept.detail = owed.index, owed.rank, detail
         if stored and stored.tree_id:
@@ -99,6 +99,16 @@ def _close(
 
 def _same_part(workload: Workload, owed: KeptFiles) -> Iterator[KeptFiles]:
     return (kept for kept in workload.kept if kept.index == owed.index and kept.rank == owed.rank)
+
+
+def _is_being_restored(workload: Workload, owed: KeptFiles) -> bool:
+    """Whether a later attempt is fetching the present trees, which must not change under it."""
+    return any(
+        replica.index == owed.index
+        and replica.placed_at > owed.placed_at
+        and any(part.state == part.ASSIGNED for part in replica.parts)
+        for replica in workload.replicas
+    )
 
 
 def _is_superseded(workload: Workload, owed: KeptFiles) -> bool:

@@ -83,6 +83,7 @@ class Promises:
         if workload.outcome == Workload.SUCCEEDED and not has_succeeded:
             self._fail(f"{name} is said to have succeeded, and no process of it did")
         is_harmed = any(replica.attempt_id in self.harmed for replica in attempts)
+        is_harmed = is_harmed or "kept files" in workload.reason  # KeptFiles judges these.
         if workload.outcome == Workload.FAILED and not is_harmed and not is_set_back:
             self._fail(f"{name} failed though nothing harmed it: {workload.reason}")
 

@@ -1,0 +1,54 @@
+"""What the agent saves before a job with kept paths starts, to store them afterwards."""
+
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from instance_manager.agent.files.account import Account
+from instance_manager.agent.runtime import supervisor_protocol
+from instance_manager.agent.runtime.state_dir import StateDir
+from instance_manager.common.trees.folders import RootFolder
+
+
+class KeepRecord(NamedTuple):
+    """Says where an attempt's kept files are. The field names are stored on disk."""
+
+    folder: str
+    paths: Sequence[str]
+    account: Account
+    # The size and time of each file that was put back from another part's tree. While it is
+    # unchanged, only that part stores it. Otherwise a file that one part has deleted would come
+    # back from the others for ever.
+    borrowed: Mapping[str, Sequence[int]]
+    # The subfolder of an upload's copy that the job starts in, and that the paths are relative to.
+    inside: str = ""
+    # The result, once they are stored. The folder may be deleted after that.
+    tree_id: str = ""
+    file_bytes: int = 0
+    remarks: str = ""
+
+    def open_folder(self) -> RootFolder:
+        """Call it as the account. The job may have made `inside` a link, which is not followed."""
+        with contextlib.closing(RootFolder(self.folder)) as top:
+            return RootFolder(".", top.folder(os.fsencode("/".join(Path(self.inside).parts))))
+
+
+def save_keep_record(state_dir: StateDir, attempt_id: str, record: KeepRecord) -> None:
+    path = _path(state_dir, attempt_id)
+    for folder in (path.parent.parent, path.parent):
+        folder.mkdir(0o700, exist_ok=True)
+    supervisor_protocol.save(path, record)
+
+
+def load_keep_record(state_dir: StateDir, attempt_id: str) -> KeepRecord | None:
+    return supervisor_protocol.load(_path(state_dir, attempt_id), KeepRecord)
+
+
+def has_keep_record(state_dir: StateDir, attempt_id: str) -> bool:
+    return os.path.lexists(_path(state_dir, attempt_id))
+
+
+def _path(state_dir: StateDir, attempt_id: str) -> Path:
+    return state_dir.folder(attempt_id).path / "keep.json"

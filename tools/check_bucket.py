@@ -55,11 +55,11 @@ def seaweedfs(folder):
     with (folder / "weed.log").open("w") as log:
         process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
     try:
-        # SeaweedFS makes the bucket at an admin's first write.
+        # SeaweedFS makes the bucket at an admin's first write, and a volume at its first large one.
         store, deadline = FileStore(URL, "probe"), time.monotonic() + 90
         while True:
             with contextlib.suppress(Unavailable):
-                store.put("ready", b"")
+                store.put("ready", bytes(2**20))
                 break
             assert time.monotonic() < deadline, (folder / "weed.log").read_text()[-3000:]
             time.sleep(0.5)

@@ -34,6 +34,7 @@ _ABANDONED_SECONDS: Final = 3_600
 _AT_ONCE: Final = 16
 # After a bucket has failed, calls are refused for this long rather than each waiting in turn.
 _REST_SECONDS: Final = 2
+_LOG_EVERY_SECONDS: Final = 30
 _UNREACHABLE: Final = (
     "the server cannot use its file store; try again, or ask an admin to look in the server's log"
 )
@@ -71,7 +72,7 @@ class FileStore:
         self._folder = None if self.location.startswith("s3://") else Path(self.location)
         self._min_free, self._on_error = min_free, on_error
         self._threads = ThreadPoolExecutor(2 * _AT_ONCE, "gim-files")
-        self._resting_until, self._last_error = 0.0, ""
+        self._resting_until = self._quiet_until = 0.0
 
     def put(self, key: str, data: bytes) -> None:
         """Store or replace an object. It is durable on return, and is never seen half written."""
@@ -123,7 +124,7 @@ class FileStore:
                 _make_folder(self._folder)
                 free = shutil.disk_usage(self._folder).free
             if free - size < self._min_free:
-                self._on_error()
+                self._report("its disk is down to `files.min_free`")
                 raise _disk_is_full()
 
     def room(self) -> float:
@@ -205,17 +206,19 @@ class FileStore:
         except (Unavailable, FileStoreFull):
             raise
         except Exception as error:  # obstore raises built-in errors as well as its own.
-            self._on_error()
+            # A bucket's answer follows the status, and may quote the request's credentials.
+            self._report(str(error).partition("\n")[0].partition("<")[0])
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise _disk_is_full() from None
-            # A bucket's answer follows the status, and may quote the request's credentials.
-            cause = str(error).partition("\n")[0].partition("<")[0]
-            if cause != self._last_error:
-                log.error("the file store %s failed: %s", self.location, cause)
-            self._last_error = cause
             if not self._folder:
                 self._resting_until = time.monotonic() + _REST_SECONDS
             raise Unavailable(_UNREACHABLE) from None
+
+    def _report(self, cause: str) -> None:
+        self._on_error()
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _LOG_EVERY_SECONDS
+            log.error("the file store %s failed: %s", self.location, cause)
 
     def list(self, prefix: str) -> Iterator[StoredObject]:
         """Yield every object beneath a prefix of whole parts, in no particular order."""

@@ -10,7 +10,8 @@ import grpc
 import pytest
 from grpc import StatusCode
 
-from instance_manager import Client, Server
+from gim_storage import InMemoryStorage
+from instance_manager import Client, Controller, Server, WrongState
 from instance_manager.common.channels import call_metadata
 from instance_manager.common.credentials import load_credentials
 from instance_manager.common.trees.chunking import tree_id
@@ -267,3 +268,9 @@ def test_two_servers_accept_files_only_if_they_share_a_file_store(tmp_path, is_s
                 submit(leader.admin_credentials, keep=["out"])
             assert submit(leader.admin_credentials).id
         assert files.store(tree, chunks)
+
+
+@pytest.mark.parametrize("fields", [{"upload": "0" * 64}, {"keep": ["out"]}])
+def test_a_controller_says_that_it_has_no_file_store(fields):
+    with pytest.raises(WrongState, match="a Controller has none"):
+        Controller(InMemoryStorage()).submit(WorkloadSpec(command=["true"], **fields))

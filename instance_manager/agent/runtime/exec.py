@@ -83,8 +83,8 @@ def _join(spec: ExecSpec, command_pid: int) -> ExitRecord:
     if spec.container:
         variables = entering.enter(spec, Container(*spec.container), command_pid)
     else:
-        has_scratch = Path(spec.scratch_dir).is_dir()
-        folder = spec.scratch_dir if has_scratch else spec.working_dir or spec.scratch_dir
+        fell_back = not spec.working_dir_required and Path(spec.scratch_dir).is_dir()
+        folder = spec.scratch_dir if fell_back else spec.working_dir or spec.scratch_dir
         try:
             os.chdir(_raw(folder))
         except OSError as error:

@@ -1,7 +1,5 @@
 """Tasks and terminals in real containers."""
 
-import os
-
 import pytest
 
 from instance_manager.v1.workload_pb2 import Environment, Interactive
@@ -16,7 +14,9 @@ FACTS = (
 )
 
 
-@pytest.mark.parametrize("owner", ["no-such-account", *["nobody"] * (os.geteuid() == 0)])
+@pytest.mark.parametrize(
+    "owner", ["nobody", pytest.param("no-such-account", marks=pytest.mark.slow_isolation)]
+)
 def test_a_task_sees_what_the_command_sees_and_may_do_no_more(node, image, machine, owner):
     script = f"{FACTS} > /tmp/facts; echo > /tmp/ready; cd /; exec sleep 60"
     environment = Environment(working_dir=str(machine.shared))
@@ -49,3 +49,16 @@ def test_a_shell_in_a_container_has_a_terminal_and_stops_at_once(node, image):
 
     assert client.finished().exit == node.ended("shell").exit
     assert client.output.count(b"caught") == 1
+
+
+@pytest.mark.slow_isolation
+def test_a_task_does_not_keep_a_container_whose_command_has_ended(node, image):
+    script = "until [ -e /tmp/go ]; do sleep 0.01; done; exit 4"
+    node.assign(job("over", script, gpus=node.uuids[:1], grace_seconds=600, **image))
+    node.running("over")
+
+    deaf = execute(
+        node, "over", "trap '' HUP TERM; echo > /tmp/go; while :; do read x; done", stdin=True
+    )
+
+    assert (node.ended("over").exit.code, deaf.finished().exit.code) == (4, 137)

@@ -27,7 +27,7 @@ def pid_of(client):
     return int(client.sees(b"\n").output.split()[0])
 
 
-@pytest.mark.parametrize("folder", ["", "/usr"])
+@pytest.mark.parametrize("folder", ["", "/usr", "/no/such/folder"])
 def test_it_runs_as_the_attempt_does_and_its_code_is_its_own(node, folder):
     name = f"like{len(folder)}-{'x' * 110}"  # Too long for a socket's address.
     uid = pwd.getpwnam("nobody").pw_uid if os.geteuid() == 0 else os.geteuid()
@@ -40,8 +40,7 @@ def test_it_runs_as_the_attempt_does_and_its_code_is_its_own(node, folder):
     done = execute(node, name, f"{FACTS}; echo oops > /dev/stderr; exit 3").finished()
 
     assert done.output.startswith(f"{uid} 0027 ".encode())
-    assert node.first_line(name) == done.output.decode().splitlines()[0]
-    assert done.output == node.log(name)[1].data
+    wait_until(lambda: b"".join(each.data for each in node.log(name)).endswith(done.output))
     assert (done.error, done.exit.code) == (b"oops\n", 3)
     assert node.status(name).state == Part.RUNNING
 

@@ -9,6 +9,7 @@ from typer.core import TyperGroup
 _SECTIONS: Final = {
     "Start a fleet": ("up", "server", "agent", "doctor"),
     "Run work": ("run", "submit", "wait", "logs", "download", "cancel", "resubmit"),
+    "Reach into work": ("exec", "attach", "forward"),
     "Run files and services": ("apply", "scale", "restart", "prune"),
     "Inspect work": ("queue", "show", "why", "pressure", "history", "usage"),
     "Manage the queue": ("hold", "release", "update", "reserve", "reservations", "unreserve"),

@@ -18,6 +18,7 @@ from instance_manager.cli.commands import (
     nodes,
     queue,
     simulate,
+    streams,
     tokens,
     workloads,
 )
@@ -37,7 +38,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (daemons, workloads, listings, queue, nodes, audit, backup, simulate, tokens):
+for group in (daemons, workloads, streams, listings, queue, nodes, audit, backup, simulate, tokens):
     for command in group.app.registered_commands:
         command.cls = RefusesEmptyValues
     app.add_typer(group.app)

@@ -97,6 +97,10 @@ class AsyncDriver:
     async def get(self, items: asyncio.Queue[Any], seconds: float | None = None) -> Any:
         return await _within(seconds, items.get())
 
+    async def items_of(self, items: asyncio.Queue[Any]) -> Any:
+        while (item := await items.get()) is not None:
+            yield item
+
     def spawn(self, work: Coroutine[Any, Any, None], name: str) -> Callable[[], object]:
         return _kept_in(self._background, asyncio.create_task(work, name=name)).cancel
 

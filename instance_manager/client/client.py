@@ -151,6 +151,7 @@ class Client:
     scale = _blocking(AllCalls.scale)
     logs = _iterating(AllCalls.logs)
     download = _blocking(AllCalls.download)
+    exec = _blocking(AllCalls.exec)
     queue = _blocking(AllCalls.queue)
     watch_workloads = _iterating(AllCalls.watch_workloads)
     hold = _blocking(AllCalls.hold)

@@ -134,6 +134,22 @@ class Connection:
         """Raise now what sending this request would, if the leader is too old for it."""
         await self._on_leader(lambda address: self._check_capabilities(address, request))
 
+    async def open_two_way(self, rpc: Rpc, requests: Callable[[], Any]) -> tuple[Any, Any]:
+        """As `open_stream`. Each server that is tried gets a new iterator from `requests`."""
+
+        async def attempt(address: str) -> tuple[Any, Any]:
+            method = rpc.bind(self.driver.channel(address).stream_stream)
+            call = method(requests(), metadata=self._metadata)
+            try:
+                if first := await self.driver.read(call):
+                    return call, first
+                raise Unavailable("the stream was broken off; try again")
+            except BaseException:
+                call.cancel()
+                raise
+
+        return await self._on_leader(attempt)
+
     async def read(self, call: Any) -> Any:
         """A streaming call's next reply, or None after its last."""
         try:

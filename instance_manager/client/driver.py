@@ -59,6 +59,9 @@ class ClientDriver(Protocol):
     async def get(self, items: Any, seconds: float | None = None) -> Any:
         """The next item, or None if none comes in time."""
 
+    def items_of(self, items: Any) -> Any:
+        """A queue's items up to the first None, as the requests of a streaming call."""
+
     def spawn(self, work: Coroutine[Any, Any, None], name: str) -> Callable[[], object]:
         """Run `work` in the background. Returns a function that cancels it, if it is a task."""
 
@@ -140,6 +143,9 @@ class BlockingDriver:
             return items.get(timeout=seconds)
         except queue.Empty:
             return None
+
+    def items_of(self, items: queue.Queue[Any]) -> Any:
+        return iter(items.get, None)
 
     def spawn(self, work: Coroutine[Any, Any, None], name: str) -> Callable[[], object]:
         threading.Thread(target=finish, args=(work,), name=name, daemon=True).start()

@@ -59,6 +59,9 @@ class RunOptions(TypedDict, total=False):
     mount: Sequence[str] | None
     upload: str | Path | None
     keep: str | Path | Sequence[str | Path] | None
+    interactive: bool | None
+    tty: bool | None
+    detach_timeout: _Amount | None
     working_dir: str | Path | None
     env: Mapping[str, str | None] | Sequence[str] | None
     inherit_env: bool | None

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import shlex
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -30,9 +31,11 @@ from instance_manager.common.yaml_files import (
 from instance_manager.v1.workload_pb2 import (
     Dependency,
     Environment,
+    Interactive,
     Mount,
     Readiness,
     Resources,
+    TerminalSize,
     WorkloadSpec,
 )
 from instance_manager.v1.workload_service_pb2 import Submission
@@ -259,6 +262,9 @@ class WorkloadRequest(StrictModel):
     mount: Annotated[tuple[Mount, ...], PlainValidator(_mounts)] = ()
     upload: Annotated[Path | None, BeforeValidator(_folder)] = None
     keep: Annotated[tuple[str, ...], BeforeValidator(_kept_paths)] = ()
+    interactive: bool = False
+    tty: bool = False
+    detach_timeout: Duration = 3600
     working_dir: Path | None = None
     output: Path | None = None
     env: Annotated[Mapping[str, str], BeforeValidator(_variables)] = {}
@@ -347,8 +353,22 @@ class WorkloadRequest(StrictModel):
             upload=str(full_path(self.upload)) if self.upload else "",
             output=str(self.output or ""),
             keep=self.keep,
+            interactive=self._interactive(),
             layers=self.layers,
             min_gpu_layers=self.min_gpu_layers,
+        )
+
+    def _interactive(self) -> Interactive | None:
+        if not (self.interactive or self.tty):
+            if "detach_timeout" in self.model_fields_set:
+                raise InvalidInput("only a job with -i or -t can be detached; set one of them")
+            return None
+        columns, rows = (min(side, 65_535) for side in shutil.get_terminal_size())
+        return Interactive(
+            stdin=self.interactive,
+            tty=self.tty,
+            size=TerminalSize(rows=rows, columns=columns) if self.tty else None,
+            detach_seconds=self.detach_timeout,
         )
 
     def _environment(self) -> Environment:
@@ -357,10 +377,11 @@ class WorkloadRequest(StrictModel):
             folder = _inside_upload(self.working_dir or Path(), self.upload)
         else:
             folder = str(full_path(self.working_dir or Path()))
+        terminal = {"TERM": os.environ.get("TERM") or "xterm"} if self.tty else {}
         return Environment(
             working_dir=folder,
             working_dir_required=bool(folder and self.working_dir),
-            variables=self.env,
+            variables={**terminal, **self.env},
             inherited=[os.fsencode(f"{k}={v}") for k, v in variables],
             umask=procfs.umask(),
             umask_uid=os.geteuid(),

@@ -31,6 +31,9 @@ Reason = Annotated[str, Option(metavar="TEXT", help="Why, for `gim events`.", sh
 
 Wait = Annotated[bool, Option("--wait", help="Wait until services have rolled out.")]
 
+Stdin = Annotated[bool, Option("-i", "--interactive", help="Pass standard input to it.")]
+Tty = Annotated[bool, Option("-t", "--tty", help="Give it a terminal.")]
+
 _Goal = Literal["finished", "running", "rolled out"]
 
 _TIMED_OUT: Final = 124  # This is the exit code that timeout(1) uses.
@@ -152,6 +155,11 @@ def _run_or_submit(
     keep: Annotated[
         list[str] | None, _option("PATH", "Store it for later attempts and download; repeatable.")
     ] = None,
+    interactive: Stdin = False,
+    tty: Tty = False,
+    detach_timeout: Annotated[
+        str | None, _option("DURATION", "With -i or -t: stop it once detached this long: 1h.")
+    ] = None,
     working_dir: Annotated[str | None, _option("DIR", "Start here, not in this folder.")] = None,
     output: Annotated[
         str | None, _option("FILE", "Also append the output to this file on the node: %j.out.")
@@ -167,6 +175,8 @@ def _run_or_submit(
         raise InvalidInput("there is no COMMAND; give one after `--`, or a file with -f")
     if not file:
         options.setdefault("command", ())  # The image's own runs.
+    if interactive and tty and context.info_name == "run" and not dry_run:
+        _check_terminal()
     with connect() as client:
         if dry_run:
             return _dry_run(client, file, options)
@@ -179,6 +189,12 @@ def _run_or_submit(
             print(*(workload.id for workload in workloads), sep="\n")
             return 0
         return _follow_all(client, workloads)
+
+
+def _check_terminal() -> None:
+    from instance_manager.cli.streams.terminal import check_terminal
+
+    check_terminal("leave out -t, or use `gim submit -it` and attach later")
 
 
 def _typed_options(flags: dict[str, Any]) -> dict[str, Any]:
@@ -253,12 +269,22 @@ def _label(workload: "Workload") -> str:
 
 
 def _follow(client: "Client", workload: "Workload") -> int:
+    if workload.spec.HasField("interactive"):
+        from instance_manager.cli.streams.attach import attach
+
+        if workload.spec.interactive.stdin and workload.spec.interactive.tty:
+            _check_terminal()
+        return attach(client, workload, is_new=True)
+    with saying_why_it_waits(client, workload):
+        client._copy_output(workload, sys.stdout.buffer)
+    return exit_code_of(client.wait(workload))
+
+
+def exit_code_of(finished: "Workload") -> int:
+    """Also says why, if it did not succeed."""
     from instance_manager.cli.output.attempts import first_failure
     from instance_manager.cli.output.formatting import outcome
 
-    with _saying_why_it_waits(client, workload):
-        client._copy_output(workload, sys.stdout.buffer)
-    finished = client.wait(workload)
     if finished.state != finished.SUCCEEDED:
         say(outcome(finished))
     if finished.state == finished.FAILED and (failure := first_failure(finished)):
@@ -269,7 +295,7 @@ def _follow(client: "Client", workload: "Workload") -> int:
 
 
 @contextlib.contextmanager
-def _saying_why_it_waits(client: "Client", workload: "Workload") -> Iterator[None]:
+def saying_why_it_waits(client: "Client", workload: "Workload") -> Iterator[None]:
     """Say once why it has not started and, if it has an image or an upload, how fetching goes."""
     done = threading.Event()
 
@@ -378,7 +404,7 @@ def _wait_for(
         left = None if seconds is None else began + seconds - monotonic()
         try:
             is_rollout = until == "rolled out"
-            with _saying_why_it_waits(client, workload) if is_rollout else contextlib.nullcontext():
+            with saying_why_it_waits(client, workload) if is_rollout else contextlib.nullcontext():
                 ended.append(client.wait(workload, until=until, timeout=left))
         except TimeoutError as error:
             say(str(error))

@@ -1,0 +1,1 @@
+"""Connecting this terminal, or a local port, to a job."""

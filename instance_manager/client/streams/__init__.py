@@ -1,0 +1,1 @@
+"""Two-way streams into a running attempt."""

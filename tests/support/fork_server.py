@@ -38,12 +38,13 @@ _NUMBER = struct.Struct("i")
 class ForkedProcess:
     """A forked `gim`, with the methods of `subprocess.Popen` that tests use."""
 
-    def __init__(self, arguments, stdout, stderr, env, cwd=None, server_options=None):
-        """`server_options` are fields of `ServerSettings` for which there is no flag."""
+    def __init__(self, arguments, stdout, stderr, env, cwd=None, server_options=None, stdin=None):
+        """`server_options` are fields of `ServerSettings` for which there is no flag. A `stdin` that
+        is a terminal becomes the controlling one."""
         self.args, self.returncode = [str(word) for word in arguments], None
         self._link, theirs = socket.socketpair()
-        with theirs:
-            descriptors = [theirs.fileno(), stdout.fileno(), stderr.fileno()]
+        with theirs, Path(os.devnull).open() as nothing:
+            descriptors = [each.fileno() for each in (theirs, stdin or nothing, stdout, stderr)]
             socket.send_fds(_fork_server(), [b"."], descriptors)
         self._link.sendall(pickle.dumps((self.args, env, cwd or Path.cwd(), server_options)))
         self.pid = self._read_number()
@@ -90,7 +91,7 @@ def _serve():
     """Fork for each request. This returns only in a child, with the request's descriptors."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.socket(fileno=os.dup(0)) as requests:
-        while descriptors := socket.recv_fds(requests, 1, 3)[1]:
+        while descriptors := socket.recv_fds(requests, 1, 4)[1]:
             if not os.fork():
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 return descriptors
@@ -140,11 +141,13 @@ def _main():
     if os.fork():  # The test's process learns that the imports worked, and has nothing to reap.
         os._exit(0)
 
-    link, stdout, stderr = _serve()
+    link, *standard = _serve()
     arguments, env, cwd, server_options = _fork_and_report(link)
-    for number, descriptor in enumerate((os.open(os.devnull, os.O_RDONLY), stdout, stderr)):
+    for number, descriptor in enumerate(standard):
         os.dup2(descriptor, number)
         os.close(descriptor)
+    if os.isatty(0):
+        os.login_tty(os.dup(0))
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)

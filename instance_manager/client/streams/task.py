@@ -115,7 +115,8 @@ class TaskStream:
 
         async def ask() -> None:
             with contextlib.suppress(GimError, ValueError):  # The latter, if the client is closed.
-                with contextlib.closing(await StreamCall.open(self._connection, request)) as call:
+                call = await StreamCall.open(self._connection, request)
+                with contextlib.closing(call):
                     call.outbox.put_nowait(Frame(kill=True))
                     while await call.read():
                         pass

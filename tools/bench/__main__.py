@@ -18,6 +18,7 @@ NAMES = (
     "cordon",
     "many_agents",
     "agent",
+    "keystrokes",
     "isolation",
     "containers",
     "kept_files",

@@ -96,7 +96,7 @@ def test_only_the_owner_or_an_admin_may_enter_and_the_event_has_no_command(share
     admin = shared_site.client(shared_site.token("ada", "admin"))
 
     assert admin.exec(job, ["true", "hunter2"]).returncode == 0
-    (event,) = admin.events(actor="ada")
+    (event,) = (each for each in admin.events() if each.actor == "ada")
     assert (event.name, event.action, "hunter2" in str(event)) == (job, "exec", False)
 
 

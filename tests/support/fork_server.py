@@ -17,6 +17,7 @@ import pickle
 import select
 import signal
 import socket
+import stat
 import struct
 import subprocess
 import sys
@@ -146,6 +147,8 @@ def _main():
     for number, descriptor in enumerate(standard):
         os.dup2(descriptor, number)
         os.close(descriptor)
+    if not stat.S_ISREG(os.fstat(1).st_mode):  # The inherited objects may try to seek.
+        sys.stdout, sys.stderr = (os.fdopen(number, "w", 1, closefd=False) for number in (1, 2))
     if os.isatty(0):
         os.login_tty(os.dup(0))
     os.chdir(cwd)

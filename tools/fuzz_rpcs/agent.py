@@ -26,7 +26,7 @@ class Agent:
     def is_connected(self):
         return self._thread is not None and self._thread.is_alive()
 
-    def connect(self, open_stream, answer_log):
+    def connect(self, open_stream, answer_log, answer_stream):
         """Raises grpc.RpcError if the server refuses."""
         self.close()
         self._outbox = queue.SimpleQueue()
@@ -34,7 +34,7 @@ class Agent:
         self._call = open_stream(iter(self._outbox.get, None))
         self.error = None
         next(self._call)
-        self._thread = threading.Thread(target=self._listen, args=(answer_log,), daemon=True)
+        self._thread = threading.Thread(target=self._listen, args=(answer_log, answer_stream), daemon=True)
         self._thread.start()
 
     def close(self):
@@ -52,7 +52,7 @@ class Agent:
         with self._lock:
             self.send(report=Report(applied_version=self._version, attempts=self.statuses.values()))
 
-    def _listen(self, answer_log):
+    def _listen(self, answer_log, answer_stream):
         try:
             for message in self._call:
                 if message.HasField("assignments"):
@@ -61,6 +61,9 @@ class Agent:
                 elif message.HasField("log_request"):
                     with contextlib.suppress(ValueError):  # The channel is closing.
                         answer_log(message.log_request.request_id)
+                elif message.HasField("stream_request"):
+                    with contextlib.suppress(ValueError):
+                        answer_stream(message.stream_request.request_id)
         except grpc.RpcError as error:
             self.error = error
 

@@ -8,8 +8,9 @@ from collections import Counter, deque
 import grpc
 
 from instance_manager import NotFound
-from instance_manager.common.capabilities import MAX_GRACE
+from instance_manager.common.capabilities import MAX_GRACE, STREAMS
 from instance_manager.v1.agent_pb2 import Heartbeat, Hello, Report, SendLogRequest
+from instance_manager.v1.stream_service_pb2 import Frame
 from instance_manager.v1.workload_pb2 import WorkloadSpec
 from tests.support.world import KEY, inventory
 from tools.fuzz_rpcs import oracle
@@ -21,7 +22,7 @@ from tools.fuzz_rpcs.rig import KINDS, METHODS, Rig
 AGENT_MESSAGES = ("hello", "inventory", "heartbeat", "report")
 # The oracle calls Check, and the agents call Connect.
 ACTIONS = sorted({*METHODS, *AGENT_MESSAGES} - {"Check", "Connect"})
-WEIGHTS = {"Submit": 14, "report": 8, "inventory": 3, "heartbeat": 2, "RemoveNode": 0.3}
+WEIGHTS = {"Submit": 14, "Open": 3, "report": 8, "inventory": 3, "heartbeat": 2, "RemoveNode": 0.3}
 READS = ("Get", "List", "Watch", "Wait", "Explain", "ReadLog", "SendLog")
 # These may rightly never end, so they get only long enough to show an error.
 ENDLESS = ("Watch", "Wait", "ReadLog")
@@ -118,7 +119,7 @@ class Fuzzer:
             if not self._join(agent):
                 agents.remove(agent)
         if all(agent.hello.node_name != TARGET for agent in agents):
-            offered = inventory(TARGET, 8, capabilities=[MAX_GRACE])
+            offered = inventory(TARGET, 8, capabilities=[MAX_GRACE, STREAMS])
             key = f"{KEY} {next(self._numbers)}"
             agents.append(Agent(Hello(node_name=TARGET, node_key=key, inventory=offered)))
             self._rig.connect(agents[-1])
@@ -144,6 +145,8 @@ class Fuzzer:
         self._plausible.made["attempt"] = list(target.statuses)
         if action == "hello":
             return self._add_agent()
+        if action in ("Open", "Stream"):
+            return self._stream(action)
         if action not in AGENT_MESSAGES:
             return self._call(action)
         if action == "inventory":
@@ -190,6 +193,25 @@ class Fuzzer:
             self._check_refusal(name, error)
             return False
         self._remember(name, reply)
+        return True
+
+    def _stream(self, name):
+        """Both the client and the node send a likely first frame, and then any."""
+
+        def any_frames():
+            return [self._spoiled(self._plausible.message(Frame.DESCRIPTOR)) for _ in range(3)]
+
+        target = self._rng.choice(({"task": {"task_id": "a", "command": ["a"]}}, {"port": {"port": 1}}))
+        first = Frame(open={"workload": ["a", *self._plausible.made["workload"]][-1], **target})
+        frames = [self._spoiled(first), *any_frames()]
+        self._rig.node_frames = [Frame(opened={}), *any_frames()]
+        self._recent.append((name, frames))
+        try:
+            deque(self._rig.rpc(name)(iter(frames), timeout=0.1), maxlen=0)
+        except grpc.RpcError as error:
+            if error.code() not in (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.UNAVAILABLE):
+                self._check_refusal(name, error)
+                return False
         return True
 
     def _check_refusal(self, what, error):

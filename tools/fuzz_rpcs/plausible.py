@@ -6,7 +6,7 @@ from collections import defaultdict
 from google.protobuf.descriptor import FieldDescriptor as Field
 from google.protobuf.message_factory import GetMessageClass
 
-from instance_manager.common.capabilities import MAX_GRACE
+from instance_manager.common.capabilities import MAX_GRACE, STREAMS
 from instance_manager.v1.file_service_pb2 import PutChunksRequest, TreeRequest
 from instance_manager.v1.instance_pb2 import Instance
 from instance_manager.v1.workload_pb2 import WorkloadSpec
@@ -83,7 +83,7 @@ class Plausible:
         return message
 
     def inventory(self, name):
-        offered = inventory(name, self._rng.choice((2, 4, 8)), capabilities=[MAX_GRACE])
+        offered = inventory(name, self._rng.choice((2, 4, 8)), capabilities=[MAX_GRACE, STREAMS])
         if self._rng.random() < 0.2:
             offered.gpus[0].fault.id = str(self._rng.random())
         return offered

@@ -10,12 +10,13 @@ from instance_manager import Client, Server
 from instance_manager.common.channels import call_metadata, open_channel
 from instance_manager.common.credentials import load_credentials
 from instance_manager.v1.agent_pb2 import SendLogRequest
+from instance_manager.v1.stream_service_pb2 import Frame
 from tests.support.protos import services
 
 METHODS = {method.name: method for service in services() for method in service.methods}
 # How each call is opened, where it is not with one request for one reply.
 KINDS = {
-    "Connect": "stream_stream",
+    **dict.fromkeys(("Connect", "Open", "Stream"), "stream_stream"),
     "SendLog": "stream_unary",
     "PutChunks": "stream_unary",
     "GetChunks": "unary_stream",
@@ -32,6 +33,7 @@ class Rig:
         self.agents = []
         # What agents upload, after the message that names the request.
         self.log_messages = lambda: ()
+        self.node_frames = []
 
     def start(self):
         enter = self._stack.enter_context
@@ -64,7 +66,11 @@ class Rig:
         return functools.partial(getattr(call, form), metadata=call_metadata(caller))
 
     def connect(self, agent):
-        agent.connect(self.rpc("Connect"), self._upload_log)
+        agent.connect(self.rpc("Connect"), self._upload_log, self._dial_stream)
+
+    def _dial_stream(self, request_id):
+        frames = [Frame(request_id=request_id), *self.node_frames]
+        self._uploads = [*self._uploads[-9:], self.rpc("Stream")(iter(frames), timeout=5)]
 
     def _upload_log(self, request_id):
         messages = [SendLogRequest(request_id=request_id), *self.log_messages()]

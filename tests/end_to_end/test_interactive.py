@@ -34,7 +34,9 @@ curses.wrapper(main)
 @pytest.fixture(scope="module")
 def job(shared_site):
     client = shared_site.client()
-    job = client.submit(["sleep", "600"], gpus=1, env={"WHERE": "in"}, working_dir=shared_site.folder)
+    job = client.submit(
+        ["sleep", "600"], gpus=1, env={"WHERE": "in"}, working_dir=shared_site.folder
+    )
     yield client.wait(job, until="running").id
     client.cancel(job, force=True)
 
@@ -114,7 +116,10 @@ def test_revoking_the_token_ends_the_stream_and_its_command(shared_site, job):
 
 def test_what_cannot_be_entered_says_why(shared_site, job):
     client = shared_site.client()
-    held, array = client.submit(["true"], hold=True), client.submit(["true"], array="0-1", hold=True)
+    held, array = (
+        client.submit(["true"], hold=True),
+        client.submit(["true"], array="0-1", hold=True),
+    )
     with pytest.raises(WrongState, match="is held"):
         client.exec(held, ["true"])
     with pytest.raises(InvalidInput, match="is an array; name a member"):

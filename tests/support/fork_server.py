@@ -40,8 +40,8 @@ class ForkedProcess:
     """A forked `gim`, with the methods of `subprocess.Popen` that tests use."""
 
     def __init__(self, arguments, stdout, stderr, env, cwd=None, server_options=None, stdin=None):
-        """`server_options` are fields of `ServerSettings` for which there is no flag. A `stdin` that
-        is a terminal becomes the controlling one."""
+        """`server_options` are fields of `ServerSettings` for which there is no flag. A `stdin`
+        that is a terminal becomes the controlling one."""
         self.args, self.returncode = [str(word) for word in arguments], None
         self._link, theirs = socket.socketpair()
         with theirs, Path(os.devnull).open() as nothing:

@@ -34,7 +34,9 @@ class Agent:
         self._call = open_stream(iter(self._outbox.get, None))
         self.error = None
         next(self._call)
-        self._thread = threading.Thread(target=self._listen, args=(answer_log, answer_stream), daemon=True)
+        self._thread = threading.Thread(
+            target=self._listen, args=(answer_log, answer_stream), daemon=True
+        )
         self._thread.start()
 
     def close(self):

@@ -201,7 +201,9 @@ class Fuzzer:
         def any_frames():
             return [self._spoiled(self._plausible.message(Frame.DESCRIPTOR)) for _ in range(3)]
 
-        target = self._rng.choice(({"task": {"task_id": "a", "command": ["a"]}}, {"port": {"port": 1}}))
+        target = self._rng.choice(
+            ({"task": {"task_id": "a", "command": ["a"]}}, {"port": {"port": 1}})
+        )
         first = Frame(open={"workload": ["a", *self._plausible.made["workload"]][-1], **target})
         frames = [self._spoiled(first), *any_frames()]
         self._rig.node_frames = [Frame(opened={}), *any_frames()]

@@ -24,14 +24,19 @@ def attach(client: Client, job: Workload, *, is_new: bool) -> int:
     """Returns the exit code. Leaving a job that `is_new` and has no terminal raises
     KeyboardInterrupt, on which `gim run` cancels it."""
     console = Console(client._calls._connection, job.spec.interactive)
-    shown = ReadLogRequest(workload=job.id)
+    # How far the output has been shown, and the attempt of which all has been.
+    shown, whole = ReadLogRequest(workload=job.id), ""
     while True:
         with saying_why_it_waits(client, job):
             job = client.wait(job, until="running")
         if job.finished_at:
-            _show_rest_of_log(client, job, shown)
+            if any(replica.attempt_id != whole for replica in job.ended):
+                _show_rest_of_log(client, shown)
             return exit_code_of(job)
-        attempt_id = max(job.replicas, key=lambda replica: replica.placed_at).attempt_id
+        # An attempt counts as running until the server hears of its end.
+        if (attempt_id := _running_attempt(job)) in ("", shown.attempt_id):
+            time.sleep(_POLL_SECONDS)
+            continue
         if shown.attempt_id:
             say(f"job {job.id} has started again")
         request = OpenStream(workload=job.id, attempt_id=attempt_id, task=TaskTarget())
@@ -39,43 +44,34 @@ def attach(client: Client, job: Workload, *, is_new: bool) -> int:
             request.task.resume.SetInParent()
         try:
             console.run(request)
+            whole = attempt_id
         except Left as left:
             if is_new and not console.is_raw:
                 raise KeyboardInterrupt from None
             say(_how_to_return(job))
             return 128 + left.number if left.number else 0
         except GimError as error:
-            if not isinstance(error, WrongState) or _runs(client, job, attempt_id):
+            if (
+                not isinstance(error, WrongState)
+                or _running_attempt(client.show(job)) == attempt_id
+            ):
                 say(str(error))  # It is not raised, as the job may now be another client's.
                 return 1
         shown.attempt_id, shown.offset = attempt_id, console.stream.received.output
-        while _runs(client, job, attempt_id):
-            time.sleep(_POLL_SECONDS)
 
 
-def _runs(client: Client, job: Workload, attempt_id: str) -> bool:
-    with contextlib.suppress(Unavailable):
-        return any(
-            replica.attempt_id == attempt_id and replica.parts[0].state != Part.ENDED
-            for replica in client.show(job).replicas
-        )
-    return True
+def _running_attempt(job: Workload) -> str:
+    running = (each for each in job.replicas if each.parts[0].state == Part.RUNNING)
+    latest = max(running, key=lambda replica: replica.placed_at, default=None)
+    return latest.attempt_id if latest else ""
 
 
-def _show_rest_of_log(client: Client, job: Workload, shown: ReadLogRequest) -> None:
+def _show_rest_of_log(client: Client, shown: ReadLogRequest) -> None:
     """A short job may end before its stream opens, and any job while its stream is down."""
-
-    async def request() -> ReadLogRequest:
-        return shown
-
-    async def copy() -> None:
-        async with contextlib.aclosing(LogReader(client._calls._connection, request)) as log:
-            while (data := await log._next()) is not None:
-                terminal.write_all(1, data)
-
-    if job.ended:
-        with contextlib.suppress(Unavailable):
-            finish(copy())
+    log = LogReader(client._calls._connection, shown)
+    with contextlib.suppress(Unavailable, StopAsyncIteration):
+        while True:
+            terminal.write_all(1, finish(log.__anext__()))
 
 
 def _how_to_return(job: Workload) -> str:

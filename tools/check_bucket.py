@@ -55,11 +55,12 @@ def seaweedfs(folder):
     with (folder / "weed.log").open("w") as log:
         process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
     try:
-        # SeaweedFS makes the bucket at an admin's first write, and a volume at its first large one.
+        # SeaweedFS makes the bucket at an admin's first write. For about 15 seconds more, it is
+        # still making volumes, and fails writes that come side by side.
         store, deadline = FileStore(URL, "probe"), time.monotonic() + 90
         while True:
             with contextlib.suppress(Unavailable):
-                store.put("ready", bytes(2**20))
+                store.put_many({f"ready-{number}": bytes(100_000) for number in range(64)})
                 break
             assert time.monotonic() < deadline, (folder / "weed.log").read_text()[-3000:]
             time.sleep(0.5)

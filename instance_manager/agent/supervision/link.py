@@ -10,7 +10,7 @@ from typing import Final
 from instance_manager.agent.runtime.task_protocol import Kind, Message, take_message
 
 CHUNK_BYTES: Final = 64 * 2**10
-# How long the other side may take to say what it wants, or to read the last message.
+# How long the other side may take to say what it wants.
 _PATIENCE_SECONDS: Final = 30
 
 
@@ -68,8 +68,8 @@ class Link:
             self.close()
 
     def end_with(self, message: Message) -> None:
-        self.is_ending = True
-        self.deadline = time.monotonic() + _PATIENCE_SECONDS
+        """Close once this has been read, which may be long if the client is behind a pager."""
+        self.is_ending, self.deadline = True, math.inf
         self.send(message)
 
     def refuse(self, reason: str) -> None:

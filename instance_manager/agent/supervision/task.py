@@ -82,6 +82,7 @@ class Task(abc.ABC):
         if self._was_attached:
             self._redraw()
         self._was_attached = True
+        self._is_ack_due = True  # The last one may have been lost with its connection.
 
     def events(self) -> dict[int, int]:
         """What to wait for, by descriptor."""
@@ -152,7 +153,9 @@ class Task(abc.ABC):
             case Kind.ACK | Kind.ERROR_ACK:
                 self._acknowledge(self._outputs[message.kind == Kind.ERROR_ACK], message.number)
             case Kind.RESIZE:
-                self._wiring.resize(*divmod(message.number, 2**16))
+                self._wiring.choose_size(*divmod(message.number, 2**16))
+                if self._resize_at == math.inf:  # Or the program might miss the wrong size.
+                    self._wiring.show_size(*self._wiring.size)
             case Kind.SIGNAL:
                 self._signal(message.number)
             case Kind.KILL:

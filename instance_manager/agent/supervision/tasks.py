@@ -89,6 +89,9 @@ class Tasks:
                 self._greet(link)
         for task in self._all():
             task.advance(ready)
+        if len(self._links) >= _MAX_LINKS:  # Clients that never read must not lock others out.
+            for link in [link for link in self._links if link.is_ending][:1]:
+                link.close()
         self._links = [link for link in self._links if not link.is_closed]
         if self._listener and self._listener.fileno() in ready:
             try:

@@ -33,7 +33,8 @@ class Wiring:
                 self.input = self.terminal if interactive.stdin else None
                 self.outputs = [self.terminal]
                 self.stdio = Stdio(theirs, theirs, theirs, is_terminal=True)
-                self.resize(interactive.rows, interactive.columns)
+                self.choose_size(interactive.rows, interactive.columns)
+                self.show_size(*self.size)
             else:
                 their_input, self.input = self._own(os.pipe()) if interactive.stdin else (0, None)
                 pipes = [self._own(os.pipe()) for _ in range(1 + has_error_apart)]
@@ -62,11 +63,10 @@ class Wiring:
                 return bytes(termios.tcgetattr(self.terminal)[6][termios.VEOF])
         return b""
 
-    def resize(self, rows: int, columns: int) -> None:
+    def choose_size(self, rows: int, columns: int) -> None:
         """A side of 0 means that the client does not know it."""
         rows, columns = rows or self.size[0], columns or self.size[1]
         self.size = min(rows, _LARGEST_SIDE), min(columns, _LARGEST_SIDE)
-        self.show_size(*self.size)
 
     def show_size(self, rows: int, columns: int) -> None:
         if self.terminal:

@@ -69,6 +69,7 @@ def test_a_task_starts_once_and_a_new_client_takes_over_where_it_says(node):
     first.sees(b"start\none\n")
 
     second = execute(node, "again", "echo twice", task_id=first.task_id, resume=Offsets(output=6))
+    wait_until(lambda: second.taken == 4)  # Or a client whose window is full would wait for ever.
     second.sees(b"one\n").send(data=Data(data=b"e\ntwo\n", offset=2))
     second.send(end=True)
 

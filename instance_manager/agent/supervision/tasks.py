@@ -79,7 +79,9 @@ class Tasks:
         return dict(poll.poll(max(0, seconds) * 1000))
 
     def advance(self, ready: Mapping[int, int]) -> None:
-        attached = [task.link for task in self._all()]
+        # A task that starts below is left out, as it may reuse a descriptor that is in `ready`.
+        tasks = self._all()
+        attached = [task.link for task in tasks]
         for link in self._links:
             if link.deadline <= time.monotonic():
                 link.close()
@@ -87,7 +89,7 @@ class Tasks:
                 link.flush()
             elif link.descriptor in ready and link not in attached:
                 self._greet(link)
-        for task in self._all():
+        for task in tasks:
             task.advance(ready)
         if len(self._links) >= _MAX_LINKS:  # Clients that never read must not lock others out.
             for link in [link for link in self._links if link.is_ending][:1]:

@@ -22,6 +22,7 @@ NAMES = (
     "isolation",
     "containers",
     "kept_files",
+    "uploads",
     "reconciling",
     "instances",
     "store_commits",

@@ -14,7 +14,7 @@ import grpc
 
 from instance_manager.agent import subprocesses
 from instance_manager.agent.attempts.manager import AttemptManager
-from instance_manager.agent.files.link import Leader
+from instance_manager.agent.files.link import LeaderAddress
 from instance_manager.agent.inventory.monitor import InventoryMonitor
 from instance_manager.agent.log_shipping import LogShipper
 from instance_manager.agent.log_upload import send_log
@@ -80,7 +80,7 @@ class ServerConnection:
         attempts: AttemptManager,
         changed: asyncio.Event,
         on_joined: Callable[[Inventory], None],
-        leader: Leader,
+        leader: LeaderAddress,
     ) -> None:
         self._settings = settings
         self._node_key = node_key

@@ -13,7 +13,7 @@ from instance_manager.agent.containers.apptainer import Apptainer
 from instance_manager.agent.data_folder import take_data_folder
 from instance_manager.agent.files.cache import ChunkCache
 from instance_manager.agent.files.keep_record import has_keep_record
-from instance_manager.agent.files.link import Leader
+from instance_manager.agent.files.link import LeaderAddress
 from instance_manager.agent.files.restoring import RestoreStep
 from instance_manager.agent.files.scratch import ScratchFolders
 from instance_manager.agent.files.storing import KeptFilesSender
@@ -65,7 +65,7 @@ async def run_agent(
             await apptainer.check()
             tasks.create_task(apptainer.watch())
             images.load((each.attempt_id, each.image_file) for each in state_dir.unfinished())
-            leader = Leader(settings.node_name, node_key)
+            leader = LeaderAddress(settings.node_name, node_key)
             chunks = ChunkCache(
                 settings.data_dir.absolute() / "uploads", settings.upload_cache_bytes
             )

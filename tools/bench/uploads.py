@@ -43,7 +43,9 @@ def first_upload_seconds(site, client, folder):
 
 
 def stored_bytes(site):
-    return sum(file.stat().st_size for file in Path(site.data, "files").rglob("*") if file.is_file())
+    return sum(
+        file.stat().st_size for file in Path(site.data, "files").rglob("*") if file.is_file()
+    )
 
 
 def second_upload(site, folder, changed):
@@ -73,7 +75,9 @@ def measure(quick: bool) -> list[Row]:
     tar, first, again, _ = map(statistics.median, zip(*rounds, strict=True))
     sent = max(each[-1] for each in rounds)
     return [
-        at_most("First upload of 100 MB, until the job runs", first, "2x tar + 1 s", 2 * tar + 1, "s"),
+        at_most(
+            "First upload of 100 MB, until the job runs", first, "2x tar + 1 s", 2 * tar + 1, "s"
+        ),
         at_most("The same with one file changed, to the answer", again, "limit", 1, "s"),
         at_most("What that sends", sent, "limit", 1, "MB"),
     ]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Final, Self
 
@@ -24,7 +25,7 @@ _LONGEST_PAUSE_SECONDS: Final = 5.0
 _ERRORS: Final = {code: kind for kind, code in CODES.items() if kind is not Unauthenticated}
 
 
-class Leader:
+class LeaderAddress:
     """Where the agent's control stream was last welcomed, and how this node proves its name."""
 
     def __init__(self, node_name: str, node_key: str) -> None:
@@ -60,12 +61,12 @@ class AgentLink:
 
     def __init__(
         self,
-        leader: Leader,
+        leader: LeaderAddress,
         scope: api.FileScope,
         on_trouble: Callable[[str], None],
         retry_seconds: float,
     ) -> None:
-        self.scope = scope
+        self.scope, self.made_at = scope, time.monotonic()
         self._leader, self._on_trouble, self._retry_seconds = leader, on_trouble, retry_seconds
         self._channel: Any = None
         self._metadata: object = ()

@@ -12,7 +12,7 @@ from instance_manager import syscalls
 from instance_manager.agent.containers import mounts
 from instance_manager.agent.files.account import AccountThread, account_for
 from instance_manager.agent.files.keep_record import KeepRecord, save_keep_record
-from instance_manager.agent.files.link import Leader
+from instance_manager.agent.files.link import LeaderAddress
 from instance_manager.agent.files.scratch import ScratchFolders
 from instance_manager.agent.files.upload import Tell
 from instance_manager.agent.runtime import exec_spec
@@ -34,7 +34,11 @@ class RestoreStep:
     saves where that is. For a job with an upload, the UploadStep calls `overlay` instead."""
 
     def __init__(
-        self, settings: AgentSettings, leader: Leader, state_dir: StateDir, folders: ScratchFolders
+        self,
+        settings: AgentSettings,
+        leader: LeaderAddress,
+        state_dir: StateDir,
+        folders: ScratchFolders,
     ) -> None:
         self._settings, self._leader = settings, leader
         self._state_dir, self._folders = state_dir, folders

@@ -11,7 +11,7 @@ from typing import Final
 
 from instance_manager.agent.files.account import AccountThread
 from instance_manager.agent.files.keep_record import KeepRecord, load_keep_record, save_keep_record
-from instance_manager.agent.files.link import Leader
+from instance_manager.agent.files.link import LeaderAddress
 from instance_manager.agent.files.scratch import ScratchFolders
 from instance_manager.agent.node_health import describe
 from instance_manager.agent.runtime.state_dir import StateDir
@@ -70,7 +70,7 @@ class KeptFilesSender:
     """The agent's `CollectStep`. It keeps trying until it is cancelled, as the deadline is the
     server's to judge."""
 
-    def __init__(self, state_dir: StateDir, leader: Leader, folders: ScratchFolders) -> None:
+    def __init__(self, state_dir: StateDir, leader: LeaderAddress, folders: ScratchFolders) -> None:
         self._state_dir, self._leader, self._folders = state_dir, leader, folders
         self._turns = asyncio.Semaphore(_AT_ONCE)
         self._waiting: set[_Progress] = set()

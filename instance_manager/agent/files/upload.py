@@ -4,21 +4,28 @@ import asyncio
 import contextlib
 import errno
 import itertools
+import math
 import os
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, Final
 
 from instance_manager.agent.files.account import AccountThread, account_for
 from instance_manager.agent.files.cache import ChunkCache
-from instance_manager.agent.files.link import AgentLink, Leader
+from instance_manager.agent.files.link import AgentLink, LeaderAddress
 from instance_manager.agent.files.scratch import ScratchFolders
 from instance_manager.agent.runtime import exec_spec
 from instance_manager.agent.runtime.state_dir import SHORTAGES
 from instance_manager.agent.settings import AgentSettings
-from instance_manager.common.errors import GimError, InvalidInput, NotFound, PermanentFailure
+from instance_manager.common.errors import (
+    GimError,
+    InvalidInput,
+    NotFound,
+    PermanentFailure,
+    Unavailable,
+)
 from instance_manager.common.trees import transfer
 from instance_manager.common.trees.folders import RootFolder
 from instance_manager.common.trees.unpacking import Unpacker
@@ -31,6 +38,9 @@ _NODE_FAULTS: Final = (*SHORTAGES, errno.EIO, errno.EROFS, errno.EAGAIN)
 # A disk with less free than this, or than a hundredth of its size, is full for any job.
 _FULL_BELOW_BYTES: Final = 256 * MIB
 _BLOCK_BYTES: Final = 4096
+# Chunks go to a thread in batches, as each visit costs more than a small chunk does.
+_BATCH_BYTES: Final = 2 * MIB
+_BATCH_CHUNKS: Final = 64
 # Each detail that is reported costs the server a commit.
 _TELL_SECONDS: Final = 2.0
 # Copies share a disk, so more at once would only make the first of them later.
@@ -47,7 +57,7 @@ class UploadStep:
     def __init__(
         self,
         settings: AgentSettings,
-        leader: Leader,
+        leader: LeaderAddress,
         cache: ChunkCache,
         folders: ScratchFolders,
         overlay: Overlay | None = None,
@@ -58,6 +68,8 @@ class UploadStep:
         self._fetching = weakref.WeakValueDictionary[tuple[str, str], asyncio.Lock]()
         # By owner, so that one user's array delays no other user.
         self._turns = weakref.WeakValueDictionary[str, asyncio.Semaphore]()
+        # When a fetch of an owner's was last given up, and why.
+        self._given_up: dict[str, tuple[float, str]] = {}
 
     def wanted_by(self, assignment: Assignment) -> str:
         return assignment.upload
@@ -92,12 +104,26 @@ class UploadStep:
                     raise
         return {"scratch_dir": str(folder)}
 
-    def _lock(self, assignment: Assignment) -> asyncio.Lock:
-        return self._fetching.setdefault((assignment.owner, assignment.upload), asyncio.Lock())
+    @contextlib.asynccontextmanager
+    async def _fetch(self, assignment: Assignment, link: AgentLink) -> AsyncIterator[None]:
+        """Be the one attempt that fetches this upload. If it gives up, so do those that have waited
+        behind it, or each in turn would hold its GPUs for as long again."""
+        owner = assignment.owner
+        async with self._fetching.setdefault((owner, assignment.upload), asyncio.Lock()):
+            given_up_at, cause = self._given_up.get(owner, (-math.inf, ""))
+            if given_up_at > link.made_at:
+                raise Unavailable(cause)
+            try:
+                yield
+            except Unavailable as error:
+                self._given_up[owner] = time.monotonic(), str(error)
+                raise
 
     async def _tree(self, assignment: Assignment, link: AgentLink) -> FileTree:
         key = assignment.owner, bytes.fromhex(assignment.upload)
-        async with contextlib.nullcontext() if key in self._cache else self._lock(assignment):
+        async with (
+            contextlib.nullcontext() if key in self._cache else self._fetch(assignment, link)
+        ):
             if (cached := await asyncio.to_thread(self._cache.get, *key)) is not None:
                 return FileTree.FromString(cached)
             tree = await transfer.fetch_tree(link, assignment.upload)
@@ -116,17 +142,29 @@ class UploadStep:
         owner, chunks, count = assignment.owner, tree.chunks, 0
         done, total, told_at = 0, sum(ref.size for ref in chunks), time.monotonic()
 
-        async def write(chunk: bytes) -> None:
+        arrived: list[bytes] = []
+
+        def unpack(batch: list[bytes]) -> None:
+            for chunk in batch:
+                unpacker.add(chunk)
+
+        async def write(batch: list[bytes]) -> None:
             nonlocal count, done, told_at
-            await thread.run(unpacker.add, chunk)
-            count, done = count + 1, done + len(chunk)
+            await thread.run(unpack, batch)
+            count, done = count + len(batch), done + sum(map(len, batch))
             if time.monotonic() > told_at + _TELL_SECONDS:
                 told_at = time.monotonic()
                 say(f"{format_size(done)} of {format_size(total)}")
 
-        async def keep_and_write(chunk: bytes) -> None:
-            keeping = asyncio.to_thread(self._cache.put, owner, chunks[count].sha256, chunk)
-            await asyncio.gather(keeping, write(chunk))
+        def keep(batch: list[bytes], first: int) -> None:
+            for index, chunk in enumerate(batch, first):
+                self._cache.put(owner, chunks[index].sha256, chunk)
+
+        async def take(chunk: bytes) -> None:
+            arrived.append(chunk)
+            if _is_batch(arrived) or count + len(arrived) > missing[-1]:
+                await asyncio.gather(asyncio.to_thread(keep, arrived[:], count), write(arrived[:]))
+                arrived.clear()
 
         def is_missing(index: int) -> bool:
             return (owner, chunks[index].sha256) not in self._cache
@@ -135,16 +173,25 @@ class UploadStep:
         unpacker = Unpacker(root, is_empty=True, most=(tree.file_bytes, tree.entries))
         try:
             while count < len(chunks):
-                if chunk := await asyncio.to_thread(self._cache.get, owner, chunks[count].sha256):
-                    await write(chunk)
+                if batch := await asyncio.to_thread(self._cached, owner, tree, count):
+                    await write(batch)
                     continue
-                async with self._lock(assignment):
+                async with self._fetch(assignment, link):
                     missing = list(itertools.takewhile(is_missing, range(count, len(chunks))))
-                    await transfer.receive_chunks(link, tree, keep_and_write, missing)
+                    await transfer.receive_chunks(link, tree, take, missing)
             await thread.run(unpacker.finish)
         finally:
             thread.run_later(unpacker.close)
             thread.run_later(root.close)
+
+    def _cached(self, owner: str, tree: FileTree, first: int) -> list[bytes]:
+        """A batch of chunks from this one on, as far as the cache has them."""
+        batch: list[bytes] = []
+        for index in range(first, len(tree.chunks)):
+            if _is_batch(batch) or not (chunk := self._cache.get(owner, tree.chunks[index].sha256)):
+                break
+            batch.append(chunk)
+        return batch
 
     async def _check_room(self, tree: FileTree, has_run_out: bool = False) -> None:
         """Raise OSError if the disk is full whatever the job, and GimError if the copy would make
@@ -163,6 +210,10 @@ class UploadStep:
                 f"{place} on this node, which has room for {format_size(room)}; upload less, or "
                 "run fewer copies on a node"
             )
+
+
+def _is_batch(chunks: list[bytes]) -> bool:
+    return len(chunks) >= _BATCH_CHUNKS or sum(map(len, chunks)) >= _BATCH_BYTES
 
 
 def _room_in(place: str) -> tuple[int, float]:

@@ -12,7 +12,8 @@ from instance_manager.v1 import file_service_pb2 as api
 
 # Long enough for a server to restart, or for a standby to take over.
 _RETRY_SECONDS: Final = 30.0
-# A leader that cannot reach its file store has tried for itself, and the outage may be long.
+# A leader that cannot reach its file store has tried for itself, and the outage may be long. So
+# a transfer that has not begun is soon given up.
 _REFUSED_SECONDS: Final = 1.0
 _LONGEST_PAUSE_SECONDS: Final = 1.0
 
@@ -23,6 +24,7 @@ class ClientLink:
     def __init__(self, connection: Connection, workload_id: str = "") -> None:
         self.scope = api.FileScope(workload_id=workload_id)
         self._connection = connection
+        self._is_sending = False
 
     async def call(self, name: str, request: Any) -> Any:
         return await self._connection.call(Rpc(api, name), request)
@@ -30,6 +32,7 @@ class ClientLink:
     async def put_chunks(
         self, next_message: Callable[[], Awaitable[api.PutChunksRequest | None]]
     ) -> None:
+        self._is_sending = True
         await self._connection.send_stream(Rpc(api, "PutChunks"), next_message)
 
     async def get_chunks(
@@ -46,7 +49,9 @@ class ClientLink:
     async def wait_to_retry(self, error: Unavailable, stalled_seconds: float) -> None:
         # The connection raises kinds of its own for whatever is not the leader's answer.
         is_answer = type(error) is Unavailable
-        if is_answer and stalled_seconds >= _REFUSED_SECONDS:
+        if is_answer and stalled_seconds >= (
+            _RETRY_SECONDS if self._is_sending else _REFUSED_SECONDS
+        ):
             raise error
         if stalled_seconds >= _RETRY_SECONDS:
             raise Unavailable(

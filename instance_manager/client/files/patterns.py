@@ -7,6 +7,7 @@ back all that is in it. So patterns and paths both get a NUL at their end, which
 
 import codecs
 import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Final, NamedTuple
 
@@ -48,7 +49,7 @@ class _AnyOf:
         self._patterns = patterns[::-1]
         # Empty groups at the ends tell which matched, and leave the starts quick to rule out.
         joined = "|".join(f"{pattern.regex}()" for pattern in self._patterns)
-        self._regex = re.compile(joined or "(?!)", re.DOTALL)
+        self._regex = re.compile(joined, re.DOTALL)
 
     def last_match(self, text: str) -> _Pattern | None:
         match = self._regex.match(text)
@@ -61,25 +62,20 @@ class IgnoreFile:
     def __init__(self, file: Path) -> None:
         lines = enumerate(_lines(file))
         self._patterns = [found for number, line in lines if (found := _pattern(number, line))]
-        self._matchers = {
-            is_folder: [
-                _AnyOf(
-                    [
-                        pattern
-                        for pattern in self._patterns
-                        if pattern.is_anchored == anchored and pattern.only_folders <= is_folder
-                    ]
-                )
-                for anchored in (True, False)
-            ]
-            for is_folder in (True, False)
-        }
+        # By whether they are anchored, and whether they match only folders.
+        groups = defaultdict[tuple[bool, bool], list[_Pattern]](list)
+        for pattern in self._patterns:
+            groups[pattern.is_anchored, pattern.only_folders].append(pattern)
+        self._groups = [(*kind, _AnyOf(patterns)) for kind, patterns in groups.items()]
 
     def verdict(self, path: bytes, is_folder: bool) -> bool | None:
         """Whether it ignores the path, or None if it says nothing of it."""
-        text, (by_path, by_name) = path.decode(_BYTES) + "\0", self._matchers[is_folder]
-        matches = by_path.last_match(text), by_name.last_match(text.rpartition("/")[2])
-        last = max(filter(None, matches), default=None)
+        text, last = path.decode(_BYTES) + "\0", None
+        for is_anchored, only_folders, group in self._groups:
+            if is_folder or not only_folders:
+                found = group.last_match(text if is_anchored else text.rpartition("/")[2])
+                if found and (not last or found.line > last.line):
+                    last = found
         return not last.is_negated if last else None
 
     def brings_back_from(self, folder: bytes) -> bool:

@@ -16,7 +16,7 @@ from instance_manager.common.errors import InvalidInput
 from instance_manager.common.trees import transfer
 from instance_manager.common.trees.folders import RootFolder, shown
 from instance_manager.common.trees.scanning import FileInfo, scan
-from instance_manager.common.units import format_size, plural
+from instance_manager.common.units import MIB, format_size, plural
 from instance_manager.v1.file_service_pb2 import GetFileLimitsRequest
 from instance_manager.v1.files_pb2 import Chunk
 from instance_manager.v1.workload_service_pb2 import Submission
@@ -24,6 +24,8 @@ from instance_manager.v1.workload_service_pb2 import Submission
 log = logging.getLogger(__name__)
 
 _MOST_NAMED: Final = 3
+# So much of a folder is read only once, and an edit made meanwhile cannot fail its upload.
+_HOLD_BYTES: Final = 128 * MIB
 
 
 async def store_uploads(
@@ -45,8 +47,11 @@ async def store_uploads(
             users = [each for each in submissions if each.spec.upload == folder]
             await offload(functools.partial(_check, folder, files, users))
             # Without times, a fresh checkout of the same code is the same upload.
-            local = await transfer.hash_files(root, files, False, offload, line.stage("reading"))
-            snapshots[folder] = local
+            hold = 0 if snapshots or dry_run else _HOLD_BYTES
+            reading = line.stage("reading")
+            snapshots[folder] = await transfer.hash_files(
+                root, files, False, offload, reading, hold
+            )
             line.clear()
         for folder, local in snapshots.items():
             if not dry_run:

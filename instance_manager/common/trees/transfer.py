@@ -1,6 +1,6 @@
 """Sending a folder to the file store and fetching one back, for clients and agents alike.
 
-Only a chunk or two is in memory at a time, and a transfer that breaks goes on where it stopped.
+Only a bounded part is in memory at a time, and a transfer that breaks goes on where it stopped.
 These coroutines await nothing but their arguments, so a blocking client can run them too.
 """
 
@@ -81,6 +81,8 @@ class LocalTree(NamedTuple):
     plans: Sequence[ChunkPlan]
     with_times: bool
     tree: FileTree
+    # Its first chunks, which need not be read again.
+    held: Sequence[bytes] = ()
 
     @property
     def id(self) -> str:
@@ -109,19 +111,25 @@ async def hash_files(
     with_times: bool,
     offload: Offload,
     progress: Progress = _unwatched,
+    hold_bytes: int = 0,
 ) -> LocalTree:
+    """`hold_bytes` is how much of the content may stay in memory until it is sent."""
     plans: list[ChunkPlan] = await offload(lambda: list(plan_chunks(files)))
-    tree, done = FileTree(entries=len(files), file_bytes=sum(file.size for file in files)), 0
+    tree = FileTree(entries=len(files), file_bytes=sum(file.size for file in files))
+    held: list[bytes] = []
+    done = 0
 
-    def refs_from(first: int) -> list[FileTree.ChunkRef]:
-        some = plans[first : first + _CHUNKS_AT_ONCE]
-        return [chunk_ref(read_chunk(root, plan, with_times)) for plan in some]
+    def hash_some(first: int) -> None:
+        nonlocal done
+        for plan in plans[first : first + _CHUNKS_AT_ONCE]:
+            tree.chunks.append(chunk_ref(chunk := read_chunk(root, plan, with_times)))
+            if (done := done + len(chunk)) <= hold_bytes:
+                held.append(chunk)
 
     for first in range(0, len(plans), _CHUNKS_AT_ONCE):
-        tree.chunks.extend(refs := await offload(functools.partial(refs_from, first)))
-        done += sum(ref.size for ref in refs)
+        await offload(functools.partial(hash_some, first))
         progress(min(done, tree.file_bytes), tree.file_bytes)
-    return LocalTree(root, plans, with_times, tree)
+    return LocalTree(root, plans, with_times, tree, held)
 
 
 async def send_tree(
@@ -241,6 +249,8 @@ async def _put(
 
 
 def _read_again(local: LocalTree, index: int) -> bytes:
+    if index < len(local.held):
+        return local.held[index]
     plan = local.plans[index]
     chunk = read_chunk(local.root, plan, local.with_times)
     if chunk_ref(chunk) != local.tree.chunks[index]:

@@ -14,6 +14,7 @@ from instance_manager.common.trees.folders import RootFolder, shown
 from instance_manager.v1.files_pb2 import Chunk
 
 DRAFT_PREFIX: Final = b".gim-partial-"
+_FILE, _FOLDER, _LINK = Chunk.Entry.FILE, Chunk.Entry.FOLDER, Chunk.Entry.LINK
 _NEW_FILE: Final = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC
 
 
@@ -54,12 +55,13 @@ class Unpacker:
         except DecodeError:
             raise InvalidInput("the stored files are not in gim's format") from None
         for entry in entries:
-            self._bytes_left -= len(entry.data) * (entry.kind == entry.FILE)
+            data = entry.data  # Each use of the field would copy it.
+            self._bytes_left -= len(data) * (entry.kind == _FILE)
             self._entries_left -= not entry.continued
             if self._bytes_left < 0 or self._entries_left < 0:
                 raise InvalidInput("the stored files are more than their list says")
             try:
-                self._write(entry, entry.continued or not is_wanted or is_wanted(entry))
+                self._write(entry, data, entry.continued or not is_wanted or is_wanted(entry))
             except (NotADirectoryError, IsADirectoryError):
                 raise InvalidInput(
                     f"cannot write {shown(entry.path)}: a link, file or folder of another kind is "
@@ -82,20 +84,20 @@ class Unpacker:
             with contextlib.suppress(OSError):
                 os.unlink(draft.name, dir_fd=self._root.parent(draft.path)[0])
 
-    def _write(self, entry: Chunk.Entry, is_wanted: bool) -> None:
+    def _write(self, entry: Chunk.Entry, data: bytes, is_wanted: bool) -> None:
         path, kind, draft = entry.path, entry.kind, self._draft
         follows = (draft.path, os.fstat(draft.descriptor).st_size) if draft else (path, 0)
-        if (path, entry.offset) != follows or (draft and kind != entry.FILE):
+        if (path, entry.offset) != follows or (draft and kind != _FILE):
             raise InvalidInput(f"the stored pieces of {shown(path)} are out of order")
         if not is_wanted:
             self.close()
             return
         folder, name = self._root.parent(path, create=True)
-        if kind == entry.FILE:
-            self._write_file(folder, name, entry)
-        elif kind == entry.FOLDER:
+        if kind == _FILE:
+            self._write_file(folder, name, entry, memoryview(data))
+        elif kind == _FOLDER:
             self._make_folder(path, entry.mode & 0o777)
-        elif kind == entry.LINK and entry.data and b"\0" not in entry.data:
+        elif kind == _LINK and entry.data and b"\0" not in entry.data:
             _write_link(folder, name, entry.data, entry.modified_ns)
         else:
             raise InvalidInput(f"{shown(path)} is not a file, a folder or a link")
@@ -108,10 +110,10 @@ class Unpacker:
         if mode & 0o700 != 0o700:
             self._folder_modes[path] = mode
 
-    def _write_file(self, folder: int, name: bytes, entry: Chunk.Entry) -> None:
+    def _write_file(self, folder: int, name: bytes, entry: Chunk.Entry, data: memoryview) -> None:
         if not self._draft:
             self._draft = self._create(folder, name, entry)
-        draft, data = self._draft, memoryview(entry.data)
+        draft = self._draft
         while data:
             data = data[os.write(draft.descriptor, data) :]
         if entry.continued:

@@ -13,6 +13,7 @@ import pytest
 from instance_manager import AsyncClient, InvalidInput
 from instance_manager.client.files.link import ClientLink
 from tests.support.processes import assert_one_line_error, until_exists
+from tests.support.registry import Registry
 from tests.support.trees import FileCalls
 from tests.support.waiting import wait_until
 
@@ -202,3 +203,13 @@ def test_a_copy_belongs_to_the_jobs_account(shared_site, code):
     folder = scratch_of(client, job)
     assert folder.parent == Path(tempfile.gettempdir())
     wait_until(lambda: not folder.exists())
+
+
+@pytest.mark.programs("apptainer", "docker-registry", "busybox")
+def test_a_container_sees_the_whole_copy(site, code):
+    (code / "sub").mkdir()
+    with Registry(site.folder / "registry") as registry:
+        site.up()
+        client = site.client()
+        job = client.submit(["../run.sh"], upload=code, working_dir="sub", image=registry.push())
+        assert output(client, job) == f"{code.parent.name}\n"

@@ -39,7 +39,8 @@ async def store_uploads(
     advice = "leave some out in a .gimignore file, or upload a smaller folder"
     limit = transfer.Limit(limits.upload_bytes, limits.upload_entries, "the upload", advice)
     with contextlib.ExitStack() as stack:
-        line, snapshots = stack.enter_context(ProgressLine()), {}
+        line = stack.enter_context(ProgressLine())
+        snapshots: dict[str, transfer.LocalTree] = {}
         for folder in dict.fromkeys(submission.spec.upload for submission in submissions):
             root, rules = await offload(functools.partial(_open, folder))
             stack.callback(root.close)

@@ -308,6 +308,11 @@ def a_released_supervisors_time_limit_cannot_be_changed(fleet: Fleet) -> None:
     assert "started before the agent on a was upgraded" in refusal, refusal
 
 
+def exec_says_why_it_cannot_enter_a_released_supervisors_attempt(fleet: Fleet) -> None:
+    refusal = fleet.gim(ROOT, "exec", "parent", "--", "true", exit_code=1)
+    assert "earlier release" in refusal, refusal
+
+
 def the_release_can_still_open_the_store(fleet: Fleet) -> None:
     fleet.gim(fleet.released, "backup", "plain.backup", "--data-dir", "server")
 
@@ -431,6 +436,7 @@ SCENARIOS: Mapping[str, Sequence[Callable[[Fleet], None]]] = {
         the_release_refuses_the_store_and_its_backup,
         upgrade_the_agent,
         a_released_supervisors_time_limit_cannot_be_changed,
+        exec_says_why_it_cannot_enter_a_released_supervisors_attempt,
         the_new_agent_kills_work_under_released_supervisors,
         turn_isolation_on_if_this_account_can,
         running_work_is_undisturbed,

@@ -82,6 +82,15 @@ def test_working_dir_is_a_folder_inside_the_upload(shared_site, code):
             client.submit(["true"], upload=code, working_dir=wrong)
 
 
+def test_exec_starts_in_the_same_folder_of_the_copy(shared_site, code):
+    (code / "sub").mkdir()
+    client = shared_site.client()
+    job = client.submit(["sleep", "60"], upload=code, working_dir="sub")
+    wait_until(lambda: client.show(job).state == job.RUNNING)
+    assert shared_site.out("exec", job.id, "--", "../run.sh").strip() == code.parent.name
+    client.cancel(job)
+
+
 def test_a_service_rolls_over_only_when_its_upload_has_changed(shared_site, code):
     file = code.parent / "service.yaml"
     file.write_text("{kind: service, name: web, replicas: 0, upload: code, command: [./run.sh]}")

@@ -3,6 +3,7 @@
 Supervisors load this module, so it uses only the standard library.
 """
 
+import contextlib
 import ctypes
 import errno
 import os
@@ -10,6 +11,8 @@ import signal
 from typing import Final
 
 _MFD_CLOEXEC: Final = 1
+_M_TRIM_THRESHOLD: Final = -1
+_M_MMAP_THRESHOLD: Final = -3
 _CLONE_NEWNS: Final = 0x20000
 _PR_CAPBSET_DROP: Final = 24
 _PR_SET_NO_NEW_PRIVS: Final = 38
@@ -50,6 +53,14 @@ def pidfd_send_signal(pidfd: int, number: int) -> None:
 
 def syncfs(descriptor: int) -> None:
     _call("syncfs", descriptor)
+
+
+def reuse_large_buffers() -> None:
+    """Have glibc keep some freed memory. By default it gives each chunk's buffers back to the
+    kernel, and faulting them in again takes half of a large transfer's CPU time."""
+    with contextlib.suppress(OSError):  # Other C libraries have no such setting.
+        _call("mallopt", _M_MMAP_THRESHOLD, 8 * 2**20)
+        _call("mallopt", _M_TRIM_THRESHOLD, 16 * 2**20)
 
 
 def bpf(command: int, attributes: bytes) -> int:

@@ -198,6 +198,12 @@ def test_an_error_that_is_quietly_set_aside_is_caught(monkeypatch):
     assert_caught("set aside after an error in charging usage")
 
 
+def test_a_job_that_does_not_wait_for_its_kept_files_is_caught(monkeypatch):
+    monkeypatch.setattr(workload_lifecycle, "is_storing", lambda workload: False)
+
+    assert_caught("succeeded without its kept files", acts=["job"])
+
+
 def test_a_refused_record_that_ends_the_pass_is_caught(monkeypatch):
     monkeypatch.setattr(loop, "commit_transactions", lambda *given: commit_transactions(*given[:3]))
 

@@ -75,3 +75,21 @@ def test_a_cancel_ends_the_wait_for_a_registry_that_is_down(site):
     assert client.show(job).replicas[0].parts[0].state == Part.ASSIGNED
     client.cancel(job)
     assert client.wait(job, timeout=30).state == job.CANCELLED
+
+
+def test_a_container_goes_on_from_its_kept_files(site, tmp_path):
+    image, client = site.registry.push("kept:1", {"version": "1"}), site.client()
+    script = "mkdir -p out; echo ran >> out/runs; [ $(wc -l < out/runs) = 2 ]"
+    (code := tmp_path / "code").mkdir()
+    (mounted := tmp_path / "mounted").mkdir()
+    places = {"upload": {"upload": code}, "own": {"working_dir": mounted}, "scratch": {}}
+    with contextlib.chdir("/usr"):  # It would hide the image's own, so it is never mounted.
+        jobs = {
+            name: client.submit(["sh", "-c", script], image=image, keep="out", retries=1, **place)
+            for name, place in places.items()
+        }
+
+    for name, job in jobs.items():
+        assert client.wait(job, timeout=120).exit_code == 0, name
+        client.download(job, tmp_path / name)
+        assert (tmp_path / name / "out/runs").read_text() == "ran\nran\n"

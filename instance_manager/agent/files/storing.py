@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Final
 
+from instance_manager import syscalls
 from instance_manager.agent.files.account import AccountThread
 from instance_manager.agent.files.keep_record import KeepRecord, load_keep_record, save_keep_record
 from instance_manager.agent.files.link import LeaderAddress
@@ -160,6 +161,7 @@ async def _store(
     files = await transfer.list_within(_own_files(root, record, tops), limit, offload)
     result = _stored("", 0, _remarks(tops))
     if any(tops.values()):
+        syscalls.reuse_large_buffers()
         # Each byte is read twice, and each reading counts as half of the work.
         progress.total = result.file_bytes = sum(file.size for file in files)
         local = await transfer.hash_files(

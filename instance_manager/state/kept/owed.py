@@ -37,7 +37,8 @@ def take_collect_report(
 ) -> None:
     owed.folder = status.folder or owed.folder
     if status.state == CollectStatus.STORING:
-        if status.sent_bytes > owed.sent_bytes:
+        # The count begins again when an agent restarts, so any change is progress.
+        if status.sent_bytes not in (0, owed.sent_bytes):
             owed.sent_bytes = status.sent_bytes
             owed.deadline = max(owed.deadline, min(now + wait, owed.ended_at + _LONGEST_SECONDS))
         owed.file_bytes, owed.detail = status.file_bytes, status.detail

@@ -77,6 +77,8 @@ def test_a_cancelled_job_finishes_once_stored_and_a_resubmit_goes_on_from_there(
 def test_progress_and_a_new_leader_move_the_deadline_and_a_stall_fails_the_job(world):
     owed = end(world, job := world.submit(keep="out", retries=3), 1)
     world.advance(COLLECT_SECONDS - 10)
+    answer(world, owed, sent_bytes=2)
+    world.advance(COLLECT_SECONDS - 10)
     answer(world, owed, sent_bytes=1, folder="/work", detail="the disk is full")
     world.advance(COLLECT_SECONDS - 10)
     world.restart()

@@ -9,12 +9,14 @@ import codecs
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from pathspec import GitIgnoreSpec
 
 from instance_manager.common.errors import InvalidInput
 
+# The class has another name in each major release of pathspec.
+_GitPattern: Final[Any] = type(next(iter(GitIgnoreSpec.from_lines(["*"]).patterns)))
 _MAX_FILE_BYTES: Final = 4 * 2**20
 # Git matches bytes, and this encoding gives each byte a character.
 _BYTES: Final = "latin-1"
@@ -107,10 +109,12 @@ def _pattern(number: int, line: str) -> _Pattern | None:
     for name, members in _CLASSES.items():
         text = text.replace(name, members)
     try:
-        (made,) = GitIgnoreSpec.from_lines([f"/{text}\0"]).patterns
+        regex, _ = _GitPattern.pattern_to_regex(f"/{text}\0")
+        if regex and "[" in text:  # Compiling is slow, and only a range can fail it.
+            re.compile(regex)
     except (ValueError, re.error):  # Git too lets a malformed pattern match nothing.
         return None
-    if not text or made.regex is None:
+    if not (text and regex):
         return None
-    regex = re.sub(r"\(\?P<\w+>", "(?:", made.regex.pattern).removeprefix("^")
+    regex = re.sub(r"\(\?P<\w+>", "(?:", regex).removeprefix("^")
     return _Pattern(number, text, regex, bool(parts[1]), whole != parts[2], "/" in whole)

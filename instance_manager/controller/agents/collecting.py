@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from functools import partial
+from typing import Final
 
 from instance_manager.common.isolate import WORKLOAD, Isolate
 from instance_manager.common.units import format_duration
@@ -15,6 +16,9 @@ from instance_manager.state.workload_lifecycle import save_with_event
 from instance_manager.v1.agent_pb2 import AttemptStatus
 from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.workload_pb2 import Workload
+
+# Well above the time between two sweeps of the loop.
+_LEAST_GAP_SECONDS: Final = 5.0
 
 
 def take_collect_reports(
@@ -32,13 +36,16 @@ class CollectDeadlines:
     """Stops waiting for kept files whose node is lost or removed, or whose deadline has passed."""
 
     def __init__(self) -> None:
-        self._watching_since = math.inf
+        self._watching_since = self._last_look = -math.inf
 
     def transactions(
         self, snapshot: Snapshot, now: float, wait: float, isolate: Isolate
     ) -> list[Transaction]:
-        # No node could store anything while no server led, so a new leader waits afresh.
-        self._watching_since = min(self._watching_since, now)
+        # No node could store anything while no server led, or while this one was frozen or had no
+        # store. After such a gap, the wait begins afresh.
+        if not 0 <= now - self._last_look <= max(_LEAST_GAP_SECONDS, wait / 4):
+            self._watching_since = now
+        self._last_look = now
         may_expire = now >= self._watching_since + wait
         changes = (
             isolate(WORKLOAD, key, partial(_check, snapshot, record, now, wait, may_expire))

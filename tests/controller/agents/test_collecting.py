@@ -92,6 +92,17 @@ def test_progress_and_a_new_leader_move_the_deadline_and_a_stall_fails_the_job(w
     assert job not in world.snapshot.workloads
 
 
+def test_the_time_for_which_the_server_was_frozen_does_not_count(world):
+    owed = end(world, job := world.submit(keep="out"))
+    world.advance(5)
+    world.clock.now += 2 * COLLECT_SECONDS
+    world.advance(5)
+
+    answer(world, owed, A)
+
+    assert world.get(job).state == Workload.SUCCEEDED
+
+
 def test_a_lost_node_is_not_waited_for_and_its_late_files_replace_no_newer_ones(world):
     job = world.submit(keep="out", retries=1)
     late = end(world, job, 1)

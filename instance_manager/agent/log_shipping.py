@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Final
 
-import grpc
+from grpc.aio import AioRpcError
 
 from instance_manager.agent import subprocesses
 from instance_manager.agent.attempts.manager import AttemptManager
@@ -103,9 +103,9 @@ class LogShipper:
             else:
                 try:
                     is_behind = await self._send_due(store)
-                except (grpc.aio.AioRpcError, OSError) as error:
+                except Exception as error:  # No trouble with logs may end the agent.
                     if not has_warned:
-                        cause = error if isinstance(error, OSError) else error.details()
+                        cause = error.details() if isinstance(error, AioRpcError) else repr(error)
                         _log.warning("cannot store logs, and will keep trying: %s", cause)
                     has_warned = True
                     await asyncio.sleep(_RETRY_SECONDS)
@@ -135,9 +135,11 @@ class LogShipper:
                 log.stored = stored
                 if stored < 0 and piece.attempt_id not in ended:
                     continue
-                if stored < 0 or (piece.last and stored >= size):
+                # An empty piece that changes nothing means that the node has deleted the rest.
+                is_all = stored >= size or (not piece.data and stored == piece.stored)
+                if stored < 0 or (piece.last and is_all):
                     done.add(piece.attempt_id)
-                elif stored < size:
+                elif not is_all:
                     log.due = now
         if done:
             await asyncio.to_thread(self._state_dir.mark_sent, done)
@@ -166,7 +168,7 @@ class LogShipper:
                 room -= len(data)
                 piece = _Piece(workload_id=log.workload_id, attempt_id=key, stored=stored)
                 piece.offset, piece.data = offset, data
-                piece.last = key in ended and offset + len(data) >= size
+                piece.last = key in ended and (not data or offset + len(data) >= size)
                 pieces.append((piece, size))
         return pieces
 

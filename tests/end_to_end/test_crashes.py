@@ -96,7 +96,8 @@ def test_the_tail_of_the_log_outlives_the_machine(site):
     assert done.stdout.endswith("99999\n100000\n")
 
 
-def test_following_moves_on_from_a_lost_node_to_the_retry(site):
+@pytest.mark.parametrize("fault", ["crash", "freeze"])
+def test_following_moves_on_from_a_lost_node_to_the_retry(site, fault):
     (site.folder / "gim.yaml").write_text("{not_ready_after: 1s, lost_after: 1s}")
     site.server("--config", "gim.yaml")
     first, client = site.agent("a"), site.client()
@@ -105,9 +106,10 @@ def test_following_moves_on_from_a_lost_node_to_the_retry(site):
     assert next(output) == b"a\n"
     second = site.agent("b")
 
-    first.crash()
+    getattr(first, fault)()
     assert b"".join(output) == b"b\n"
 
+    first.crash()
     second.crash()
     site.agent("a")
     wait_until(lambda: not client.queue())

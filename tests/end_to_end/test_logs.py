@@ -41,6 +41,12 @@ def test_logs_outlive_their_node_even_if_they_ended_while_nobody_listened(site):
     assert_one_line_error(site.gim("logs", retried.id, "--attempt", 3), "has had 2")
 
     (folder,) = site.data.glob("files/*/logs")
+    for segment in stored(site, f"{retried.id}.*/*"):
+        segment.unlink()
+        segment.with_name("588901-588901.deleted").touch()
+    done = site.gim("logs", retried.id)
+    assert done.stdout == NUMBERS[-16 * 2**10 :] and "deleted for their age" in done.stderr
+
     shutil.rmtree(folder)
     folder.symlink_to(folder)
     said = site.gim("logs", retried.id).stderr
@@ -62,8 +68,8 @@ def test_an_arrays_lines_are_labelled_and_each_member_has_its_own_file(shared_si
     client = shared_site.client()
     command = ["sh", "-c", "echo one; printf $GIM_ARRAY_INDEX"]
     options = {"working_dir": tmp_path, "name": "sweep", "output": "%x-%2a%%.out"}
-    array = client.submit(command, array="0-2", **options)
-    lines = [f"[{array.id}_{index}] {text}" for index in range(3) for text in ("one", index)]
+    array = client.submit(command, array="0-9", **options)
+    lines = [f"[{array.id}_{index}] {text}" for index in range(10) for text in ("one", index)]
 
     assert sorted(shared_site.out("logs", "-f", array.id).splitlines()) == sorted(lines)
     assert shared_site.out("logs", array.id).splitlines() == lines

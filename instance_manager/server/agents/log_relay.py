@@ -53,7 +53,8 @@ class LogRelay:
                 session.send(ServerMessage(log_request=request))
                 seconds = _ANSWER_SECONDS if is_ready else _UNLIKELY_ANSWER_SECONDS
                 await first_of(asyncio.wait([answer], timeout=seconds), session.closed.wait())
-            yield answer.result() if answer.done() else None
+            upload = answer.result() if answer.done() else None
+            yield upload and upload._replace(messages=self._until_silent(node, upload.messages))
         finally:
             self._requests.pop(request.request_id, None)
             if answer.done():
@@ -67,6 +68,22 @@ class LogRelay:
         upload = _Upload(first.missing, messages, asyncio.Event())
         answer.set_result(upload)
         await upload.read.wait()
+
+    async def _until_silent(
+        self, node: str, messages: AsyncIterator[SendLogRequest]
+    ) -> AsyncIterator[SendLogRequest]:
+        """The call of a frozen node stays open long after the node is known not to be ready."""
+        while True:
+            reading = asyncio.ensure_future(anext(messages, None))
+            try:
+                while not (await asyncio.wait([reading], timeout=_UNLIKELY_ANSWER_SECONDS))[0]:
+                    if not self._is_ready(node):
+                        return
+            finally:
+                reading.cancel()
+            if (message := reading.result()) is None:
+                return
+            yield message
 
     def _is_ready(self, name: str) -> bool:
         node = self._watcher.latest.nodes.get(name)

@@ -82,12 +82,14 @@ class LogReading:
             yield self._chunk(self._offset, b"", notice)
 
     async def _live(self, follow: bool, tail: LogTail | None) -> AsyncGenerator[LogChunk | None]:
-        """What the node and the file store have. None says that the node has sent it all."""
+        """What the node has, and what the file store has before the tail. None says that the node
+        has sent it all."""
         nodes, node = self._sources.nodes, self._part.node
+        until = tail.offset if tail else _EVERYTHING
         if not nodes.is_connected(node):  # Nobody should wait for a node that is not needed.
-            async for chunk in self._from_store(_EVERYTHING, past_gaps=False):
+            async for chunk in self._from_store(until, past_gaps=False):
                 yield chunk
-            if self._has_read_last_segment() or (tail and tail.offset <= self._offset):
+            if self._has_read_last_segment() or self._offset >= until:
                 return
         request = LogRequest(
             attempt_id=self._replica.attempt_id, offset=self._offset, follow=follow
@@ -104,7 +106,7 @@ class LogReading:
                             yield chunk
                     yield self._chunk(message.offset, message.data)
                 self._node_answers = self._node_has_it = False
-        async for chunk in self._from_store(_EVERYTHING):
+        async for chunk in self._from_store(until):
             yield chunk
 
     async def _from_store(self, until: int, past_gaps: bool = True) -> AsyncGenerator[LogChunk]:

@@ -215,7 +215,7 @@ class Finding(google.protobuf.message.Message):
     class _KindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Finding._Kind.ValueType], builtins.type):
         DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
         UNVERIFIED: Finding._Kind.ValueType  # 0
-        """An agent or a provider did not answer, so its records could not be compared."""
+        """An agent, a provider or the file store did not answer, so its records could not be compared."""
         DOUBLE_BOOKING: Finding._Kind.ValueType  # 1
         PROCESS_WITHOUT_RECORD: Finding._Kind.ValueType  # 2
         RECORD_WITHOUT_PROCESS: Finding._Kind.ValueType  # 3
@@ -223,10 +223,14 @@ class Finding(google.protobuf.message.Message):
         RECORD_WITHOUT_MACHINE: Finding._Kind.ValueType  # 5
         SET_ASIDE: Finding._Kind.ValueType  # 6
         """Handling it fails, so the server leaves it out and tries it again now and then."""
+        RECORD_WITHOUT_FILES: Finding._Kind.ValueType  # 7
+        """An upload or kept files that a workload names are missing from the file store."""
+        OVERDUE_FILES: Finding._Kind.ValueType  # 8
+        """A node still owes kept files, though their deadline has passed."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     UNVERIFIED: Finding.Kind.ValueType  # 0
-    """An agent or a provider did not answer, so its records could not be compared."""
+    """An agent, a provider or the file store did not answer, so its records could not be compared."""
     DOUBLE_BOOKING: Finding.Kind.ValueType  # 1
     PROCESS_WITHOUT_RECORD: Finding.Kind.ValueType  # 2
     RECORD_WITHOUT_PROCESS: Finding.Kind.ValueType  # 3
@@ -234,6 +238,10 @@ class Finding(google.protobuf.message.Message):
     RECORD_WITHOUT_MACHINE: Finding.Kind.ValueType  # 5
     SET_ASIDE: Finding.Kind.ValueType  # 6
     """Handling it fails, so the server leaves it out and tries it again now and then."""
+    RECORD_WITHOUT_FILES: Finding.Kind.ValueType  # 7
+    """An upload or kept files that a workload names are missing from the file store."""
+    OVERDUE_FILES: Finding.Kind.ValueType  # 8
+    """A node still owes kept files, though their deadline has passed."""
 
     KIND_FIELD_NUMBER: builtins.int
     SUBJECT_FIELD_NUMBER: builtins.int

@@ -33,7 +33,7 @@ def events(
 
 @app.command()
 def check(as_json: AsJson = False) -> int:
-    """Compare the store with the agents and providers.
+    """Compare the store with the agents, the providers and the file store.
 
     Exits with 1 on a fault, and with 3 if some of them did not answer.
     """

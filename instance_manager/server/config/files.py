@@ -6,7 +6,7 @@ from typing import Annotated, Final
 
 from pydantic import Field, field_validator
 
-from instance_manager.common.yaml_files import Size, StrictModel
+from instance_manager.common.yaml_files import Duration, Size, StrictModel
 from instance_manager.server.files.store import DEFAULT_MIN_FREE
 from instance_manager.state.limits.fields import MAX_AMOUNT
 
@@ -25,6 +25,7 @@ class FilesSection(StrictModel):
     max_keep_files: _Count = 100_000
     max_per_user: _Limit = 500 * 2**30
     min_free: _Limit = DEFAULT_MIN_FREE
+    keep_unused: Duration = Field(default=2 * 3_600, ge=1)
 
     @field_validator("store")
     @classmethod

@@ -10,8 +10,9 @@ from instance_manager.server.files.access import trees_of
 from instance_manager.server.files.keys import CHUNKS, TREES, Owner, chunk_key, owner_of
 from instance_manager.server.files.trees import Trees, charge
 from instance_manager.state.events import event
-from instance_manager.state.restore_pause import is_paused
+from instance_manager.state.restore_pause import PRUNES, is_paused
 from instance_manager.state.snapshot import unreadable_records
+from instance_manager.state.transactions import Transaction, merged
 
 # What was used this recently may belong to a submit that is not yet committed.
 RECENT_SECONDS: Final = 60.0
@@ -43,7 +44,7 @@ def prune(owner: Owner, cluster: Cluster, trees: Trees, actor: str, older_than: 
     old = [one.key for one in listed if one.modified < cutoff and _id_of(one.key) not in named]
     # The commit also confirms that this server still leads.
     logged = event(now, actor, "files", actor, "pruned")
-    cluster.change(lambda _: (logged, None))
+    cluster.change(lambda _: (merged([logged, Transaction((PRUNES.put(owner, ""),))]), None))
     gone = set(trees.delete(owner, old, recently))
     freed = sum(charge(one.size) for one in listed if one.key in gone)
 

@@ -112,16 +112,25 @@ class FileStore:
     def sizes(self, keys: Sequence[str]) -> Sequence[int | None]:
         return [self.size(key) for key in keys] if self._folder else self._map(self.size, keys)
 
-    def delete(self, keys: Iterable[str]) -> None:
-        """Keys that name nothing are ignored."""
-        self._map(self._delete, list(keys))
+    def delete(self, keys: Iterable[str], guard: Callable[[], None] = lambda: None) -> None:
+        """Keys that name nothing are ignored. `guard` is called just before each, and may raise."""
+        self._map(functools.partial(self._delete, guard), list(keys))
+
+    def folders(self, prefix: str) -> Sequence[str]:
+        """The parts that follow this prefix in longer keys."""
+        with self._errors(), contextlib.suppress(FileNotFoundError):
+            if self._folder:
+                return [one.name for one in (self._folder / prefix).iterdir() if one.is_dir()]
+            found = self._objects.list_with_delimiter(prefix)["common_prefixes"]
+            return [one.rstrip("/").rpartition("/")[2] for one in found]
+        return []
 
     def check_room(self, size: int) -> None:
         """Raise FileStoreFull unless this much more leaves the disk its reserve, which SQLite may
         be relying on."""
         if self._folder:
             with self._errors():
-                _make_folder(self._folder)
+                make_folder(self._folder)
                 free = shutil.disk_usage(self._folder).free
             if free - size < self._min_free:
                 self._report("its disk is down to `files.min_free`")
@@ -132,7 +141,7 @@ class FileStore:
         if not self._folder:
             return math.inf
         with self._errors():
-            _make_folder(self._folder)
+            make_folder(self._folder)
             return shutil.disk_usage(self._folder).free - self._min_free
 
     def remove_prefix(self, prefix: str) -> None:
@@ -154,20 +163,21 @@ class FileStore:
                 return
             # obstore neither syncs a file nor makes it private.
             path, draft = self._folder / key, self._folder / _DRAFTS / secrets.token_hex(16)
-            _make_folder(draft.parent)
+            make_folder(draft.parent)
             try:
                 with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
                     file.write(data)
                     file.flush()
                     os.fsync(file)
-                _make_folder(path.parent)
+                make_folder(path.parent)
                 draft.replace(path)
             except OSError:
                 draft.unlink(missing_ok=True)
                 raise
 
-    def _delete(self, key: str) -> None:
+    def _delete(self, guard: Callable[[], None], key: str) -> None:
         with self._errors(), contextlib.suppress(FileNotFoundError):
+            guard()
             self._objects.delete(key)
 
     def _map(self, work: Callable[[A], T], items: Sequence[A]) -> list[T]:
@@ -188,7 +198,7 @@ class FileStore:
         from obstore.store import LocalStore, S3Store
 
         if self._folder:
-            _make_folder(self._folder)
+            make_folder(self._folder)
             return LocalStore(self._folder)
         return S3Store.from_url(
             self.location,
@@ -240,9 +250,9 @@ def _disk_is_full() -> FileStoreFull:
     )
 
 
-def _make_folder(path: Path) -> None:
+def make_folder(path: Path) -> None:
     if not path.is_dir():
-        _make_folder(path.parent)
+        make_folder(path.parent)
         path.mkdir(mode=0o700, exist_ok=True)
         _sync_folder(path.parent)
 

@@ -6,7 +6,7 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -139,16 +139,28 @@ class Trees:
         found = dict(zip(wanted.values(), self._read(wanted), strict=True))
         return [found[sha256] for sha256 in hashes]
 
-    def delete(self, owner: Owner, keys: Iterable[str], unless_used_since: float) -> list[str]:
+    def delete(
+        self,
+        owner: Owner,
+        keys: Iterable[str],
+        unless_used_since: float,
+        confirm: Callable[[], Callable[[], None]] = lambda: lambda: None,
+    ) -> list[str]:
         """Delete these trees and chunks, except any that a call has stored or relied on since that
-        time, which is by `time.monotonic` and at most a day ago. Returns those deleted."""
+        time, which is by `time.monotonic` and at most a day ago. Returns those deleted.
+
+        `confirm` is called once nothing more can delay the deleting, and returns its guard.
+        """
         with self._locked(owner) as account:
             never = float("-inf")
             unused = [key for key in keys if account.used_at.get(key, never) < unless_used_since]
             total, account.total = account.total, None
             sizes = self.store.sizes(unused) if total is not None else ()
             account.deletions += 1
-            self.store.delete(unused)
+            if unused:
+                self.store.delete(unused, confirm())
+                for kind in (TREES, CHUNKS):
+                    self.store.remove_prefix(f"{kind}/{owner}")
             if total is not None:
                 account.total = total - sum(charge(size) for size in sizes if size is not None)
         return unused

@@ -23,9 +23,12 @@ from instance_manager.server.agents.stream_relay import StreamRelay
 from instance_manager.server.auth.authorizer import Authorizer, unknown_token
 from instance_manager.server.config.plugins import Plugins
 from instance_manager.server.config.reload import Reloader
+from instance_manager.server.files.audit import file_findings
+from instance_manager.server.files.references import ReferenceReader
 from instance_manager.server.files.sharing import Sharing
 from instance_manager.server.files.store import FileStore
 from instance_manager.server.files.submits import check_files
+from instance_manager.server.files.sweeper import Sweeper
 from instance_manager.server.files.trees import Trees
 from instance_manager.server.logs.archive import LogArchive
 from instance_manager.server.logs.intake import LogIntake
@@ -98,6 +101,9 @@ class Leader:
         self.file_store = store = dependencies.file_store
         self.trees = Trees(store, Sharing(term, store, dependencies.server_name), config.files)
         loop.workloads.check_files = functools.partial(check_files, self.trees)
+        references = ReferenceReader(term)
+        self._sweeper = sweeper = Sweeper(loop.cluster, self.trees, references)
+        check_store = functools.partial(file_findings, loop.cluster, store, references, sweeper)
         self.watcher = watcher = SnapshotWatcher(loop.cluster.snapshots, event_loop)
         self._watches = watches = Watches(term, watcher)
         self._sessions = sessions = Sessions(loop, watcher)
@@ -113,7 +119,7 @@ class Leader:
         streams = StreamRelay(sessions)
         servicers = (
             AgentService(loop, watcher, sessions, logs.nodes, streams, intake),
-            ClusterService(loop, loop.provisioner, sessions, dependencies.contact),
+            ClusterService(loop, loop.provisioner, sessions, dependencies.contact, check_store),
             FileService(loop.cluster, self.trees),
             FleetService(loop, watches, sessions, pools, instances.instances_of),
             instances,
@@ -138,6 +144,7 @@ class Leader:
             in_thread(lambda stop: loop.run(stop, timed), loop.wake),
             in_thread(lambda stop: self._dependencies.reloader.follow(stop, loop.configure)),
             in_thread(self.queue_queries.follow),
+            in_thread(self._sweeper.run),
             in_thread(self._log_retention.run, self._log_retention.wake),
         ):
             background = first_of(

@@ -38,9 +38,10 @@ class ClusterService:
         provisioner: Provisioner,
         sessions: Sessions,
         contact: Callable[[], Credentials],
+        file_findings: Callable[[], list[api.Finding]],
     ) -> None:
         self._loop, self._cluster, self._provisioner = loop, loop.cluster, provisioner
-        self._sessions, self._contact = sessions, contact
+        self._sessions, self._contact, self._file_findings = sessions, contact, file_findings
 
     async def GetCapabilities(
         self, request: api.GetCapabilitiesRequest, _: Caller
@@ -100,6 +101,7 @@ class ClusterService:
             if not (lasting := seen if lasting is None else lasting & seen):
                 break
         kept = [f for f in reply.findings if lasting and (f.kind, f.subject) in lasting]
+        kept += await in_lane(self._file_findings)
         del reply.findings[:]
         # Faults come before what is only unverified.
         reply.findings.extend(sorted(kept, key=lambda f: (not f.kind, f.subject))[:MAX_PAGE_SIZE])

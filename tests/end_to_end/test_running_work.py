@@ -55,7 +55,7 @@ def test_a_job_that_a_signal_killed_is_described_by_its_name(shared_site):
     done = shared_site.gim("run", "--name", "killed", "sh", "-c", "kill -9 $$")
 
     assert (done.returncode, "137 (SIGKILL)" in done.stderr) == (137, True)
-    assert shared_site.out("show", "killed").count("137 (SIGKILL)") == 3
+    assert shared_site.out("show", "killed").count("137 (SIGKILL)") == 4
 
 
 def test_submit_prints_only_the_id_and_wait_fails_if_any_job_did(shared_site):

@@ -181,6 +181,36 @@ def test_a_closed_terminal_leaves_the_job_running_until_its_time_is_up(shared_si
     assert "nobody was attached" in shared_site.client().wait("left").reason
 
 
+def test_a_second_client_takes_over_a_job_that_was_submitted_detached(shared_site, terminal):
+    job = shared_site.client().submit(SHELL[1:], interactive=True, tty=True)
+    first = terminal("attach", job.id)
+    first.expect("ready> ")
+    second = terminal("attach", job.id)
+    first.expect("another client has attached")
+    second.type("exit 4\r")
+
+    assert (first.wait(), second.wait()) == (1, 4)
+
+
+def test_exec_on_a_terminal_is_ended_by_the_detach_keys(job, terminal):
+    user = terminal("exec", "-it", job, *SHELL, size=(33, 77), TERM="vt100")
+    user.expect("ready> ")
+    user.type("echo $TERM $(stty size) $$.\r")
+    pid = int(user.expect(r"vt100 33 77 (\d+)\.")[1])
+    user.type(DETACH)
+
+    assert (user.wait(), psutil.pid_exists(pid)) == (129, False)
+
+
+def test_a_retry_is_not_run_without_the_input_that_the_first_attempt_took(shared_site):
+    process, stdin, output = piped(shared_site, "run", "-i", "--retries", "1", "--", "sh")
+    with stdin, output:
+        stdin.write(b"exit 1\n")
+        stdin.close()
+
+        assert (b"cannot be sent twice" in output.read(), process.wait(30)) == (True, 1)
+
+
 def test_ctrl_c_in_the_queue_cancels(shared_site, terminal):
     user = terminal("run", "-it", "--hold", *SHELL)
     user.expect("is waiting")

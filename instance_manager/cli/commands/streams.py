@@ -1,6 +1,7 @@
 """Commands that reach into running work."""
 
 import os
+import signal
 from typing import Annotated
 
 import typer
@@ -31,8 +32,8 @@ def exec_command(
     """Run a command inside running work, and exit with its code."""
     from instance_manager.cli.streams import terminal
     from instance_manager.cli.streams.console import Console, Left
-    from instance_manager.client.calls.streams import exec_request
     from instance_manager.client.driver import finish
+    from instance_manager.client.streams.opening import exec_request
 
     if interactive and tty:
         terminal.check_terminal("leave out -t")
@@ -48,8 +49,11 @@ def exec_command(
             end = console.run(request)
         except Left as left:
             finish(console.stream.kill())
-            return 128 + (left.number or 1)
-        except OSError:  # Whatever read the output has gone.
+            return 128 + (left.number or signal.SIGHUP)
+        except BrokenPipeError:  # Whatever read the output has gone.
+            finish(console.stream.kill())
+            return 128 + signal.SIGPIPE
+        except OSError:
             finish(console.stream.kill())
             raise
     if end.reason:

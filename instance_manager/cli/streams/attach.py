@@ -1,6 +1,7 @@
 """Following a job that has input or a terminal, through each of its attempts."""
 
 import contextlib
+import os
 import time
 from typing import Final
 
@@ -37,6 +38,9 @@ def attach(client: Client, job: Workload, *, is_new: bool) -> int:
         if (attempt_id := _running_attempt(job)) in ("", shown.attempt_id):
             time.sleep(_POLL_SECONDS)
             continue
+        if shown.attempt_id and job.spec.interactive.stdin and not os.isatty(0):
+            # With the rest of the input, or none, it might well succeed.
+            raise WrongState(f"job {job.id} has started again, and its input cannot be sent twice")
         if shown.attempt_id:
             say(f"job {job.id} has started again")
         request = OpenStream(workload=job.id, attempt_id=attempt_id, task=TaskTarget())

@@ -38,7 +38,7 @@ class Console:
     def __init__(self, connection: Connection, interactive: Interactive) -> None:
         self._connection, self._interactive = connection, interactive
         self.is_raw = interactive.stdin and interactive.tty
-        self._screen = terminal.Screen()
+        self._display = terminal.Display()
         self._news: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._reader: threading.Thread | None = None
         self._has_input_ended = False
@@ -47,7 +47,7 @@ class Console:
     def run(self, request: OpenStream) -> Exit:
         """Raises Left, or the error that ended the stream."""
         error = functools.partial(terminal.write_all, 2)
-        self.stream = stream = TaskStream(self._connection, request, self._screen.write, error)
+        self.stream = stream = TaskStream(self._connection, request, self._display.write, error)
         stream.on_connection = self._news.put
         is_exec = bool(request.task.task_id)
         if self._interactive.tty:
@@ -73,7 +73,7 @@ class Console:
                     and stream.opened
                     and (end is None or end.reason or end.code > 128)
                 ):
-                    self._screen.reset()
+                    self._display.reset()
 
     def _wait(self, stream: TaskStream, passes_interrupt: bool) -> Exit:
         patience: float | None = None

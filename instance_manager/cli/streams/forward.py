@@ -13,10 +13,10 @@ from typing import Final, NamedTuple
 from instance_manager.cli.commands.workloads import saying_why_it_waits
 from instance_manager.cli.output.formatting import outcome
 from instance_manager.cli.output.render import say
-from instance_manager.client.calls.streams import request_for
 from instance_manager.client.client import Client
 from instance_manager.client.driver import finish
 from instance_manager.client.streams.call import CHUNK_BYTES, StreamCall
+from instance_manager.client.streams.opening import request_for
 from instance_manager.common.errors import GimError, InvalidInput, Unavailable, WrongState
 from instance_manager.v1.stream_service_pb2 import Data, Frame
 from instance_manager.v1.workload_pb2 import Workload

@@ -84,7 +84,7 @@ def keys() -> Iterator[bytes]:
             held = b""
 
 
-class Screen:
+class Display:
     """Standard output. It can undo the modes of a program that had no chance to."""
 
     def __init__(self) -> None:

@@ -69,9 +69,11 @@ class Plausible:
 
     def message(self, descriptor):
         message, rng = GetMessageClass(descriptor)(), self._rng
+        # A message that has many fields would otherwise seldom be valid.
+        seldom = min(SELDOM, 0.4 / (len(descriptor.fields) or 1))
         for field in descriptor.fields:
             is_usual = field.name in USUAL_MESSAGES
-            chance = USUAL.get(field.name, (1 if is_usual else SELDOM,))[0]
+            chance = USUAL.get(field.name, (1 if is_usual else seldom,))[0]
             if rng.random() < (0.3 if field.name in ("dry_run", "environment") else chance):
                 self._fill(message, field)
         if isinstance(message, TreeRequest):

@@ -33,6 +33,8 @@ STORED_LOGS: Final = "stored-logs"
 OUTPUT_FILE: Final = "output-file"
 # Both pass streams into attempts, and the agent gives a job its input or a terminal.
 STREAMS: Final = "streams"
+# The server routes gateways to services, and scales those by their requests.
+SERVING: Final = "serving"
 
 # Each capability of this release's agent, with a test of whether a workload needs it. The
 # scheduler places such work only on the nodes whose inventory lists the capability.
@@ -71,6 +73,11 @@ NEWER_REQUEST_FIELDS: Final[Mapping[str, str]] = {
     "gim.v1.WorkloadSpec.upload": UPLOAD,
     "gim.v1.WorkloadSpec.keep": KEEP,
     "gim.v1.WorkloadSpec.interactive": STREAMS,
+    "gim.v1.WorkloadSpec.serves": SERVING,
+    "gim.v1.WorkloadSpec.callers": SERVING,
+    "gim.v1.WorkloadSpec.public": SERVING,
+    "gim.v1.WorkloadSpec.drain_seconds": SERVING,
+    "gim.v1.WorkloadSpec.autoscale": SERVING,
 }
 
 # The newer fields that gim fills in by itself. Nobody asked for them, so they are sent to any

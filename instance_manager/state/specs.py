@@ -38,6 +38,11 @@ _FIELDS_WITHOUT_RESTART: Final = (
     "draft_artifact",
     "site",
     "labels",
+    "serves",
+    "callers",
+    "public",
+    "drain_seconds",
+    "autoscale",
 )
 
 # The rules that `limits.fields` cannot state: what is wrong, and what to tell the user.

@@ -154,6 +154,9 @@ class Token(google.protobuf.message.Message):
         USER: Token._Role.ValueType  # 2
         VIEWER: Token._Role.ValueType  # 3
         AGENT: Token._Role.ValueType  # 4
+        GATEWAY: Token._Role.ValueType  # 5
+        API_KEY: Token._Role.ValueType  # 6
+        """Calls services through a gateway, and nothing else."""
 
     class Role(_Role, metaclass=_RoleEnumTypeWrapper): ...
     ROLE_UNSPECIFIED: Token.Role.ValueType  # 0
@@ -161,6 +164,9 @@ class Token(google.protobuf.message.Message):
     USER: Token.Role.ValueType  # 2
     VIEWER: Token.Role.ValueType  # 3
     AGENT: Token.Role.ValueType  # 4
+    GATEWAY: Token.Role.ValueType  # 5
+    API_KEY: Token.Role.ValueType  # 6
+    """Calls services through a gateway, and nothing else."""
 
     NAME_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int

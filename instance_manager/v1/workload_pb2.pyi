@@ -290,6 +290,11 @@ class WorkloadSpec(google.protobuf.message.Message):
     KEEP_FIELD_NUMBER: builtins.int
     OUTPUT_FIELD_NUMBER: builtins.int
     INTERACTIVE_FIELD_NUMBER: builtins.int
+    SERVES_FIELD_NUMBER: builtins.int
+    CALLERS_FIELD_NUMBER: builtins.int
+    PUBLIC_FIELD_NUMBER: builtins.int
+    DRAIN_SECONDS_FIELD_NUMBER: builtins.int
+    AUTOSCALE_FIELD_NUMBER: builtins.int
     kind: global___WorkloadSpec.Kind.ValueType
     name: builtins.str
     replicas: builtins.int
@@ -351,6 +356,9 @@ class WorkloadSpec(google.protobuf.message.Message):
     """Append the output to this file on the node as well. A relative path starts from the job's
     folder, and patterns such as %j are filled in.
     """
+    public: builtins.bool
+    drain_seconds: builtins.float
+    """The longest that a leaving replica waits for its requests to end. Default 60."""
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The program and its arguments. No shell reads them."""
@@ -401,6 +409,18 @@ class WorkloadSpec(google.protobuf.message.Message):
     def interactive(self) -> global___Interactive:
         """For a job of one replica on one node: streams may attach to its command."""
 
+    @property
+    def serves(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The rest are for a service with a port, and changing them restarts no replica.
+        The models for which gateways send it requests. No other live service may list one of them.
+        """
+
+    @property
+    def callers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Who may call it through a gateway, besides its owner and admins: these names, or anyone at all."""
+
+    @property
+    def autoscale(self) -> global___Autoscale: ...
     def __init__(
         self,
         *,
@@ -446,9 +466,16 @@ class WorkloadSpec(google.protobuf.message.Message):
         keep: collections.abc.Iterable[builtins.str] | None = ...,
         output: builtins.str = ...,
         interactive: global___Interactive | None = ...,
+        serves: collections.abc.Iterable[builtins.str] | None = ...,
+        callers: collections.abc.Iterable[builtins.str] | None = ...,
+        public: builtins.bool = ...,
+        drain_seconds: builtins.float | None = ...,
+        autoscale: global___Autoscale | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "grace_seconds", b"grace_seconds", "interactive", b"interactive", "min_gpu_layers", b"min_gpu_layers", "readiness", b"readiness", "replicas", b"replicas", "resources", b"resources", "site", b"site"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "array", b"array", "array_limit", b"array_limit", "artifact", b"artifact", "command", b"command", "dependencies", b"dependencies", "draft_artifact", b"draft_artifact", "excluded_nodes", b"excluded_nodes", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "hold", b"hold", "image", b"image", "interactive", b"interactive", "keep", b"keep", "kind", b"kind", "labels", b"labels", "layers", b"layers", "lease_seconds", b"lease_seconds", "max_replicas_per_node", b"max_replicas_per_node", "min_gpu_layers", b"min_gpu_layers", "min_replicas", b"min_replicas", "mounts", b"mounts", "name", b"name", "node_labels", b"node_labels", "node_names", b"node_names", "nodes", b"nodes", "output", b"output", "pool", b"pool", "port", b"port", "preemptible", b"preemptible", "priority", b"priority", "project", b"project", "readiness", b"readiness", "rendezvous_port", b"rendezvous_port", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "site", b"site", "start_at", b"start_at", "strategy", b"strategy", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "wait_for_nodes", b"wait_for_nodes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_drain_seconds", b"_drain_seconds", "_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "autoscale", b"autoscale", "drain_seconds", b"drain_seconds", "grace_seconds", b"grace_seconds", "interactive", b"interactive", "min_gpu_layers", b"min_gpu_layers", "readiness", b"readiness", "replicas", b"replicas", "resources", b"resources", "site", b"site"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_drain_seconds", b"_drain_seconds", "_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "array", b"array", "array_limit", b"array_limit", "artifact", b"artifact", "autoscale", b"autoscale", "callers", b"callers", "command", b"command", "dependencies", b"dependencies", "draft_artifact", b"draft_artifact", "drain_seconds", b"drain_seconds", "excluded_nodes", b"excluded_nodes", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "hold", b"hold", "image", b"image", "interactive", b"interactive", "keep", b"keep", "kind", b"kind", "labels", b"labels", "layers", b"layers", "lease_seconds", b"lease_seconds", "max_replicas_per_node", b"max_replicas_per_node", "min_gpu_layers", b"min_gpu_layers", "min_replicas", b"min_replicas", "mounts", b"mounts", "name", b"name", "node_labels", b"node_labels", "node_names", b"node_names", "nodes", b"nodes", "output", b"output", "pool", b"pool", "port", b"port", "preemptible", b"preemptible", "priority", b"priority", "project", b"project", "public", b"public", "readiness", b"readiness", "rendezvous_port", b"rendezvous_port", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "serves", b"serves", "site", b"site", "start_at", b"start_at", "strategy", b"strategy", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "wait_for_nodes", b"wait_for_nodes"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_drain_seconds", b"_drain_seconds"]) -> typing.Literal["drain_seconds"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_grace_seconds", b"_grace_seconds"]) -> typing.Literal["grace_seconds"] | None: ...
     @typing.overload
@@ -457,6 +484,37 @@ class WorkloadSpec(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_replicas", b"_replicas"]) -> typing.Literal["replicas"] | None: ...
 
 global___WorkloadSpec = WorkloadSpec
+
+@typing.final
+class Autoscale(google.protobuf.message.Message):
+    """How a service's count of replicas follows its requests."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MIN_FIELD_NUMBER: builtins.int
+    MAX_FIELD_NUMBER: builtins.int
+    TARGET_FIELD_NUMBER: builtins.int
+    IDLE_AFTER_SECONDS_FIELD_NUMBER: builtins.int
+    min: builtins.int
+    """The bounds of the count."""
+    max: builtins.int
+    target: builtins.float
+    """Requests in flight for each replica."""
+    idle_after_seconds: builtins.float
+    """With a `min` of 0: the quiet time before the last replica stops. Default 600."""
+    def __init__(
+        self,
+        *,
+        min: builtins.int = ...,
+        max: builtins.int = ...,
+        target: builtins.float = ...,
+        idle_after_seconds: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_idle_after_seconds", b"_idle_after_seconds", "idle_after_seconds", b"idle_after_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_idle_after_seconds", b"_idle_after_seconds", "idle_after_seconds", b"idle_after_seconds", "max", b"max", "min", b"min", "target", b"target"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_idle_after_seconds", b"_idle_after_seconds"]) -> typing.Literal["idle_after_seconds"] | None: ...
+
+global___Autoscale = Autoscale
 
 @typing.final
 class Interactive(google.protobuf.message.Message):

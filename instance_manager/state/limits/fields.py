@@ -113,6 +113,7 @@ _ON_USE: Final = unchecked("within its own limits, to which it is cut before it 
 _ON_STORE: Final = unchecked("as the format of trees allows, which is checked as it is stored")
 _ASKED_FILES: Final = number(0, MAX_AMOUNT)
 _MAX_CHUNKS: Final = 1_000_000
+_MAX_REQUESTS: Final = 1_000_000
 
 _PAGE: Final = {"page_size": _PAGE_SIZE, "page_token": _REFERENCE}
 
@@ -168,6 +169,17 @@ _WORKLOADS: Final[_Limits] = {
         "keep": Many(64, _WORD),
         "output": _PATH,
         "interactive": NESTED,
+        "serves": Many(64, text(256)),
+        "callers": Many(256, text(MAX_NAME_LENGTH)),
+        "public": FLAG,
+        "drain_seconds": number(0, MAX_SECONDS).saying("`drain` must be from 0 to 100 years"),
+        "autoscale": NESTED,
+    },
+    workload.Autoscale: {
+        "min": _PARTS,
+        "max": _PARTS,
+        "target": number(0, _MAX_REQUESTS),
+        "idle_after_seconds": number(0, MAX_SECONDS),
     },
     workload.Mount: {"source": _PATH, "target": _PATH, "read_only": FLAG},
     workload.SiteSettings: {

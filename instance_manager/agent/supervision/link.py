@@ -14,7 +14,7 @@ CHUNK_BYTES: Final = 64 * 2**10
 _PATIENCE_SECONDS: Final = 30
 
 
-class AgentLink:
+class TaskLink:
     """A connection with a buffer for each direction. It belongs to at most one task."""
 
     def __init__(self, connection: socket.socket) -> None:

@@ -12,7 +12,7 @@ from typing import Final
 
 from instance_manager.agent.runtime.supervisor_protocol import Interactive
 from instance_manager.agent.runtime.task_protocol import Kind, Message
-from instance_manager.agent.supervision.link import CHUNK_BYTES, AgentLink
+from instance_manager.agent.supervision.link import CHUNK_BYTES, TaskLink
 from instance_manager.agent.supervision.wiring import Wiring
 
 # How much of each output waits for a client to acknowledge it.
@@ -50,7 +50,7 @@ class Task(abc.ABC):
 
     def __init__(self, pid: int, wiring: Wiring, interactive: Interactive) -> None:
         self.pid = pid
-        self.link: AgentLink | None = None
+        self.link: TaskLink | None = None
         # The last message, once the command has ended.
         self.exit: Message | None = None
         self._wiring, self._interactive = wiring, interactive
@@ -68,7 +68,7 @@ class Task(abc.ABC):
     def deadline(self) -> float:
         return min(self._resize_at, self._abandoned_at)
 
-    def attach(self, link: AgentLink, resume: tuple[int, int] | None) -> None:
+    def attach(self, link: TaskLink, resume: tuple[int, int] | None) -> None:
         if self.link:
             self.link.refuse("another client has attached to it")
         link.keep_open()
@@ -187,7 +187,7 @@ class Task(abc.ABC):
             if entered != left:
                 self._is_full_screen = entered > left
 
-    def _send_output(self, link: AgentLink) -> None:
+    def _send_output(self, link: TaskLink) -> None:
         link.flush()
         while link.has_room and (message := self._next_output()):
             link.send(message)

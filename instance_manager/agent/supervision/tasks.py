@@ -15,7 +15,7 @@ from instance_manager.agent.runtime.task_protocol import (
     short_address,
 )
 from instance_manager.agent.supervision.exec_task import ExecTask
-from instance_manager.agent.supervision.link import AgentLink
+from instance_manager.agent.supervision.link import TaskLink
 from instance_manager.agent.supervision.own_task import OwnTask
 from instance_manager.agent.supervision.task import Task
 
@@ -42,7 +42,7 @@ class Tasks:
         self._spec, self._path = spec, folder.socket
         self._execs: dict[str, ExecTask] = {}
         self._forgotten: dict[str, None] = {}
-        self._links: list[AgentLink] = []
+        self._links: list[TaskLink] = []
         self._is_stopping = self._has_news = False
         self._listener: socket.socket | None = None
         self._paused_until = 0.0
@@ -97,7 +97,7 @@ class Tasks:
         self._links = [link for link in self._links if not link.is_closed]
         if self._listener and self._listener.fileno() in ready:
             try:
-                self._links.append(AgentLink(self._listener.accept()[0]))
+                self._links.append(TaskLink(self._listener.accept()[0]))
             except OSError:  # Out of descriptors, the socket would stay ready.
                 self._paused_until = time.monotonic() + _PAUSE_SECONDS
 
@@ -129,7 +129,7 @@ class Tasks:
     def _all(self) -> list[Task]:
         return [*filter(None, [self.own]), *self._execs.values()]
 
-    def _greet(self, link: AgentLink) -> None:
+    def _greet(self, link: TaskLink) -> None:
         """The agent sends nothing more until it has had an answer."""
         if message := next(link.receive(), None):
             try:

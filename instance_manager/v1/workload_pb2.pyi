@@ -1077,6 +1077,62 @@ class Labels(google.protobuf.message.Message):
 global___Labels = Labels
 
 @typing.final
+class CountChange(google.protobuf.message.Message):
+    """A change of an autoscaled service's count of replicas."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    AT_FIELD_NUMBER: builtins.int
+    PREVIOUS_REPLICAS_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    at: builtins.float
+    previous_replicas: builtins.int
+    reason: builtins.str
+    def __init__(
+        self,
+        *,
+        at: builtins.float = ...,
+        previous_replicas: builtins.int = ...,
+        reason: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["at", b"at", "previous_replicas", b"previous_replicas", "reason", b"reason"]) -> None: ...
+
+global___CountChange = CountChange
+
+@typing.final
+class Traffic(google.protobuf.message.Message):
+    """What the gateways say of a service."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    URLS_FIELD_NUMBER: builtins.int
+    IN_FLIGHT_FIELD_NUMBER: builtins.int
+    WAITING_FIELD_NUMBER: builtins.int
+    REPORTING_GATEWAYS_FIELD_NUMBER: builtins.int
+    SILENT_GATEWAYS_FIELD_NUMBER: builtins.int
+    in_flight: builtins.int
+    """Summed over the gateways that are reporting."""
+    waiting: builtins.int
+    reporting_gateways: builtins.int
+    silent_gateways: builtins.int
+    @property
+    def urls(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Where callers reach it, once for each distinct URL of a gateway."""
+
+    def __init__(
+        self,
+        *,
+        urls: collections.abc.Iterable[builtins.str] | None = ...,
+        in_flight: builtins.int = ...,
+        waiting: builtins.int = ...,
+        reporting_gateways: builtins.int = ...,
+        silent_gateways: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["in_flight", b"in_flight", "reporting_gateways", b"reporting_gateways", "silent_gateways", b"silent_gateways", "urls", b"urls", "waiting", b"waiting"]) -> None: ...
+
+global___Traffic = Traffic
+
+@typing.final
 class Workload(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1185,6 +1241,8 @@ class Workload(google.protobuf.message.Message):
     KEPT_FIELD_NUMBER: builtins.int
     OWED_FIELD_NUMBER: builtins.int
     EARLIER_FIELD_NUMBER: builtins.int
+    LAST_SCALING_FIELD_NUMBER: builtins.int
+    TRAFFIC_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Never reused."""
     owner: builtins.str
@@ -1274,6 +1332,14 @@ class Workload(google.protobuf.message.Message):
         are dropped once they take 64 KiB, or 16 KiB in a service.
         """
 
+    @property
+    def last_scaling(self) -> global___CountChange:
+        """For an autoscaled service, whose count is `spec.replicas`: the last change of that count."""
+
+    @property
+    def traffic(self) -> global___Traffic:
+        """For a live service with a port, once a gateway has joined. Worked out on each read, not stored."""
+
     def __init__(
         self,
         *,
@@ -1309,9 +1375,11 @@ class Workload(google.protobuf.message.Message):
         kept: collections.abc.Iterable[global___KeptFiles] | None = ...,
         owed: collections.abc.Iterable[global___KeptFiles] | None = ...,
         earlier: collections.abc.Iterable[global___Replica] | None = ...,
+        last_scaling: global___CountChange | None = ...,
+        traffic: global___Traffic | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "exit_code", b"exit_code", "former_labels", b"former_labels", "outcome", b"outcome", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "array_id", b"array_id", "array_index", b"array_index", "array_limit", b"array_limit", "awaits_dependencies", b"awaits_dependencies", "earlier", b"earlier", "earlier_specs", b"earlier_specs", "ended", b"ended", "endpoints", b"endpoints", "exit_code", b"exit_code", "failed_nodes", b"failed_nodes", "finished_at", b"finished_at", "former_labels", b"former_labels", "held", b"held", "id", b"id", "kept", b"kept", "members", b"members", "outcome", b"outcome", "owed", b"owed", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "promised_nodes", b"promised_nodes", "ready_replicas", b"ready_replicas", "reason", b"reason", "replicas", b"replicas", "restart_revision", b"restart_revision", "revision", b"revision", "spec", b"spec", "state", b"state", "submit_key", b"submit_key", "submitted_at", b"submitted_at", "victims", b"victims", "warnings", b"warnings"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "exit_code", b"exit_code", "former_labels", b"former_labels", "last_scaling", b"last_scaling", "outcome", b"outcome", "spec", b"spec", "traffic", b"traffic"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "array_id", b"array_id", "array_index", b"array_index", "array_limit", b"array_limit", "awaits_dependencies", b"awaits_dependencies", "earlier", b"earlier", "earlier_specs", b"earlier_specs", "ended", b"ended", "endpoints", b"endpoints", "exit_code", b"exit_code", "failed_nodes", b"failed_nodes", "finished_at", b"finished_at", "former_labels", b"former_labels", "held", b"held", "id", b"id", "kept", b"kept", "last_scaling", b"last_scaling", "members", b"members", "outcome", b"outcome", "owed", b"owed", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "promised_nodes", b"promised_nodes", "ready_replicas", b"ready_replicas", "reason", b"reason", "replicas", b"replicas", "restart_revision", b"restart_revision", "revision", b"revision", "spec", b"spec", "state", b"state", "submit_key", b"submit_key", "submitted_at", b"submitted_at", "traffic", b"traffic", "victims", b"victims", "warnings", b"warnings"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload

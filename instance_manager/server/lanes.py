@@ -26,6 +26,8 @@ class Traffic(Enum):
     TOKEN_LOOKUPS = auto()
     LOGS = auto()
     FILES = auto()
+    # Submits that wait for the file store.
+    FILE_SUBMITS = auto()
 
 
 class _Threads(NamedTuple):
@@ -42,6 +44,7 @@ THREADS: Final = {
     Traffic.TOKEN_LOOKUPS: _Threads(2, 2),
     Traffic.LOGS: _Threads(6, 8),
     Traffic.FILES: _Threads(3, 12),
+    Traffic.FILE_SUBMITS: _Threads(2, 16),
 }
 
 

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
 import sys
 import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -17,6 +19,7 @@ from instance_manager.common.cancellation import CANCELLED
 from instance_manager.common.channels import call_metadata
 from instance_manager.common.credentials import load_credentials
 from instance_manager.controller.commands import submit
+from instance_manager.server.files.trees import Trees
 from instance_manager.server.lanes import THREADS, Lanes, Traffic, in_lane
 from instance_manager.v1.queue_service_pb2 import ExplainRequest
 from instance_manager.v1.queue_service_pb2_grpc import QueueServiceStub
@@ -134,6 +137,28 @@ def test_users_who_fill_their_threads_hold_up_no_admin_agent_or_renewal(stuck):
 
         stuck.freed.set()
         assert all(call.result(30).workload.spec.name == "stuck" for call in calls)
+
+
+@pytest.mark.parametrize("call", ["submit", "resubmit"])
+def test_a_file_store_that_hangs_holds_up_none_of_a_users_plain_jobs(stuck, monkeypatch, call):
+    def hang(trees, owner):
+        stuck.calls.append(owner)
+        stuck.freed.wait(60)
+
+    with Client(stuck.token("ada")) as ada, ThreadPoolExecutor() as pool:
+        keeping = functools.partial(ada.submit, ["work"], keep="out", hold=True)
+        plain, kept = ada.cancel(ada.submit(["work"], hold=True)), ada.cancel(keeping())
+        monkeypatch.setattr(Trees, "check_can_keep", hang)
+        hanging = keeping if call == "submit" else functools.partial(ada.resubmit, kept)
+        calls = [pool.submit(hanging) for _ in range(USERS.for_one_name)]
+        wait_until(lambda: len(stuck.calls) == len(calls))
+
+        ada.submit(["work"], hold=True)
+        ada.resubmit(plain)
+        assert not any(one.done() for one in calls)
+
+        stuck.freed.set()
+        assert all(one.result(30).spec.keep for one in calls)
 
 
 def test_hanging_up_wins_no_more_threads_and_drops_work_that_has_not_begun():

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
 from typing import Final
 
 from gim_storage import Change
@@ -15,7 +15,7 @@ from instance_manager.controller.commands.lookup import LookupResult, find
 from instance_manager.controller.commands.workloads import check_lease
 from instance_manager.controller.loop import ControlLoop
 from instance_manager.scheduler.queue.rollouts import is_rolled_out, rollout_failure, settled_at
-from instance_manager.server.lanes import in_lane
+from instance_manager.server.lanes import Lanes, Traffic, in_lane
 from instance_manager.server.logs.following import read_log
 from instance_manager.server.logs.reading import LogSources
 from instance_manager.server.queries.queue import QueueQueries
@@ -27,7 +27,7 @@ from instance_manager.state.specs import has_labels
 from instance_manager.state.tables import FINISHED, WORKLOADS, Record, copy_of
 from instance_manager.state.workload_lifecycle import FINAL_STATES, is_service
 from instance_manager.v1 import workload_service_pb2 as api
-from instance_manager.v1.workload_pb2 import Workload
+from instance_manager.v1.workload_pb2 import Workload, WorkloadSpec
 
 _Wait: Final = api.WaitWorkloadRequest
 _Event = api.WatchWorkloadsReply.Event
@@ -50,7 +50,7 @@ class WorkloadService:
     ) -> None:
         self._cluster, self._workloads, self._leases = loop.cluster, loop.workloads, loop.leases
         self._watcher, self._logs, self._queue_queries = watcher, logs, queue_queries
-        self._watches, self._pager = watches, Pager(_id_order)
+        self._watches, self._pager, self._lanes = watches, Pager(_id_order), Lanes()
 
     async def Submit(self, request: api.SubmitRequest, caller: Caller) -> api.SubmitReply:
         def submit() -> api.SubmitReply:
@@ -61,11 +61,14 @@ class WorkloadService:
             warnings = self._workloads.warnings([made.spec for made in workloads], caller)
             return api.SubmitReply(workloads=workloads, warnings=warnings)
 
-        return await in_lane(submit)
+        with self._lane_for((entry.spec for entry in request.submissions), caller):
+            return await in_lane(submit)
 
     async def Resubmit(self, request: api.ResubmitRequest, caller: Caller) -> Workload:
         resubmit = self._workloads.resubmit
-        return await in_lane(resubmit, request.workload, caller, request.idempotency_key)
+        old = await in_lane(lambda: self._find(request.workload, caller).workload)
+        with self._lane_for([old.spec], caller):
+            return await in_lane(resubmit, request.workload, caller, request.idempotency_key)
 
     async def UpdateWorkload(self, request: api.UpdateWorkloadRequest, caller: Caller) -> Workload:
         return await in_lane(self._workloads.update, request, caller)
@@ -172,6 +175,14 @@ class WorkloadService:
         async with contextlib.aclosing(read_log(self._logs, workload, request, wait)) as chunks:
             async for chunk in chunks:
                 yield chunk
+
+    def _lane_for(
+        self, specs: Iterable[WorkloadSpec], caller: Caller
+    ) -> contextlib.AbstractContextManager[None]:
+        """A file store that hangs must not take the threads of the caller's other calls."""
+        if any(spec.upload or spec.keep for spec in specs):
+            return self._lanes.use(Traffic.FILE_SUBMITS, caller.name)
+        return contextlib.nullcontext()
 
     def _find(self, reference: str, caller: Caller) -> LookupResult:
         return find(self._cluster.storage, self._cluster.snapshots.get(), reference, caller)

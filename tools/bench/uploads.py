@@ -6,10 +6,11 @@ import random
 import statistics
 import subprocess
 import time
-from pathlib import Path
 
+from instance_manager.common.channels import split_address
 from tools.bench.report import Row, at_most, main
 from tools.bench.sites import scratch_site
+from tools.fault_run.relay import Relay
 
 FILES, TOTAL_BYTES = 5_000, 100_000_000
 # As long as a usual .gitignore. None of its patterns matches, so each is tried on every file.
@@ -42,19 +43,19 @@ def first_upload_seconds(site, client, folder):
     return float(b"".join(client.logs(client.wait(job)))) - began
 
 
-def stored_bytes(site):
-    return sum(
-        file.stat().st_size for file in Path(site.data, "files").rglob("*") if file.is_file()
-    )
-
-
 def second_upload(site, folder, changed):
-    """The seconds to the command's end, and the megabytes that the server got and stored."""
+    """The seconds to the command's end, and the megabytes that it sent, as a relay counts them."""
     with changed.open("ab") as file:
         file.write(b"# changed\n")
-    before, began = stored_bytes(site), time.perf_counter()
-    site.out("submit", "--hold", "--upload", folder, "true")
-    return time.perf_counter() - began, (stored_bytes(site) - before) / 1e6
+    with Relay(split_address(site.address)[1]) as relay:
+        relayed = site.folder / "relayed.yaml"
+        relayed.write_text(site.credentials.read_text().replace(site.address, relay.address))
+        env, began = site.env | {"GIM_CREDENTIALS": str(relayed)}, time.perf_counter()
+        done = site.gim("submit", "--hold", "--upload", folder, "true", env=env)
+        seconds = time.perf_counter() - began
+    assert done.returncode == 0, done.stderr
+    assert relay.bytes_in, "the command did not go through the relay"
+    return seconds, relay.bytes_in / 1e6
 
 
 def one_round(seed):

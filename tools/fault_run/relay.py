@@ -8,7 +8,10 @@ from contextlib import suppress
 
 
 class Relay(socketserver.ThreadingTCPServer):
-    """While `flowing` is clear, it holds all bytes back and hangs up on nobody."""
+    """While `flowing` is clear, it holds all bytes back and hangs up on nobody.
+
+    `bytes_in` counts what its callers have sent.
+    """
 
     daemon_threads = True
     request_queue_size = 128
@@ -18,6 +21,7 @@ class Relay(socketserver.ThreadingTCPServer):
         self.address, self.target = f"127.0.0.1:{self.server_address[1]}", ("127.0.0.1", port)
         self.flowing, self.callers = threading.Event(), set()
         self.flowing.set()
+        self.bytes_in = 0
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def __exit__(self, *_):
@@ -39,5 +43,7 @@ class _Pipe(socketserver.BaseRequestHandler):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := (source := select.select([caller, server], [], [])[0][0]).recv(65536):
                 relay.flowing.wait()
+                if source is caller:
+                    relay.bytes_in += len(data)
                 (server if source is caller else caller).sendall(data)
         relay.callers.discard(caller)

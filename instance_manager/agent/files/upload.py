@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mappin
 from pathlib import Path, PurePosixPath
 from typing import Any, Final
 
+from instance_manager import syscalls
 from instance_manager.agent.files.account import AccountThread, account_for
 from instance_manager.agent.files.cache import ChunkCache
 from instance_manager.agent.files.link import AgentLink, LeaderAddress
@@ -26,6 +27,7 @@ from instance_manager.common.errors import (
     PermanentFailure,
     Unavailable,
 )
+from instance_manager.common.tasks import WriteBehind
 from instance_manager.common.trees import transfer
 from instance_manager.common.trees.folders import RootFolder
 from instance_manager.common.trees.unpacking import Unpacker
@@ -149,9 +151,9 @@ class UploadStep:
                 unpacker.add(chunk)
 
         async def write(batch: list[bytes]) -> None:
-            nonlocal count, done, told_at
+            nonlocal done, told_at
             await thread.run(unpack, batch)
-            count, done = count + len(batch), done + sum(map(len, batch))
+            done += sum(map(len, batch))
             if time.monotonic() > told_at + _TELL_SECONDS:
                 told_at = time.monotonic()
                 say(f"{format_size(done)} of {format_size(total)}")
@@ -160,23 +162,30 @@ class UploadStep:
             for index, chunk in enumerate(batch, first):
                 self._cache.put(owner, chunks[index].sha256, chunk)
 
+        async def keep_and_write(batch: list[bytes], first: int) -> None:
+            await asyncio.gather(asyncio.to_thread(keep, batch, first), write(batch))
+
         async def take(chunk: bytes) -> None:
+            nonlocal count
             arrived.append(chunk)
             if _is_batch(arrived) or count + len(arrived) > missing[-1]:
-                await asyncio.gather(asyncio.to_thread(keep, arrived[:], count), write(arrived[:]))
+                await writes.start(keep_and_write, arrived[:], count)
+                count += len(arrived)
                 arrived.clear()
 
         def is_missing(index: int) -> bool:
             return (owner, chunks[index].sha256) not in self._cache
 
+        syscalls.reuse_large_buffers()
         root = await thread.run(RootFolder, folder)
         unpacker = Unpacker(root, is_empty=True, most=(tree.file_bytes, tree.entries))
         try:
             while count < len(chunks):
                 if batch := await asyncio.to_thread(self._cached, owner, tree, count):
                     await write(batch)
+                    count += len(batch)
                     continue
-                async with self._fetch(assignment, link):
+                async with self._fetch(assignment, link), WriteBehind() as writes:
                     missing = list(itertools.takewhile(is_missing, range(count, len(chunks))))
                     await transfer.receive_chunks(link, tree, take, missing)
             await thread.run(unpacker.finish)

@@ -81,7 +81,14 @@ class FileStore:
     def put_many(self, objects: Mapping[str, bytes]) -> None:
         """As `put` for each, but quicker. After an error, any of them may have been stored."""
         self.check_room(sum(map(len, objects.values())))
-        self._map(lambda key: self._put(key, objects[key]), list(objects))
+        items = list(objects.items())
+        if not self._folder:
+            self._map(self._put_in_bucket, items)
+            return
+        for first in range(0, len(items), _AT_ONCE):
+            check_cancelled()
+            with self._errors():
+                _put_in_folder(self._folder, items[first : first + _AT_ONCE])
         for prefix in {key.rpartition("/")[0] for key in objects}:
             self.sync(prefix)
 
@@ -156,24 +163,9 @@ class FileStore:
             cutoff = time.time() - _ABANDONED_SECONDS
             self.delete(draft.key for draft in self.list(_DRAFTS) if draft.modified < cutoff)
 
-    def _put(self, key: str, data: bytes) -> None:
+    def _put_in_bucket(self, item: tuple[str, bytes]) -> None:
         with self._errors():
-            if not self._folder:
-                self._objects.put(key, data, use_multipart=False)
-                return
-            # obstore neither syncs a file nor makes it private.
-            path, draft = self._folder / key, self._folder / _DRAFTS / secrets.token_hex(16)
-            make_folder(draft.parent)
-            try:
-                with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-                    file.write(data)
-                    file.flush()
-                    os.fsync(file)
-                make_folder(path.parent)
-                draft.replace(path)
-            except OSError:
-                draft.unlink(missing_ok=True)
-                raise
+            self._objects.put(*item, use_multipart=False)
 
     def _delete(self, guard: Callable[[], None], key: str) -> None:
         with self._errors(), contextlib.suppress(FileNotFoundError):
@@ -241,6 +233,32 @@ class FileStore:
                 return
             for item in page:
                 yield StoredObject(item["path"], item["size"], item["last_modified"].timestamp())
+
+
+def _put_in_folder(folder: Path, items: Sequence[tuple[str, bytes]]) -> None:
+    """obstore neither syncs a file nor makes it private."""
+    make_folder(drafts := folder / _DRAFTS)
+    moves = {drafts / secrets.token_hex(16): folder / key for key, _ in items}
+    try:
+        with contextlib.ExitStack() as stack:
+            files = []
+            for draft, (_, data) in zip(moves, items, strict=True):
+                descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600)
+                files.append(file := stack.enter_context(os.fdopen(descriptor, "wb")))
+                file.write(data)
+                file.flush()
+                # This starts the disk's work without waiting, so the syncs share one wait.
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            for file in files:
+                os.fsync(file)
+        for parent in {path.parent for path in moves.values()}:
+            make_folder(parent)
+        for draft, path in moves.items():
+            draft.replace(path)
+    except OSError:
+        for draft in moves:
+            draft.unlink(missing_ok=True)
+        raise
 
 
 def _disk_is_full() -> FileStoreFull:

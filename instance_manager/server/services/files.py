@@ -6,7 +6,9 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from typing import Final, TypeVar
 
+from instance_manager import syscalls
 from instance_manager.common.errors import InvalidInput, Unavailable
+from instance_manager.common.tasks import WriteBehind
 from instance_manager.controller.cluster import Cluster
 from instance_manager.controller.commands.auth import Caller
 from instance_manager.server.files.access import Access, access_of
@@ -87,16 +89,17 @@ class FileService:
         if (message := await anext(messages, None)) is None:
             return api.PutChunksReply()
         owner = await self._writer(within_limits(message.scope), caller)
-        async with self._senders.take(owner):
+        syscalls.reuse_large_buffers()
+        async with self._senders.take(owner), WriteBehind() as writes:
             batch: dict[bytes, bytes] = {}
             while message is not None:
                 if chunk := message.chunk:
                     batch[message.sha256] = chunk
                 if len(batch) >= _BATCH_CHUNKS or sum(map(len, batch.values())) >= _BATCH_BYTES:
-                    await self._for(owner, self._trees.put_chunks, batch)
+                    await writes.start(self._for, owner, self._trees.put_chunks, batch)
                     batch = {}
                 message = await _next_soon(messages)
-            await self._for(owner, self._trees.put_chunks, batch)
+            await writes.start(self._for, owner, self._trees.put_chunks, batch)
         return api.PutChunksReply()
 
     async def PutTree(self, request: api.TreeRequest, caller: Caller) -> api.PutTreeReply:
@@ -114,6 +117,7 @@ class FileService:
     ) -> AsyncGenerator[api.GetChunksReply]:
         access = await self._access(request.scope, caller)
         access.check_read(request.tree_id)
+        syscalls.reuse_large_buffers()
         async with self._readers.take(access.owner):
             tree = await self._for(access.owner, self._trees.get_tree, request.tree_id)
             for hashes in _batches(tree, request.indexes or range(len(tree.chunks))):

@@ -21,6 +21,7 @@ from instance_manager.common.trees.chunking import tree_id
 from instance_manager.v1.agent_pb2 import Assignment
 from tests.agent.small_disk import small_disk
 from tests.support.trees import tree_of
+from tests.support.waiting import wait_until
 
 
 class Node:
@@ -134,6 +135,7 @@ def test_an_array_gives_up_together_on_a_store_that_stays_away(tmp_path):
 def test_a_copy_that_an_agent_left_half_made_is_deleted_by_the_next(tmp_path):
     async def stop_midway(index):
         if index:
+            await asyncio.to_thread(wait_until, lambda: list(node.scratch.glob("*/f0")))
             asyncio.current_task().cancel()
             await asyncio.Event().wait()
 

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from pathlib import Path
 
 import pytest
 
@@ -30,6 +31,20 @@ def test_an_object_takes_its_key_only_once_it_is_synced(tmp_path, monkeypatch):
         store.put("a/1", b"new")
     assert [item.key for item in store.list("")] == ["a/1"]
     assert store.get("a/1") == b"old"
+
+
+def test_each_of_many_objects_is_whole_and_synced_before_it_takes_its_key(tmp_path, monkeypatch):
+    def note(file):
+        if not isinstance(file, int):  # A folder is synced by its descriptor.
+            path = Path(f"/proc/self/fd/{file.fileno()}").readlink()
+            synced[path.read_bytes()] = path.parent.name
+
+    objects, synced = {f"a/{n % 3}/{n}": b"%d" % n for n in range(40)}, {}
+    monkeypatch.setattr(os, "fsync", note)
+    (store := FileStore(tmp_path, "cluster")).put_many(objects)
+
+    assert synced == dict.fromkeys(objects.values(), "drafts")
+    assert {item.key: store.get(item.key) for item in store.list("")} == objects
 
 
 def test_only_abandoned_drafts_are_removed(tmp_path):

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from instance_manager.agent.custom import open_channels
     from instance_manager.client.async_client import AsyncClient, AsyncLease
     from instance_manager.client.client import Client
+    from instance_manager.client.gateway_link import GatewayLink
     from instance_manager.client.lease import Lease
     from instance_manager.client.options import WorkloadOptions
     from instance_manager.client.watch import WatchUpdate
@@ -71,6 +72,7 @@ __all__ = [
     "Conflict",
     "Controller",
     "Filter",
+    "GatewayLink",
     "GimError",
     "IllegalTransition",
     "InMemoryStorage",
@@ -155,6 +157,7 @@ _HOMES = {
     ".client.async_client": ("AsyncClient", "AsyncLease"),
     ".client.options": ("WorkloadOptions",),
     ".client.watch": ("WatchUpdate",),
+    ".client.gateway_link": ("GatewayLink",),
     ".client.lease": ("Lease",),
     ".server.embedded": ("Server",),
     ".agent.custom": ("open_channels",),

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Self, Unpack
 
@@ -12,8 +12,10 @@ import instance_manager.client.request  # noqa: F401
 from instance_manager.client.async_driver import AsyncDriver
 from instance_manager.client.calls.every import AllCalls
 from instance_manager.client.connection import Connection
+from instance_manager.client.gateway_link import GatewayLink
 from instance_manager.client.options import WorkloadOptions
 from instance_manager.common.credentials import load_credentials
+from instance_manager.v1.gateway_service_pb2 import GatewayReport, RoutesUpdate
 
 
 @dataclass(frozen=True)
@@ -67,3 +69,23 @@ class AsyncClient(AllCalls):
             yield renewal.held_as(AsyncLease)
         finally:
             await self._end_lease(renewal)
+
+    @contextlib.asynccontextmanager
+    async def gateway_link(
+        self,
+        apply: Callable[[RoutesUpdate], None],
+        measure: Callable[[], GatewayReport],
+        *,
+        url: str = "",
+    ) -> AsyncIterator[GatewayLink]:
+        """Act as a gateway for the length of the `async with` block, across failovers.
+
+        `apply` is given the routing table and each change to it. `measure` is called about each
+        second, and returns a new report with its `services` and `attempts` filled in. `url` is
+        where callers reach the gateway. Leave the block only once no request is in flight.
+        """
+        link = GatewayLink(self._connection, apply, measure, url)
+        try:
+            yield link
+        finally:
+            await link._leave()

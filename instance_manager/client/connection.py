@@ -158,6 +158,10 @@ class Connection:
             self._leader = None
             raise self._translate_error(error) from None
 
+    def forget_leader(self) -> None:
+        """Make the next call look for the leader, as the one that we knew may be frozen."""
+        self._leader = None
+
     async def _check_capabilities(self, address: str, request: Any) -> None:
         """Refuse to send an option that this server would ignore.
 

@@ -53,6 +53,11 @@ class RunOptions(TypedDict, total=False):
     strategy: str | None
     port: bool | None
     readiness: str | None
+    serves: Sequence[str] | None
+    callers: Sequence[str] | None
+    public: bool | None
+    drain_timeout: _Amount | None
+    autoscale: Mapping[str, _Amount] | None
     gpu_indexes: bool | None
     rendezvous_port: bool | None
     image: str | None

@@ -29,6 +29,7 @@ from instance_manager.common.yaml_files import (
     validated,
 )
 from instance_manager.v1.workload_pb2 import (
+    Autoscale,
     Dependency,
     Environment,
     Interactive,
@@ -160,7 +161,7 @@ def _references(value: object) -> list[str]:
     return [word.strip() for entry in ids for word in str(entry).split(",") if word.strip()]
 
 
-def _node_names(value: object) -> list[str]:
+def _names(value: object) -> list[str]:
     return [name.strip() for entry in _listed(value) for name in str(entry).split(",")]
 
 
@@ -207,11 +208,25 @@ def _inside_upload(working_dir: Path, upload: Path) -> str:
     return "/".join(inside.parts)
 
 
-_NodeNames = Annotated[tuple[str, ...], BeforeValidator(_node_names)]
+_Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 _References = Annotated[tuple[str, ...], BeforeValidator(_references)]
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
 # A spec cannot tell a 0 that was typed from one that was left out, for the server to fill in.
 _MAY_HAVE_DEFAULTS = ("cpus", "memory", "time", "gpu_indexes", "rendezvous_port")
+
+
+class AutoscaleRequest(StrictModel):
+    """The keys under `autoscale`."""
+
+    min: _Count = 1
+    max: _Count
+    target: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    idle_after: Duration | None = None
+
+    def to_message(self) -> Autoscale:
+        return Autoscale(
+            min=self.min, max=self.max, target=self.target, idle_after_seconds=self.idle_after
+        )
 
 
 class WorkloadRequest(StrictModel):
@@ -236,8 +251,8 @@ class WorkloadRequest(StrictModel):
     max_replicas_per_node: _Count = 0
     pool: str = ""
     node_labels: Mapping[str, str] = {}
-    node: Annotated[_NodeNames, Field(min_length=1)] = ()
-    exclude: _NodeNames = ()
+    node: Annotated[_Names, Field(min_length=1)] = ()
+    exclude: _Names = ()
     artifact: str = ""
     draft_artifact: str = ""
     time: Duration = 0
@@ -256,6 +271,11 @@ class WorkloadRequest(StrictModel):
     strategy: str = ""
     port: bool = False
     readiness: Annotated[Readiness | None, PlainValidator(_readiness)] = None
+    serves: _Names = ()
+    callers: _Names = ()
+    public: bool = False
+    drain_timeout: Duration | None = None
+    autoscale: AutoscaleRequest | None = None
     gpu_indexes: bool = False
     rendezvous_port: bool = False
     image: Annotated[str, AfterValidator(_image)] = ""
@@ -345,6 +365,11 @@ class WorkloadRequest(StrictModel):
             wait_for_nodes=self.wait_for_nodes,
             port=self.port,
             readiness=self.readiness,
+            serves=self.serves,
+            callers=self.callers,
+            public=self.public,
+            drain_seconds=self.drain_timeout,
+            autoscale=self.autoscale.to_message() if self.autoscale else None,
             gpu_indexes=self.gpu_indexes,
             rendezvous_port=self.rendezvous_port,
             image=self.image,

@@ -22,6 +22,7 @@ from instance_manager.controller.cluster import Cluster, random_id
 from instance_manager.controller.commands.nodes import NodeCommands
 from instance_manager.controller.commands.workloads import WorkloadCommands
 from instance_manager.controller.dependencies import Dependencies
+from instance_manager.controller.gateways import Gateways
 from instance_manager.controller.housekeeping import Housekeeping
 from instance_manager.controller.lease_expiry import LeaseExpiry
 from instance_manager.controller.plan_apply import plan_transactions
@@ -90,6 +91,7 @@ class ControlLoop:
         self.workloads = WorkloadCommands(self.cluster, STRATEGIES)
         self.fleet = NodeCommands(self.cluster)
         self.leases = LeaseExpiry(clock)
+        self.gateways = Gateways(clock, self.wake)
         self._clock = clock
         self._scheduler = scheduler or Scheduler()
         self.filters = filters_of(self._scheduler)
@@ -116,6 +118,7 @@ class ControlLoop:
         stages: dict[str, _Decide] = {
             "housekeeping": self._keep_house,  # first, as only deleting helps a store that is full
             "checking heartbeats": self._check_heartbeats,
+            "checking gateways": self._check_gateways,
             "expiring leases": self._expire_leases,
             _REPORTS: self._take_reports,
             "waiting for kept files": self._check_owed_files,
@@ -245,6 +248,9 @@ class ControlLoop:
         nodes = self._heartbeats.state_changes(snapshot, self._clock.monotonic())
         changes = (isolate(NODE, n.name, partial(_state_change, snapshot, n, now)) for n in nodes)
         return list(filter(None, changes))
+
+    def _check_gateways(self, snapshot: Snapshot, now: float, _: Isolate) -> list[Transaction]:
+        return self.gateways.sweep(snapshot) if self._is_sweep else []
 
     def _expire_leases(self, snapshot: Snapshot, now: float, isolate: Isolate) -> list[Transaction]:
         self.leases.follow(snapshot)

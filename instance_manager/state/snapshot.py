@@ -19,6 +19,7 @@ from instance_manager.state.claims import ClaimEntry, update_claims
 from instance_manager.state.kept.index import Owed, update_owed
 from instance_manager.state.tables import (
     CHARGES,
+    GATEWAYS,
     GUARDS,
     MIX_KEY,
     NODES,
@@ -34,6 +35,7 @@ from instance_manager.state.tables import (
     Table,
 )
 from instance_manager.v1.cluster_pb2 import Token
+from instance_manager.v1.gateway_service_pb2 import Gateway
 from instance_manager.v1.instance_pb2 import Instance
 from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.pool_pb2 import Scaling
@@ -48,6 +50,7 @@ _REMEMBERED_REFRESHES: Final = 256
 
 _INTERNAL: Final[tuple[Table[Any], ...]] = (
     CHARGES,
+    GATEWAYS,
     GUARDS,
     REQUEST_MIX,
     RESERVATIONS,
@@ -126,6 +129,11 @@ def guard_of(snapshot: Snapshot, node: str) -> Record[str] | None:
 def tokens_of(snapshot: Snapshot) -> Mapping[str, Record[Token]]:
     """By the hash of the secret. It is the same object for as long as no token changes."""
     return snapshot._internal[TOKENS.name]
+
+
+def gateways_of(snapshot: Snapshot) -> Mapping[str, Record[Gateway]]:
+    """The gateways that have joined, and have not left or been dropped."""
+    return snapshot._internal[GATEWAYS.name]
 
 
 def loaded_at(snapshot: Snapshot) -> int:

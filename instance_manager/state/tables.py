@@ -7,6 +7,7 @@ from google.protobuf.message import Message
 
 from gim_storage import ABSENT, EntryAt, Storage, Write
 from instance_manager.v1.cluster_pb2 import Cluster, Event, LogTail, Servers, Token
+from instance_manager.v1.gateway_service_pb2 import Gateway
 from instance_manager.v1.instance_pb2 import Instance
 from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.pool_pb2 import Scaling
@@ -111,6 +112,7 @@ class InstanceTable(MessageTable[Instance]):
 WORKLOADS: Final = MessageTable("workloads", Workload)
 NODES: Final = MessageTable("nodes", Node)
 TOKENS: Final = MessageTable("tokens", Token)
+GATEWAYS: Final = MessageTable("gateways", Gateway)
 SCALING: Final = MessageTable("scaling", Scaling)
 SCALING_KEY: Final = "fleet"
 RESERVATIONS: Final = MessageTable("reservations", Reservation)

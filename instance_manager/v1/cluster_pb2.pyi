@@ -174,6 +174,7 @@ class Token(google.protobuf.message.Message):
     INSTANCE_ID_FIELD_NUMBER: builtins.int
     NODE_FIELD_NUMBER: builtins.int
     ID_FIELD_NUMBER: builtins.int
+    OF_ADMIN_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The account that the token's work runs as."""
     role: global___Token.Role.ValueType
@@ -184,6 +185,8 @@ class Token(google.protobuf.message.Message):
     """If set, an agent's token may join only as this node."""
     id: builtins.str
     """The start of the secret's hash. Filled in on reading."""
+    of_admin: builtins.bool
+    """For an API key: an admin made it for themselves, so a user of the same name does not own it."""
     def __init__(
         self,
         *,
@@ -193,8 +196,9 @@ class Token(google.protobuf.message.Message):
         instance_id: builtins.str = ...,
         node: builtins.str = ...,
         id: builtins.str = ...,
+        of_admin: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["created_at", b"created_at", "id", b"id", "instance_id", b"instance_id", "name", b"name", "node", b"node", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["created_at", b"created_at", "id", b"id", "instance_id", b"instance_id", "name", b"name", "node", b"node", "of_admin", b"of_admin", "role", b"role"]) -> None: ...
 
 global___Token = Token
 

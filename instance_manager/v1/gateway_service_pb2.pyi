@@ -53,9 +53,11 @@ class Route(google.protobuf.message.Message):
     id: builtins.str
     """The workload's id."""
     name: builtins.str
-    """It may be empty, and services of different owners may share it."""
+    """No two routes have the same name, or serve the same model."""
     owner: builtins.str
-    """An admin may always call. So may the owner: a caller of this name, unless `owner_is_admin`."""
+    """An admin may always call. So may the owner: a caller of this name who, if `owner_is_admin`, is
+    also `of_admin`.
+    """
     owner_is_admin: builtins.bool
     public: builtins.bool
     """Anyone may call, even with no token."""
@@ -65,9 +67,7 @@ class Route(google.protobuf.message.Message):
     """Why it has no endpoint, if it has none."""
     submitted_at: builtins.float
     @property
-    def models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """No two routes serve the same model."""
-
+    def models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def callers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The other names that may call."""
@@ -102,18 +102,22 @@ class Caller(google.protobuf.message.Message):
     TOKEN_HASH_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     ADMIN_FIELD_NUMBER: builtins.int
+    OF_ADMIN_FIELD_NUMBER: builtins.int
     token_hash: builtins.str
     """The SHA-256 of the secret, in lower-case hexadecimal."""
     name: builtins.str
     admin: builtins.bool
+    of_admin: builtins.bool
+    """An API key that an admin made for themselves. It calls their own services, and is no admin."""
     def __init__(
         self,
         *,
         token_hash: builtins.str = ...,
         name: builtins.str = ...,
         admin: builtins.bool = ...,
+        of_admin: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["admin", b"admin", "name", b"name", "token_hash", b"token_hash"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["admin", b"admin", "name", b"name", "of_admin", b"of_admin", "token_hash", b"token_hash"]) -> None: ...
 
 global___Caller = Caller
 

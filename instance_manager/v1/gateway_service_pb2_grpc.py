@@ -26,7 +26,7 @@ class GatewayServiceServicer(object):
 
     def WatchRoutes(self, request_iterator, context):
         """The gateway opens with a report, and then sends one about each second. The leader answers with
-        the whole routing table, and then with its changes.
+        the whole routing table, and then with its changes, or each second with an empty update.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

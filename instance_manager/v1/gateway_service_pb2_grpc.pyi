@@ -24,7 +24,7 @@ class GatewayServiceStub:
         instance_manager.v1.gateway_service_pb2.RoutesUpdate,
     ]
     """The gateway opens with a report, and then sends one about each second. The leader answers with
-    the whole routing table, and then with its changes.
+    the whole routing table, and then with its changes, or each second with an empty update.
     """
 
 class GatewayServiceAsyncStub:
@@ -33,7 +33,7 @@ class GatewayServiceAsyncStub:
         instance_manager.v1.gateway_service_pb2.RoutesUpdate,
     ]
     """The gateway opens with a report, and then sends one about each second. The leader answers with
-    the whole routing table, and then with its changes.
+    the whole routing table, and then with its changes, or each second with an empty update.
     """
 
 class GatewayServiceServicer(metaclass=abc.ABCMeta):
@@ -44,7 +44,7 @@ class GatewayServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[instance_manager.v1.gateway_service_pb2.RoutesUpdate], collections.abc.AsyncIterator[instance_manager.v1.gateway_service_pb2.RoutesUpdate]]:
         """The gateway opens with a report, and then sends one about each second. The leader answers with
-        the whole routing table, and then with its changes.
+        the whole routing table, and then with its changes, or each second with an empty update.
         """
 
 def add_GatewayServiceServicer_to_server(servicer: GatewayServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -21,6 +21,7 @@ class Role(enum.StrEnum):
     viewer = enum.auto()
     admin = enum.auto()
     agent = enum.auto()
+    gateway = enum.auto()
 
 
 @app.command()

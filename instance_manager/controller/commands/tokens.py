@@ -28,7 +28,7 @@ def digest(secret: str) -> bytes:
 
 def checked_token(name: str, role: Token.Role.ValueType) -> Token:
     if role not in Token.Role.values() or not role:
-        raise InvalidInput("the role must be user, viewer, admin or agent")
+        raise InvalidInput("the role must be user, viewer, admin, agent, gateway or api_key")
     # Names are parts of keys, with slashes and spaces between them.
     if not re.fullmatch(r"\w[\w.@:-]{0,127}", name, re.ASCII):
         raise InvalidInput(
@@ -39,7 +39,7 @@ def checked_token(name: str, role: Token.Role.ValueType) -> Token:
 
 def create_token(cluster: Cluster, token: Token, actor: str) -> str:
     """Returns the secret, and fills in the token's time and id."""
-    # A server makes its own two tokens as it starts, when it has no snapshot and must not fail.
+    # A server makes its own tokens as it starts, when it has no snapshot and must not fail.
     if actor != SYSTEM and len(tokens_of(cluster.snapshots.get())) >= MAX_TOKENS:
         raise InvalidInput(f"there are {MAX_TOKENS:,} tokens already; revoke some")
     secret = f"gim_{secrets.token_urlsafe(32)}"

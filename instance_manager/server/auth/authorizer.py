@@ -18,7 +18,11 @@ from instance_manager.v1.cluster_pb2 import Token
 # For one name. `gim run` keeps up to 64 open. Agents have one to a node, and one for each log.
 MAX_OPEN_CALLS: Final = 2_000
 _NOBODY: Final = Caller("", is_admin=False)
-_TRAFFIC: Final = {Token.ADMIN: Traffic.ADMINS, Token.AGENT: Traffic.AGENTS}
+_TRAFFIC: Final = {
+    Token.ADMIN: Traffic.ADMINS,
+    Token.AGENT: Traffic.AGENTS,
+    Token.GATEWAY: Traffic.AGENTS,
+}
 
 TokenLookup = Callable[[str], Awaitable[Token | None]]
 

@@ -22,12 +22,13 @@ _LOOK_SECONDS: Final = 0.5
 
 
 class CredentialFiles:
-    """Writes admin.yaml and agent.yaml, and keeps their server addresses current."""
+    """Writes admin.yaml, agent.yaml and gateway.yaml, and keeps their server addresses current."""
 
     def __init__(self, cluster: Cluster, folder: Path, peers: Peers) -> None:
         """A token that the store still knows is kept, so copies of the files go on working."""
         holders = {
             folder / "agent.yaml": Token(name="agent", role=Token.AGENT),
+            folder / "gateway.yaml": Token(name="gateway", role=Token.GATEWAY),
             folder / "admin.yaml": Token(name=_account(), role=Token.ADMIN),
         }
         self._secrets = {

@@ -10,6 +10,7 @@ Roles = frozenset[Token.Role.ValueType]
 # Load balancers and process managers carry no token.
 ANYONE: Final[Roles] = frozenset()
 _AGENTS: Final = frozenset({Token.AGENT})
+_GATEWAYS: Final = frozenset({Token.GATEWAY})
 _ADMINS: Final = frozenset({Token.ADMIN})
 _USERS: Final = _ADMINS | {Token.USER}
 READERS: Final = _USERS | {Token.VIEWER}
@@ -21,7 +22,7 @@ ROLES: Final[Mapping[str, Roles]] = {
     "AgentService.Stream": _AGENTS,
     "ClusterService.Check": _ADMINS,
     "ClusterService.CreateToken": _ADMINS,
-    "ClusterService.GetCapabilities": READERS | _AGENTS,
+    "ClusterService.GetCapabilities": READERS | _AGENTS | _GATEWAYS,
     "ClusterService.ListEvents": READERS,
     "ClusterService.ListTokens": _ADMINS,
     "ClusterService.RevokeToken": _ADMINS,
@@ -43,6 +44,7 @@ ROLES: Final[Mapping[str, Roles]] = {
     "FleetService.Resume": _ADMINS,
     "FleetService.WatchInstances": READERS,
     "FleetService.WatchNodes": READERS,
+    "GatewayService.WatchRoutes": _ADMINS | _GATEWAYS,
     "Health.Check": ANYONE,
     "Health.Watch": ANYONE,
     "InstanceManagerService.DeleteInstances": _ADMINS,
@@ -55,7 +57,7 @@ ROLES: Final[Mapping[str, Roles]] = {
     "QueueService.GetUsage": READERS,
     "QueueService.ListHistory": READERS,
     "QueueService.ListReservations": READERS,
-    "ServerReflection.ServerReflectionInfo": READERS | _AGENTS,
+    "ServerReflection.ServerReflectionInfo": READERS | _AGENTS | _GATEWAYS,
     "StreamService.Open": _USERS,
     "WorkloadService.CancelWorkload": _USERS,
     "WorkloadService.CancelWorkloads": _USERS,

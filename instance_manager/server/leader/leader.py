@@ -30,6 +30,7 @@ from instance_manager.server.files.store import FileStore
 from instance_manager.server.files.submits import check_files
 from instance_manager.server.files.sweeper import Sweeper
 from instance_manager.server.files.trees import Trees
+from instance_manager.server.gateways.publisher import Publisher
 from instance_manager.server.logs.archive import LogArchive
 from instance_manager.server.logs.intake import LogIntake
 from instance_manager.server.logs.reading import LogSources
@@ -41,6 +42,7 @@ from instance_manager.server.services.agent import AgentService
 from instance_manager.server.services.cluster import ClusterService
 from instance_manager.server.services.files import FileService
 from instance_manager.server.services.fleet import FleetService
+from instance_manager.server.services.gateway import GatewayService
 from instance_manager.server.services.instance import InstanceManagerService
 from instance_manager.server.services.queue import QueueService
 from instance_manager.server.services.stream import StreamService
@@ -117,11 +119,13 @@ class Leader:
         self.queue_queries = QueueQueries(loop, pools, plugins.scheduler(maxima))
         instances = InstanceManagerService(loop.cluster)
         streams = StreamRelay(sessions)
+        self._publisher = Publisher(watcher, loop.gateways, self.queue_queries, dependencies.clock)
         servicers = (
             AgentService(loop, watcher, sessions, logs.nodes, streams, intake),
             ClusterService(loop, loop.provisioner, sessions, dependencies.contact, check_store),
             FileService(loop.cluster, self.trees),
             FleetService(loop, watches, sessions, pools, instances.instances_of),
+            GatewayService(loop, self._publisher),
             instances,
             QueueService(loop, self.queue_queries),
             StreamService(loop.cluster, watcher, streams),
@@ -150,6 +154,7 @@ class Leader:
             background = first_of(
                 self._sessions.deliver_forever(),
                 self._watches.read_forever(),
+                self._publisher.run_forever(),
                 self._end_revoked_calls(authorizer),
             )
             task = asyncio.create_task(background)

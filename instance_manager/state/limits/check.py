@@ -93,7 +93,10 @@ def _enforce_entries(entries: Any, rule: Many, path: str) -> None:
     if rule.keys:
         for key in entries:
             _mended(key, rule.keys, f"each key of `{path}`")
-            _mended(entries[key], rule.each, f"each value of `{path}`")
+            if rule.each is NESTED:
+                _enforce(entries[key], f"{path}[].")
+            else:
+                _mended(entries[key], rule.each, f"each value of `{path}`")
     elif rule.each is NESTED:
         for position, entry in enumerate(entries):
             _enforce(entry, f"{path}[{position}].")

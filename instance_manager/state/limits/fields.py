@@ -33,6 +33,7 @@ from instance_manager.v1 import cluster_service_pb2 as cluster
 from instance_manager.v1 import file_service_pb2 as files
 from instance_manager.v1 import files_pb2 as trees
 from instance_manager.v1 import fleet_service_pb2 as fleet
+from instance_manager.v1 import gateway_service_pb2 as gateway
 from instance_manager.v1 import instance_pb2 as instance
 from instance_manager.v1 import instance_service_pb2 as autoscaler
 from instance_manager.v1 import node_pb2 as node
@@ -50,6 +51,7 @@ MAX_SECONDS: Final = 100 * 365 * 86_400
 MAX_LAYERS: Final = 4_000
 MAX_NAME_LENGTH: Final = 128
 MAX_REPORTED_ATTEMPTS: Final = 100_000
+MAX_REPORTED_SERVICES: Final = 10_000
 # Far above any machine, and far enough below 2**63 that sums and products of amounts are exact.
 MAX_AMOUNT: Final = 2**50
 # Of a whole message, with the fields that this release does not know: those are stored too.
@@ -172,7 +174,9 @@ _WORKLOADS: Final[_Limits] = {
         "serves": Many(64, text(256)),
         "callers": Many(256, text(MAX_NAME_LENGTH)),
         "public": FLAG,
-        "drain_seconds": number(0, MAX_SECONDS).saying("`drain` must be from 0 to 100 years"),
+        "drain_seconds": number(0, MAX_SECONDS).saying(
+            "`drain_timeout` must be from 0 to 100 years"
+        ),
         "autoscale": NESTED,
     },
     workload.Autoscale: {
@@ -377,7 +381,7 @@ _FLEET: Final[_Limits] = {
 _CLUSTER: Final[_Limits] = {
     cluster.CreateTokenRequest: {
         "name": _REFERENCE,
-        "role": unchecked("user, viewer, admin or agent, which is checked as the token is made"),
+        "role": unchecked("a known role, which is checked as the token is made"),
     },
     cluster.RevokeTokenRequest: {"token": _REFERENCE},
     cluster.ListEventsRequest: {
@@ -586,8 +590,23 @@ _FILES: Final[_Limits] = {
     },
 }
 
+_GATEWAYS: Final[_Limits] = {
+    gateway.GatewayReport: {
+        "gateway_id": text(MAX_NAME_LENGTH),
+        "url": _WORD,
+        "version": unchecked("any version; one that was not sent means the latest that was"),
+        "services": Many(MAX_REPORTED_SERVICES, NESTED, keys=text(MAX_NAME_LENGTH)),
+        "attempts": Many(MAX_REPORTED_ATTEMPTS, _ANY_NUMBER, keys=text(MAX_NAME_LENGTH)),
+        "leaving": FLAG,
+    },
+    gateway.ServiceLoad: dict.fromkeys(
+        ("in_flight", "waiting", "mean_in_flight", "mean_waiting"), clamped(0, _MAX_REQUESTS)
+    ),
+}
+
 LIMITS: Final[_Limits] = {
     **_FILES,
+    **_GATEWAYS,
     **_WORKLOADS,
     **_STREAMS,
     **_QUEUE,

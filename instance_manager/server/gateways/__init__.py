@@ -1,0 +1,1 @@
+"""The routing table, and getting it to gateways."""

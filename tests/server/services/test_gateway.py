@@ -58,22 +58,22 @@ async def linked(credentials, measure=GatewayReport, url=""):
 
 
 def test_a_gateway_follows_a_service_from_its_start_to_its_end(shared_site):
-    ada = shared_site.client(shared_site.token("ada"))
+    client = shared_site.client()
 
     async def main():
         async with linked(shared_site.data / "gateway.yaml") as (table, link):
             await until(lambda: link.connected)
             options = {"kind": "service", "readiness": "tcp", "serves": ["m"], "callers": ["bob"]}
-            service = ada.submit(LISTEN, name="chat", **options)
+            service = client.submit(LISTEN, name="chat", **options)
             await until(lambda: service.id in table.routes and table.routes[service.id].endpoints)
 
-            route, stored = table.routes[service.id], ada.get(service)
-            assert (route.name, route.owner, route.public) == ("chat", "ada", False)
+            route, stored = table.routes[service.id], client.workload(service)
+            assert (route.name, route.owner, route.public) == ("chat", stored.owner, False)
             assert (route.models, route.callers) == (["m"], ["bob"])
             assert [(each.attempt_id, each.address) for each in route.endpoints] == [
                 (stored.replicas[0].attempt_id, stored.endpoints[0])
             ]
-            ada.cancel(service)
+            client.cancel(service)
             await until(lambda: service.id not in table.routes)
             assert [update.whole for update in table.updates].count(True) == 1
 

@@ -10,6 +10,7 @@ import grpc
 from instance_manager import NotFound
 from instance_manager.common.capabilities import MAX_GRACE, STREAMS
 from instance_manager.v1.agent_pb2 import Heartbeat, Hello, Report, SendLogRequest
+from instance_manager.v1.gateway_service_pb2 import GatewayReport
 from instance_manager.v1.stream_service_pb2 import Frame
 from instance_manager.v1.workload_pb2 import WorkloadSpec
 from tests.support.world import KEY, inventory
@@ -147,6 +148,8 @@ class Fuzzer:
             return self._add_agent()
         if action in ("Open", "Stream"):
             return self._stream(action)
+        if action == "WatchRoutes":
+            return self._act_as_gateway()
         if action not in AGENT_MESSAGES:
             return self._call(action)
         if action == "inventory":
@@ -207,6 +210,19 @@ class Fuzzer:
         first = Frame(open={"workload": ["a", *self._plausible.made["workload"]][-1], **target})
         frames = [self._spoiled(first), *any_frames()]
         self._rig.node_frames = [Frame(opened={}), *any_frames()]
+        return self._send_all(name, frames)
+
+    def _act_as_gateway(self):
+        kind = GatewayReport.DESCRIPTOR
+        reports = [self._spoiled(self._plausible.message(kind)) for _ in range(3)]
+        is_accepted = self._send_all("WatchRoutes", reports)
+        # A gateway that stayed would rightly hold up the replicas that leave.
+        self._send_all(
+            "WatchRoutes", [GatewayReport(gateway_id=reports[0].gateway_id, leaving=True)]
+        )
+        return is_accepted
+
+    def _send_all(self, name, frames):
         self._recent.append((name, frames))
         try:
             deque(self._rig.rpc(name)(iter(frames), timeout=0.1), maxlen=0)

@@ -49,6 +49,10 @@ def spoil(message, rng, most_entries):
     if is_map(field):
         key_field, entry_field = field.message_type.fields
         key = scalar(key_field, getattr(rule, "keys", None) or each, rng)
+        if entry_field.message_type:
+            for n in range(count):
+                entry = value[key[:room] + str(n or "")]
+            return spoil(entry, rng, most_entries)
         entry = scalar(entry_field, each, rng)
         entry = entry[:room] if hasattr(entry, "__len__") else entry
         value.update({key[:room] + str(n or ""): entry for n in range(count)})

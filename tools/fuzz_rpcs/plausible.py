@@ -22,7 +22,9 @@ USUAL = {
     "command": (1, ["obey", "linger", "exit"]),
     "name": (0.6, ["a", "b", "c"]),
     "token": (1, ["<token>"]),
-    "role": (1, [1, 2, 3, 4]),
+    "role": (1, [1, 2, 3, 4, 5, 6]),
+    "gateway_id": (1, ["a", "b"]),
+    "url": (0.5, ["http://a"]),
     "node": (1, [TARGET]),
     "uuid": (1, [f"{TARGET}-0", f"{TARGET}-1"]),
     "id": (1, ["<reservation>"]),
@@ -56,6 +58,7 @@ SPECIAL = {
     "gim.v1.ScaleWorkloadRequest.workload": ["<service>"],
 }
 USUAL_MESSAGES = {"spec", "submissions", "resources", "updates", "attempts", "exit", "gpus"}
+USUAL_MESSAGES |= {"services"}
 SELDOM = 0.04
 TREE, (CHUNK,) = tree_of(b"content")
 
@@ -93,7 +96,11 @@ class Plausible:
     def _fill(self, message, field):
         value, count = getattr(message, field.name), self._rng.choice((1, 1, 2))
         if is_map(field):
-            value["a"] = self._value(field.message_type.fields_by_name["value"])
+            entry = self._value(entry_field := field.message_type.fields_by_name["value"])
+            if entry_field.message_type:
+                value[["a", *self.made["service"]][-1]].CopyFrom(entry)
+            else:
+                value["a"] = entry
         elif is_repeated(message, field):
             value.extend(self._value(field) for _ in range(count))
         elif field.message_type:
@@ -121,6 +128,9 @@ class Plausible:
         (spec.kind,) = self._rng.choices(kinds, (5, 3, 2))
         if spec.kind == WorkloadSpec.SERVICE:
             spec.name, spec.hold = spec.name or "a", False
+            if self._rng.random() < 0.5:
+                spec.port = True
+                spec.serves.append(self._rng.choice(("m", "n")))
         elif spec.kind == WorkloadSpec.LEASE:
             spec.ClearField("command")
             spec.ClearField("replicas")

@@ -69,19 +69,19 @@ def test_revoking_a_name_ends_its_open_streams_and_waits_and_no_others(shared_si
 def test_each_role_is_refused_exactly_the_calls_that_the_table_denies_it(site):
     site.server()
     with grpc.insecure_channel(site.address) as channel:
-        for role in ("viewer", "user", "agent"):
+        for role in ("viewer", "user", "agent", "gateway", "api_key"):
             metadata = call_metadata(load_credentials(site.token("someone", role)))
             for method in METHODS:
                 service = method.containing_service
                 call = channel.stream_stream(f"/{service.full_name}/{method.name}")
-                replies, code = call(iter([b""]), metadata=metadata, timeout=30), None
+                replies, refusal = call(iter([b""]), metadata=metadata, timeout=30), ""
                 try:
                     next(replies, None)
                 except grpc.RpcError as error:
-                    code = error.code()
+                    refusal = error.details() * (error.code() == grpc.StatusCode.PERMISSION_DENIED)
                 replies.cancel()
                 may = Token.Role.Value(role.upper()) in ROLES[f"{service.name}.{method.name}"]
-                assert (code != grpc.StatusCode.PERMISSION_DENIED) == may, (role, method.name)
+                assert ("this token's role is" not in refusal) == may, (role, method.name)
 
 
 def test_a_viewer_may_call_nothing_that_changes_anything():

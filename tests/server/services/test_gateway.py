@@ -67,7 +67,7 @@ def test_a_gateway_follows_a_service_from_its_start_to_its_end(shared_site):
             service = client.submit(LISTEN, name="chat", **options)
             await until(lambda: service.id in table.routes and table.routes[service.id].endpoints)
 
-            route, stored = table.routes[service.id], client.workload(service)
+            route, stored = table.routes[service.id], client.show(service)
             assert (route.name, route.owner, route.public) == ("chat", stored.owner, False)
             assert (route.models, route.callers) == (["m"], ["bob"])
             assert [(each.attempt_id, each.address) for each in route.endpoints] == [

@@ -18,7 +18,14 @@ from instance_manager.common.errors import Unavailable
 from instance_manager.v1.node_pb2 import Node
 from tests.support.processes import health
 from tests.support.waiting import wait_until
+from tools import check_bucket
 from tools.fault_run.faults import Faults
+from tools.fault_run.files import (
+    KEEP_UNUSED_SECONDS,
+    kept_files_problem,
+    submit_with_files,
+    unowned_problems,
+)
 from tools.fault_run.jobs import read_ledger, stored, submit_all
 from tools.fault_run.rig import AGENTS, Rig
 from tools.fault_run.verdict import Verdict
@@ -38,6 +45,9 @@ def parse_options():
     parser.add_argument(
         "--wait-replica", action="store_true", help="set wait_replicas=1: no job may then be lost"
     )
+    parser.add_argument(
+        "--bucket", action="store_true", help="keep files in SeaweedFS, not a folder"
+    )
     parser.add_argument("--limit", type=int, default=1800, help="seconds until it is given up")
     parser.add_argument("--keep", action="store_true", help="leave the logs and stores on disk")
     return parser.parse_args()
@@ -46,16 +56,17 @@ def parse_options():
 def submit_under_faults(rig, witnessed, options):
     stop, client = threading.Event(), rig.site.client()
     faults = Faults(rig, options.seed, stop, say)
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(5) as pool:
         lanes = [pool.submit(lane) for lane in faults.lanes()]
         jobs = pool.submit(submit_all, client, witnessed, options.jobs, options.seed, stop)
+        with_files = pool.submit(submit_with_files, rig, witnessed, options.seed, stop, faults)
         try:
-            wait([jobs, *lanes], return_when=FIRST_COMPLETED)
+            wait([jobs, with_files, *lanes], return_when=FIRST_COMPLETED)
         finally:
             stop.set()
     for lane in lanes:
         lane.result()
-    return jobs.result(), faults
+    return jobs.result() | with_files.result(), faults
 
 
 def has_recovered(rig, client):
@@ -73,6 +84,7 @@ def judge(rig, witnessed, jobs, verdict):
         wait_until(lambda: has_recovered(rig, client), _RECOVERY_SECONDS, 0.5)
     except TimeoutError:
         verdict.violations.append(f"not recovered {_RECOVERY_SECONDS} s after the last fault")
+    verdict.violations += unowned_problems(rig.files, 4 * KEEP_UNUSED_SECONDS)
     check = rig.site.gim("check")
     say(f"gim check: {(check.stdout + check.stderr).strip()}")
     if check.returncode:
@@ -85,7 +97,12 @@ def judge(rig, witnessed, jobs, verdict):
             verdict.violations.append(f"{log.name} has a traceback")
     ledger = read_ledger(witnessed)
     for name, job in jobs.items():
-        verdict.add(name, job, stored(client, job), ledger[name])
+        verdict.add(name, job, record := stored(client, job), ledger[name])
+        if record and record.spec.keep and record.state == record.SUCCEEDED:
+            if problem := kept_files_problem(client, name, record, rig.site.folder / "downloaded"):
+                verdict.violations.append(f"{name}: {problem}")
+            else:
+                verdict.tally["succeeded with an upload, and have their kept files"] += 1
 
 
 def summarise(jobs, faults, verdict):
@@ -110,7 +127,11 @@ def main():
         else:
             stack.callback(shutil.rmtree, folder)
         (witnessed := folder / "witnessed").mkdir()
-        rig = Rig(folder, stack, wait_replicas=int(options.wait_replica))
+        if options.bucket:
+            (folder / "weed").mkdir()
+            stack.enter_context(check_bucket.seaweedfs(folder / "weed"))
+        file_store = check_bucket.URL if options.bucket else str(folder / "files")
+        rig = Rig(folder, stack, int(options.wait_replica), file_store)
         stack.callback(signal.alarm, 0)  # Cleaning up is not to be interrupted.
         jobs, faults = submit_under_faults(rig, witnessed, options)
         say("all jobs are acknowledged, and the faults have stopped")

@@ -10,8 +10,12 @@ import signal
 import time
 from collections import Counter
 
+from instance_manager.common.errors import Unavailable
+from tests.support.waiting import wait_until
+
 # The replica may trail the primary by this much when a fault strikes.
 _LAG_SECONDS = 1.0
+_TRANSFER_SECONDS = 10
 
 
 @contextlib.contextmanager
@@ -61,7 +65,35 @@ def _hang_up_on_clients(store):
     store.primary.client.client_kill_filter(_type="normal", skipme=True)
 
 
+def _leader_in_a_transfer(rig):
+    """Without a transfer to wait for, the fault is only a plain one."""
+    leader = rig.leader()
+    rig.files.await_transfer(_TRANSFER_SECONDS)
+    return leader
+
+
+def _agent_in_a_transfer(rig, dice, nodes_of):
+    def find():
+        with contextlib.suppress(Unavailable):
+            return [node for job in client.queue() if job.spec.keep for node in nodes_of(job)]
+        return []
+
+    client = rig.site.client()
+    with contextlib.suppress(TimeoutError):
+        return rig.agents[int(wait_until(find, _TRANSFER_SECONDS, 0.1)[0].removeprefix("node-"))]
+    return dice.choice(rig.agents)
+
+
+def _fetching(job):
+    return [p.node for replica in job.replicas for p in replica.parts if p.state == p.ASSIGNED]
+
+
+def _collecting(job):
+    return [owed.node for owed in job.owed]
+
+
 SERVER_FAULTS = {
+    "kill -9 the leader as chunks arrive": lambda rig, _: _killed(_leader_in_a_transfer(rig)),
     "kill -9 the leader": lambda rig, _: _killed(rig.leader()),
     "SIGSTOP the leader": lambda rig, _: _frozen(rig.leader()),
     "cut the leader's connections": lambda rig, _: _cut(rig.leader().relay.cut),
@@ -77,6 +109,12 @@ REDIS_FAULTS = {
     "kill -9 a Sentinel": lambda rig, dice: _killed(dice.choice(rig.store.sentinels)),
 }
 AGENT_FAULTS = {
+    "kill -9 an agent that fetches an upload": lambda rig, dice: _killed(
+        _agent_in_a_transfer(rig, dice, _fetching)
+    ),
+    "kill -9 an agent that owes kept files": lambda rig, dice: _killed(
+        _agent_in_a_transfer(rig, dice, _collecting)
+    ),
     "kill -9 an agent": lambda rig, dice: _killed(dice.choice(rig.agents)),
     "SIGSTOP an agent": lambda rig, dice: _frozen(dice.choice(rig.agents)),
 }
@@ -96,6 +134,10 @@ class Faults:
             lambda: self._lane(AGENT_FAULTS, rest=(2, 8)),
         )
 
+    def note(self, name, detail=""):
+        self._say(f"{name}{detail}")
+        self.counts[name] += 1
+
     def _lane(self, faults, rest, around=contextlib.nullcontext):
         dice = random.Random(f"{self._seed} {list(faults)}")
         # In rounds, so that a short run meets every kind.
@@ -106,8 +148,7 @@ class Faults:
             # On both sides of the time after which a standby, or Sentinel, steps in.
             seconds = dice.uniform(1, 8)
             with around(), faults[name](self._rig, dice):
-                self._say(f"{name} ({seconds:.1f} s)")
-                self.counts[name] += 1
+                self.note(name, f" ({seconds:.1f} s)")
                 self._stop.wait(seconds)
 
     @contextlib.contextmanager

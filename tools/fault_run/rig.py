@@ -8,6 +8,7 @@ import redis
 from tests.support.processes import Site, health
 from tests.support.redis import DURABLE, RedisServer, free_port
 from tests.support.waiting import wait_until
+from tools.fault_run.files import KEEP_UNUSED_SECONDS, Files
 from tools.fault_run.relay import Relay
 
 AGENTS, GPUS_EACH, SENTINELS = 4, 8, 3
@@ -79,13 +80,14 @@ class Server(Member):
 class Rig:
     """Agents and clients reach each server through a relay. `stack` takes it all down."""
 
-    def __init__(self, folder, stack, wait_replicas):
+    def __init__(self, folder, stack, wait_replicas, file_store):
         self.site = site = stack.enter_context(closing(Site(folder)))
         self.store = Store(folder, stack)
         ports = [free_port(), free_port()]
         relays = [stack.enter_context(Relay(port)) for port in ports]
+        files = {"store": file_store, "keep_unused": f"{KEEP_UNUSED_SECONDS}s"}
         (config := folder / "gim.yaml").write_text(
-            json.dumps({"advertise": [relay.address for relay in relays]})
+            json.dumps({"advertise": [relay.address for relay in relays], "files": files})
         )
         flags = ["--store", f"{self.store.url}?wait_replicas={wait_replicas}", "--config", config]
         self.servers = [
@@ -94,6 +96,7 @@ class Rig:
         ]
         for server in self.servers:
             server.wait()
+        self.files = Files(self.store.url, file_store)
         self.agents = [self._agent(f"node-{n}") for n in range(AGENTS)]
         for agent in self.agents:
             agent.wait()

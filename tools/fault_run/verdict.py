@@ -2,7 +2,11 @@
 
 from collections import Counter
 
-_WITNESSED = {"shared": "found its GPU locked by another", "repeated": "ran twice"}
+_WITNESSED = {
+    "shared": "found its GPU locked by another",
+    "repeated": "ran twice",
+    "misfed": "did not get its snapshot",
+}
 
 
 class Verdict:

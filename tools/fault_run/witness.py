@@ -1,14 +1,17 @@
 """The job. It trusts nothing of gim's: the kernel's file locks say whether it has its GPUs alone.
 
-Run as `python witness.py FOLDER SECONDS`. It adds lines to FOLDER/ledger, each with what happened,
-the job's name, its attempt and the time.
+Run as `python witness.py FOLDER SECONDS [SHA256]`. It adds lines to FOLDER/ledger, each with what
+happened, the job's name, its attempt and the time. Given a hash, it checks its uploaded file `data`
+against that, and writes the data backwards to `out`.
 """
 
 import fcntl
+import hashlib
 import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 # Told to stop, it keeps its GPUs this long, so that a successor which starts too early is caught.
 LINGER_SECONDS = 3.0
@@ -25,7 +28,7 @@ def linger(*_):
     sys.exit(143)
 
 
-def main(folder, seconds):
+def main(folder, seconds, sha256=""):
     signal.signal(signal.SIGTERM, linger)
     try:
         os.open(f"{folder}/attempt-{os.environ['GIM_ATTEMPT_ID']}", os.O_CREAT | os.O_EXCL)
@@ -37,6 +40,11 @@ def main(folder, seconds):
         except BlockingIOError:
             note(folder, "shared")
     note(folder, "started")
+    if sha256:
+        data = Path("data").read_bytes()
+        if hashlib.sha256(data).hexdigest() != sha256:
+            note(folder, "misfed")
+        Path("out").write_bytes(data[::-1])
     time.sleep(float(seconds))
     note(folder, "finished")
 

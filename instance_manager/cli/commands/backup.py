@@ -103,6 +103,8 @@ def _report(copied: "Copied") -> None:
             f"{copied.target} has the logs and {plural(copied.trees, 'set')} of uploaded or kept "
             f"files, for which {format_size(copied.new_bytes)} were copied"
         )
+    if copied.unreadable:
+        say(f"the record {copied.unreadable[0]} is damaged, so any files of its own are left out")
     if not copied.has_all_logs:
         say(f"some logs could not be copied from {copied.source}")
 

@@ -41,6 +41,8 @@ class Copied:
     has_all_logs: bool = True
     # The workloads whose files are missing or damaged in both places.
     incomplete: list[str] = field(default_factory=list)
+    # The damaged records, whose files cannot be known.
+    unreadable: list[str] = field(default_factory=list)
 
 
 def check_location(given: str) -> None:
@@ -98,6 +100,7 @@ class _Copy:
         self._sound: set[str] = set()
 
     def trees(self, references: References) -> None:
+        self.done.unreadable = references.unreadable
         every = [one for named in references.trees.values() for one in named.values()]
         # A running job's checkpoint is the likeliest to be replaced, and then deleted.
         for one in sorted(every, key=lambda one: not one.is_live):

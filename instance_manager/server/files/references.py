@@ -85,10 +85,11 @@ class ReferenceReader:
         for hour, version in written_hours(self._storage).items():
             ids, damaged = self._storage.get_all(finished_in(hour).name)[0], list[str]()
             unlisted.difference_update(ids)
-            if (found := self._hours.get((hour, version, len(ids)))) is None:
+            listing = hour, version, hash(frozenset(ids))
+            if (found := self._hours.get(listing)) is None:
                 found = _latest(_named_by(self._records(ids, damaged), is_live=False))
             if not damaged:
-                hours[hour, version, len(ids)] = found
+                hours[listing] = found
             unreadable += damaged
             yield from found
         self._hours = hours

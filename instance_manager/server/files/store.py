@@ -29,7 +29,7 @@ T = TypeVar("T")
 DEFAULT_MIN_FREE: Final = 2**30
 # A folder's objects are written under this prefix, and take their own keys once they are whole.
 _DRAFTS: Final = "drafts"
-_ABANDONED_SECONDS: Final = 3_600
+_ABANDONED_SECONDS: Final = 30
 # Requests that run side by side share the disk's syncs, or the bucket's latency.
 _AT_ONCE: Final = 16
 # After a bucket has failed, calls are refused for this long rather than each waiting in turn.
@@ -157,10 +157,10 @@ class FileStore:
             with contextlib.suppress(OSError):
                 (self._folder / prefix).rmdir()
 
-    def remove_drafts(self) -> None:
+    def remove_drafts(self, older_than: float) -> None:
         """Delete what a server left half written when it was killed."""
         if self._folder and (self._folder / _DRAFTS).exists():
-            cutoff = time.time() - _ABANDONED_SECONDS
+            cutoff = time.time() - max(older_than, _ABANDONED_SECONDS)
             self.delete(draft.key for draft in self.list(_DRAFTS) if draft.modified < cutoff)
 
     def _put_in_bucket(self, item: tuple[str, bytes]) -> None:

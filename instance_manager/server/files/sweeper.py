@@ -67,7 +67,7 @@ class Sweeper:
 
     def sweep(self, should_stop: Callable[[], bool] = lambda: False) -> None:
         """It looks at one owner at a time, and reads no record unless there are files."""
-        self._store.remove_drafts()
+        self._store.remove_drafts(self._wait)
         owners = sorted({Owner(n) for kind in (TREES, CHUNKS) for n in self._store.folders(kind)})
         if not owners:
             self.obstacle = ""
@@ -89,7 +89,7 @@ class Sweeper:
         is_held = references.unreadable or any(a.seconds <= self._wait for a in others.values())
         ages: dict[str, Ages] = {} if is_held else {one: before.get(one, {}) for one in owners}
         ages[LEDGERS] = others
-        self._swept_at, self._ages = now, ages
+        self._swept_at, self._ages = None, ages
         used_since = now - min(self._wait, _REMEMBERED_SECONDS)
         for owner in () if is_held else owners:
             if should_stop():
@@ -100,6 +100,8 @@ class Sweeper:
                 ages[owner] = plan.ages
                 if self._delete(owner, plan.trees, used_since, confirm):
                     self._delete(owner, plan.chunks, used_since, confirm)
+        # From the end, as what this sweep saw last must not be taken for older than it is.
+        self._swept_at = self._cluster.clock.monotonic()
         if others and not is_held:
             self._store.delete(others, confirm())
         self._save(ledger, ages)

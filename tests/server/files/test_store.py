@@ -50,7 +50,7 @@ def test_each_of_many_objects_is_whole_and_synced_before_it_takes_its_key(tmp_pa
 def test_only_abandoned_drafts_are_removed(tmp_path):
     (store := FileStore(tmp_path, "cluster")).put_many({"drafts/old": b"", "drafts/new": b""})
     os.utime(tmp_path / "cluster/drafts/old", (0, 0))
-    store.remove_drafts()
+    store.remove_drafts(3_600)
 
     assert [item.key for item in store.list("")] == ["drafts/new"]
 

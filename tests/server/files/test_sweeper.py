@@ -221,7 +221,7 @@ def test_a_replaced_leader_deletes_nothing(rig):
 def test_a_leader_that_froze_after_confirming_deletes_nothing(rig):
     rig.store(b"old")
     rig.sweep_until_due()
-    rig.files.remove_drafts = lambda: None
+    rig.files.remove_drafts = lambda older_than: None
     rig.before_first("delete", lambda: setattr(rig.clock, "now", rig.clock.now + 5))
     rig.sweep_for(100)
     assert rig.counts() == (1, 1)

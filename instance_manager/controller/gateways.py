@@ -69,6 +69,13 @@ class Gateways:
     def is_reporting(self) -> bool:
         return bool(self._fresh_reports())
 
+    def reporting_count(self) -> int:
+        return len(self._fresh_reports())
+
+    def silent_count(self) -> int:
+        """How many live gateways may have requests that `load` leaves out."""
+        return max(0, len(self._live) - self.reporting_count())
+
     def load(self, service_id: str) -> Load:
         loads = [r.services[service_id] for r in self._fresh_reports() if service_id in r.services]
         return Load(*(sum(getattr(each, name) for each in loads) for name in Load._fields))

@@ -18,6 +18,7 @@ from instance_manager.controller.agents.heartbeats import HeartbeatMonitor
 from instance_manager.controller.agents.image_pins import ImagePins
 from instance_manager.controller.agents.registration import Join, join_all
 from instance_manager.controller.agents.reports import report_transactions
+from instance_manager.controller.autoscaling.stage import ServiceAutoscaler
 from instance_manager.controller.cluster import Cluster, random_id
 from instance_manager.controller.commands.nodes import NodeCommands
 from instance_manager.controller.commands.workloads import WorkloadCommands
@@ -92,6 +93,7 @@ class ControlLoop:
         self.fleet = NodeCommands(self.cluster)
         self.leases = LeaseExpiry(clock)
         self.gateways = Gateways(clock, self.wake)
+        self.autoscaler = ServiceAutoscaler(clock, self.gateways)
         self._clock = clock
         self._scheduler = scheduler or Scheduler()
         self.filters = filters_of(self._scheduler)
@@ -124,6 +126,7 @@ class ControlLoop:
             "waiting for kept files": self._check_owed_files,
             "charging usage": self._charge,
             "resolving dependencies": self._dependencies.transactions,
+            "autoscaling services": self._autoscale,
             _SCHEDULING: self._schedule,
             "reconciling": self._reconcile,
             "calling providers": self._call_providers,
@@ -305,6 +308,9 @@ class ControlLoop:
     def _may_owe_logs(self, node: Node) -> bool:
         """What a node told an earlier leader is not known."""
         return self._owes_logs.get(node.name, node.joined_at < self._began_at)
+
+    def _autoscale(self, snapshot: Snapshot, now: float, isolate: Isolate) -> list[Transaction]:
+        return self.autoscaler.transactions(snapshot, now, isolate, self._is_sweep)
 
     def _schedule(self, snapshot: Snapshot, now: float, isolate: Isolate) -> list[Transaction]:
         skip_workloads(self._scheduler, self.set_aside.skipped(_SCHEDULING, WORKLOAD))

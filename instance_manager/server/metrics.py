@@ -14,6 +14,7 @@ from gim_storage.wrapped import WrappedStorage, Writes
 from instance_manager.common.gpu_state import GpuState
 from instance_manager.common.isolate import KINDS
 from instance_manager.common.nodes import has_closed_itself, pool_of
+from instance_manager.controller.gateways import Gateways
 from instance_manager.controller.set_aside import SetAside
 from instance_manager.state.gpus import reserved_gpus, states_on
 from instance_manager.state.instances.lifecycle import status_name
@@ -121,6 +122,23 @@ def fleet_gauges(snapshot: Snapshot, pressure: Pressure, now: float) -> Iterator
 def file_store_gauge(totals: Mapping[Any, int]) -> GaugeMetricFamily:
     counts = {(owner,): total for owner, total in totals.items()}
     return _counted("file_store_bytes", "Uploads and kept files.", ["owner"], counts)
+
+
+def autoscaling_gauges(
+    snapshot: Snapshot, ids: Iterable[str], gateways: Gateways
+) -> Iterator[GaugeMetricFamily]:
+    replicas: dict[Any, int] = {}
+    requests: dict[Any, int] = {}
+    for service in (record.value for key in ids if (record := snapshot.workloads.get(key))):
+        name, load = service.spec.name, gateways.load(service.id)
+        replicas[name, "wanted"] = service.spec.replicas
+        replicas[name, "ready"] = service.ready_replicas
+        replicas[name, "max"] = service.spec.autoscale.max
+        if gateways.is_reporting():
+            requests[name, "in_flight"], requests[name, "waiting"] = load.in_flight, load.waiting
+    labels = ["service", "state"]
+    yield _counted("autoscale_replicas", "Autoscaled services' replicas.", labels, replicas)
+    yield _counted("autoscale_requests", "Their requests, over all gateways.", labels, requests)
 
 
 def set_aside_gauge(snapshot: Snapshot, set_aside: SetAside) -> GaugeMetricFamily:

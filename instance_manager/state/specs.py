@@ -22,6 +22,7 @@ from instance_manager.state.tables import copy_of
 from instance_manager.v1.workload_pb2 import Environment, Labels, Replica, Workload, WorkloadSpec
 
 MAX_LEASE_SECONDS: Final = 86_400
+_DEFAULT_IDLE_AFTER_SECONDS: Final = 600.0
 DEFAULT_GRACE_SECONDS: Final = 10.0
 DEFAULT_LEASE_SECONDS: Final = 30.0
 
@@ -213,6 +214,10 @@ def checked_spec(given: WorkloadSpec) -> WorkloadSpec:
         parse_image(spec.image)
     if spec.output:
         check_output_pattern(spec.output)
+    if spec.HasField("autoscale"):
+        spec.replicas = bounded_replicas(spec, spec.replicas)
+        if not spec.autoscale.HasField("idle_after_seconds"):
+            spec.autoscale.idle_after_seconds = _DEFAULT_IDLE_AFTER_SECONDS
     return spec
 
 
@@ -242,7 +247,16 @@ def has_labels(holder: WorkloadSpec | Labels, wanted: Mapping[str, str]) -> bool
 
 
 def minimum_replicas(spec: WorkloadSpec) -> int:
-    return spec.min_replicas or spec.replicas
+    """The fewest replicas that are worth starting, and with which a service is available."""
+    if spec.min_replicas or not spec.HasField("autoscale"):
+        return spec.min_replicas or spec.replicas
+    return min(1, spec.replicas)
+
+
+def bounded_replicas(spec: WorkloadSpec, count: int) -> int:
+    """The nearest count that an autoscaled service may have. `min_replicas` still allows 0."""
+    count = max(count, spec.autoscale.min)
+    return min(max(count, spec.min_replicas), spec.autoscale.max) if count else 0
 
 
 def longest_run(spec: WorkloadSpec) -> float:

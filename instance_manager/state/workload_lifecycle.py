@@ -51,7 +51,7 @@ _FAILED_NODES_KEPT: Final = 8
 _RUN_AGAIN: Final = frozenset({Replica.EVICTED, Replica.PREEMPTED, Replica.NODE_LOST})
 
 # A replica that was ready for this long before it failed is not in a crash loop.
-_HEALTHY_SECONDS: Final = 60.0
+HEALTHY_SECONDS: Final = 60.0
 
 
 def is_service(workload: Workload) -> bool:
@@ -302,7 +302,7 @@ def _notice_failure(workload: Workload, replica: Replica, exits: list[Exit], now
     if node_faults:  # It is placed again, and no failure is counted.
         return
     if is_service(workload):
-        was_healthy = replica.ready_at and now - replica.ready_at >= _HEALTHY_SECONDS
+        was_healthy = replica.ready_at and now - replica.ready_at >= HEALTHY_SECONDS
         replica.failures = 1 if was_healthy else replica.failures + 1
         return
     replica.failures += 1

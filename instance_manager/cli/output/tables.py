@@ -9,6 +9,7 @@ from instance_manager.cli.output.attempts import first_failure, print_attempts, 
 from instance_manager.cli.output.gpus import states_of
 from instance_manager.cli.output.kept_files import kept_facts
 from instance_manager.cli.output.render import print_table
+from instance_manager.cli.output.serving import serving_facts
 from instance_manager.common.amounts import CPU, MEMORY, amounts_of, total
 from instance_manager.common.gpu_state import GpuState
 from instance_manager.common.nodes import gpu_trouble, pool_of
@@ -56,6 +57,7 @@ def print_workload(workload: Workload) -> None:
         "ready": not (workload.finished_at or workload.members)
         and formatting.ready_count(workload),
         "endpoints": " ".join(workload.endpoints),
+        **serving_facts(workload),
         "command": shlex.join(spec.command),
         "image": spec.image,
         "digest": _image_digest(workload),

@@ -9,6 +9,7 @@ from typing import Final, NamedTuple, Self
 from gim_storage import ABSENT, Storage
 from instance_manager.common.cancellation import check_cancelled
 from instance_manager.common.errors import AlreadyExists, InvalidInput, PermissionDenied
+from instance_manager.controller.autoscaling.counts import replace_spec
 from instance_manager.controller.commands.auth import Caller, check_owner
 from instance_manager.controller.commands.lookup import find, find_id, summary
 from instance_manager.controller.commands.resubmit import inherit_kept_files
@@ -289,7 +290,7 @@ class Submit:
             check_earlier_specs(draft)
         if draft.spec.labels != spec.labels:
             draft.former_labels.CopyFrom(Labels(labels=draft.spec.labels))
-        draft.spec.CopyFrom(spec)
+        replace_spec(draft, spec, self._now)
         if draft == record.value:
             return Transaction(), draft
         logged = self._event(draft.id, f"applied, now at revision {draft.revision}")

@@ -5,6 +5,7 @@ from typing import Final
 
 from instance_manager.common.cancellation import FairLock, check_cancelled
 from instance_manager.common.errors import InvalidInput, PermissionDenied, WrongState
+from instance_manager.controller.autoscaling.counts import set_count_by_hand
 from instance_manager.controller.cluster import Cluster
 from instance_manager.controller.commands.auth import Caller, check_owner
 from instance_manager.controller.commands.cancel import Cancellation
@@ -357,6 +358,8 @@ class WorkloadCommands:
                     f"{replicas} is below the service's `min_replicas` of {minimum}; lower that in "
                     "its file and `gim apply` it"
                 )
+            if draft.spec.HasField("autoscale"):
+                set_count_by_hand(draft, replicas, caller.name, self._cluster.clock.time())
             draft.spec.replicas = replicas
             checked_spec(draft.spec)
 

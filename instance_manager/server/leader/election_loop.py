@@ -23,7 +23,13 @@ from instance_manager.controller.election import (
 from instance_manager.controller.watchdog import Watchdog
 from instance_manager.server.auth.authorizer import Authorizer
 from instance_manager.server.leader.leader import Leader, LeaderDependencies
-from instance_manager.server.metrics import file_store_gauge, fleet_gauges, gauge, set_aside_gauge
+from instance_manager.server.metrics import (
+    autoscaling_gauges,
+    file_store_gauge,
+    fleet_gauges,
+    gauge,
+    set_aside_gauge,
+)
 from instance_manager.server.threads import in_thread
 from instance_manager.server.transport.dispatch import Interrupted
 from instance_manager.v1.cluster_pb2 import Token
@@ -81,6 +87,8 @@ class ElectionLoop:
             leader = self.leader()
             yield set_aside_gauge(leader.watcher.latest, leader.loop.set_aside)
             yield file_store_gauge(leader.trees.known_totals())
+            autoscaled = leader.loop.autoscaler.services
+            yield from autoscaling_gauges(leader.watcher.latest, autoscaled, leader.loop.gateways)
             pressure = leader.queue_queries.pressure()
             yield from fleet_gauges(leader.watcher.latest, pressure, self._cluster.clock.time())
 

@@ -19,6 +19,7 @@ from instance_manager.server.lanes import Lanes, Traffic, in_lane
 from instance_manager.server.logs.following import read_log
 from instance_manager.server.logs.reading import LogSources
 from instance_manager.server.queries.queue import QueueQueries
+from instance_manager.server.queries.traffic import add_traffic
 from instance_manager.server.snapshot_watcher import SnapshotWatcher
 from instance_manager.server.transport.pagination import Pager
 from instance_manager.server.transport.watch import Topic, Watches
@@ -51,6 +52,7 @@ class WorkloadService:
         self._cluster, self._workloads, self._leases = loop.cluster, loop.workloads, loop.leases
         self._watcher, self._logs, self._queue_queries = watcher, logs, queue_queries
         self._watches, self._pager, self._lanes = watches, Pager(_id_order), Lanes()
+        self._gateways = loop.gateways
 
     async def Submit(self, request: api.SubmitRequest, caller: Caller) -> api.SubmitReply:
         def submit() -> api.SubmitReply:
@@ -85,6 +87,7 @@ class WorkloadService:
                 with self._queue_queries.locked_snapshot() as snapshot:
                     workload = copy_of(self._workloads.find(snapshot, workload.id, caller))
                     self._queue_queries.add_reasons(snapshot, [workload])
+                add_traffic(snapshot, self._gateways, workload)
             if request.workload != workload.id:
                 workload.warnings.extend(self._workloads.name_warnings(workload))
             return workload

@@ -1,0 +1,1 @@
+"""Setting each autoscaled service's count of replicas by its requests."""

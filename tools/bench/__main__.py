@@ -10,6 +10,7 @@ from tools.bench.report import Row, main
 NAMES = (
     "durable",
     "packing",
+    "autoscaling",
     "scheduling",
     "long_queue",
     "listing",

@@ -14,6 +14,7 @@ from instance_manager.cli.commands import (
     audit,
     backup,
     daemons,
+    keys,
     listings,
     nodes,
     queue,
@@ -38,7 +39,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (daemons, workloads, streams, listings, queue, nodes, audit, backup, simulate, tokens):
+for group in (
+    daemons,
+    workloads,
+    streams,
+    listings,
+    queue,
+    nodes,
+    audit,
+    backup,
+    simulate,
+    tokens,
+    keys,
+):
     for command in group.app.registered_commands:
         command.cls = RefusesEmptyValues
     app.add_typer(group.app)

@@ -38,6 +38,7 @@ class GatewayLink:
         self._id, self._url = new_key(), url
         self._version = 0  # of the present call
         self._is_leaving = False
+        self._error: Exception | None = None
         self._is_due = asyncio.Event()
         self._task = asyncio.create_task(self._hold(), name="gim-gateway-link")
 
@@ -76,6 +77,8 @@ class GatewayLink:
                 if self.connected:
                     backoff.reset()
                 self._version = 0
+                if self._error:
+                    raise self._error
             if not self._is_leaving:
                 await backoff.wait()
 
@@ -114,7 +117,11 @@ class GatewayLink:
     async def _reports(self, has_ended: asyncio.Event) -> AsyncIterator[GatewayReport]:
         while not has_ended.is_set():
             self._is_due.clear()
-            report = self._measure()
+            try:
+                report = self._measure()
+            except Exception as error:  # gRPC would only cancel the call.
+                self._error = error
+                return
             report.gateway_id, report.url = self._id, self._url
             report.version, report.leaving = self._version, self._is_leaving
             yield report

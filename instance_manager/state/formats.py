@@ -9,6 +9,8 @@ from instance_manager.common.capabilities import server_capabilities_for
 from instance_manager.v1.workload_pb2 import Workload, WorkloadSpec
 
 _FORMAT_2: Final = (raise_format(2),)
+# An earlier server would revoke a member's tokens, and leave their keys.
+FORMAT_FOR_API_KEYS: Final = (raise_format(3),)
 # The capabilities of specs that a server of an earlier format has. All others need the newest.
 _EARLIER_FORMATS: Final = dict.fromkeys(
     ("min-gpu-memory", "named-resources", "node-names", "site-defaults", "workload-labels"), 2

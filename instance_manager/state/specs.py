@@ -25,6 +25,8 @@ MAX_LEASE_SECONDS: Final = 86_400
 _DEFAULT_IDLE_AFTER_SECONDS: Final = 600.0
 DEFAULT_GRACE_SECONDS: Final = 10.0
 DEFAULT_LEASE_SECONDS: Final = 30.0
+_LEAST_TARGET: Final = 0.01
+_TOO_MANY_GPUS: Final = f"replicas times nodes times GPUs may be at most {MAX_GPUS_PER_WORKLOAD:,}"
 
 # Changing these leaves running replicas as they are.
 _FIELDS_WITHOUT_RESTART: Final = (
@@ -168,9 +170,58 @@ _RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
     (lambda s: s.replicas * s.nodes > MAX_PARTS, TOO_MANY_PARTS),
     (
         lambda s: s.replicas * s.nodes * s.resources.gpus > MAX_GPUS_PER_WORKLOAD,
-        f"replicas times nodes times GPUs may be at most {MAX_GPUS_PER_WORKLOAD:,}",
+        _TOO_MANY_GPUS,
     ),
 )
+
+# These are checked only for a spec that sets one of the fields that they are about.
+_SERVING_RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
+    (
+        lambda s: s.kind != WorkloadSpec.SERVICE or not s.port,
+        "`serves`, `callers`, `public`, `drain_timeout` and `autoscale` are for a service with a "
+        "port; set `kind: service`, and `readiness` or `port`",
+    ),
+    (
+        # Look-alike letters would let one user's model pass for another's.
+        lambda s: not all(re.fullmatch(r"[!-~]+", model) for model in s.serves),
+        "a model's name in `serves` must be ASCII letters, digits or punctuation, with no space",
+    ),
+    (
+        lambda s: not all(map(is_token_name, s.callers)),
+        "`callers` must list the names of tokens; to let anyone call, set `public: true` instead",
+    ),
+    (
+        lambda s: s.public and s.callers,
+        "anyone may call a public service; drop `public` or `callers`",
+    ),
+    (
+        lambda s: s.HasField("autoscale") and s.autoscale.max < max(1, s.autoscale.min),
+        "`autoscale` needs a `max` of 1 or more, and no lower than its `min`",
+    ),
+    (
+        lambda s: s.HasField("autoscale") and s.autoscale.target < _LEAST_TARGET,
+        f"`autoscale` needs a `target` of {_LEAST_TARGET} or more requests for each replica",
+    ),
+    (
+        lambda s: s.min_replicas > s.autoscale.max > 0,
+        "`min_replicas` is above the `max` of `autoscale`; lower the one or raise the other",
+    ),
+    (lambda s: s.autoscale.max * s.nodes > MAX_PARTS, TOO_MANY_PARTS),
+    (
+        lambda s: s.autoscale.max * s.nodes * s.resources.gpus > MAX_GPUS_PER_WORKLOAD,
+        _TOO_MANY_GPUS,
+    ),
+)
+
+
+def _sets_serving_fields(spec: WorkloadSpec) -> bool:
+    has_access = spec.serves or spec.callers or spec.public
+    return bool(has_access or spec.HasField("drain_seconds") or spec.HasField("autoscale"))
+
+
+def is_token_name(name: str) -> bool:
+    # Names are parts of keys, with slashes and spaces between them.
+    return re.fullmatch(r"\w[\w.@:-]{0,127}", name, re.ASCII) is not None
 
 
 def _is_plain(path: str) -> bool:
@@ -203,7 +254,7 @@ def checked_spec(given: WorkloadSpec) -> WorkloadSpec:
     if spec.ByteSize() > MAX_SPEC_BYTES:
         raise InvalidInput(f"the spec is over {MAX_SPEC_BYTES >> 10} KiB")
     spec = within_limits(spec)
-    for is_broken, message in _RULES:
+    for is_broken, message in _RULES + _SERVING_RULES * _sets_serving_fields(spec):
         if is_broken(spec):
             raise InvalidInput(message)
     if need.named_resources:

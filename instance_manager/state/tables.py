@@ -140,6 +140,7 @@ ENVIRONMENTS: Final = MessageTable("environments", Environment)
 IMAGE_PINS: Final = TextTable("image_pins")  # an environment's key -> its image's digest
 LOG_TAILS: Final = MessageTable("log_tails", LogTail)
 SERVICE_NAMES: Final = TextTable("service_names")  # name -> the live service's id
+MODEL_NAMES: Final = TextTable("model_names")  # model -> the id of the live service that serves it
 OWN_NAMES: Final = TextTable("own_names")  # owner and name -> the latest workload's id
 ARRAYS: Final = MessageTable("arrays", WorkloadIds)
 RESUBMITS: Final = TextTable("resubmits")  # a finished workload's id -> that of its next run

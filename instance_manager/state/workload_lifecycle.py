@@ -26,6 +26,7 @@ from instance_manager.state.tables import (
     FINISHED_HOURS,
     HOUR_SECONDS,
     IMAGE_PINS,
+    MODEL_NAMES,
     SERVICE_NAMES,
     WORKLOADS,
     Record,
@@ -223,9 +224,10 @@ def save(record: Record[Workload], draft: Workload, now: float) -> Transaction:
         writes.append(FINISHED_HOURS.put(str(hour), ""))
     else:
         writes.append(_put(WORKLOADS, before, draft))
-    # A cancelled service's name is free at once, while its processes are still stopping.
+    # A cancelled service's names are free at once, while its processes are still stopping.
     if draft.HasField("outcome") and is_service(draft) and not before.HasField("outcome"):
         writes.append(SERVICE_NAMES.delete(draft.spec.name))
+        writes += map(MODEL_NAMES.delete, before.spec.serves)
     if held := before.replicas:
         # An attempt is charged as it ends, or as its node is given up for lost.
         going_on = {r.attempt_id for r in replicas if r.stop_cause != Replica.NODE_LOST}

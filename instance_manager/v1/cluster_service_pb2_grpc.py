@@ -29,6 +29,21 @@ class ClusterServiceStub(object):
                 request_serializer=instance__manager_dot_v1_dot_cluster__service__pb2.RevokeTokenRequest.SerializeToString,
                 response_deserializer=instance__manager_dot_v1_dot_cluster__service__pb2.RevokeTokenReply.FromString,
                 )
+        self.CreateApiKey = channel.unary_unary(
+                '/gim.v1.ClusterService/CreateApiKey',
+                request_serializer=instance__manager_dot_v1_dot_cluster__service__pb2.CreateApiKeyRequest.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_cluster__service__pb2.CreateTokenReply.FromString,
+                )
+        self.ListApiKeys = channel.unary_unary(
+                '/gim.v1.ClusterService/ListApiKeys',
+                request_serializer=instance__manager_dot_v1_dot_cluster__service__pb2.ListTokensRequest.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_cluster__service__pb2.ListTokensReply.FromString,
+                )
+        self.RevokeApiKey = channel.unary_unary(
+                '/gim.v1.ClusterService/RevokeApiKey',
+                request_serializer=instance__manager_dot_v1_dot_cluster__service__pb2.RevokeApiKeyRequest.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_cluster__service__pb2.RevokeTokenReply.FromString,
+                )
         self.ListEvents = channel.unary_unary(
                 '/gim.v1.ClusterService/ListEvents',
                 request_serializer=instance__manager_dot_v1_dot_cluster__service__pb2.ListEventsRequest.SerializeToString,
@@ -65,6 +80,25 @@ class ClusterServiceServicer(object):
     def RevokeToken(self, request, context):
         """Also ends the calls that are open with it. Work that was submitted with it goes on.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateApiKey(self, request, context):
+        """A user makes, lists and revokes their own API keys, and an admin anyone's.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListApiKeys(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RevokeApiKey(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -107,6 +141,21 @@ def add_ClusterServiceServicer_to_server(servicer, server):
             'RevokeToken': grpc.unary_unary_rpc_method_handler(
                     servicer.RevokeToken,
                     request_deserializer=instance__manager_dot_v1_dot_cluster__service__pb2.RevokeTokenRequest.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_cluster__service__pb2.RevokeTokenReply.SerializeToString,
+            ),
+            'CreateApiKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateApiKey,
+                    request_deserializer=instance__manager_dot_v1_dot_cluster__service__pb2.CreateApiKeyRequest.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_cluster__service__pb2.CreateTokenReply.SerializeToString,
+            ),
+            'ListApiKeys': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListApiKeys,
+                    request_deserializer=instance__manager_dot_v1_dot_cluster__service__pb2.ListTokensRequest.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_cluster__service__pb2.ListTokensReply.SerializeToString,
+            ),
+            'RevokeApiKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.RevokeApiKey,
+                    request_deserializer=instance__manager_dot_v1_dot_cluster__service__pb2.RevokeApiKeyRequest.FromString,
                     response_serializer=instance__manager_dot_v1_dot_cluster__service__pb2.RevokeTokenReply.SerializeToString,
             ),
             'ListEvents': grpc.unary_unary_rpc_method_handler(
@@ -181,6 +230,57 @@ class ClusterService(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/gim.v1.ClusterService/RevokeToken',
             instance__manager_dot_v1_dot_cluster__service__pb2.RevokeTokenRequest.SerializeToString,
+            instance__manager_dot_v1_dot_cluster__service__pb2.RevokeTokenReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def CreateApiKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gim.v1.ClusterService/CreateApiKey',
+            instance__manager_dot_v1_dot_cluster__service__pb2.CreateApiKeyRequest.SerializeToString,
+            instance__manager_dot_v1_dot_cluster__service__pb2.CreateTokenReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListApiKeys(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gim.v1.ClusterService/ListApiKeys',
+            instance__manager_dot_v1_dot_cluster__service__pb2.ListTokensRequest.SerializeToString,
+            instance__manager_dot_v1_dot_cluster__service__pb2.ListTokensReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def RevokeApiKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gim.v1.ClusterService/RevokeApiKey',
+            instance__manager_dot_v1_dot_cluster__service__pb2.RevokeApiKeyRequest.SerializeToString,
             instance__manager_dot_v1_dot_cluster__service__pb2.RevokeTokenReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

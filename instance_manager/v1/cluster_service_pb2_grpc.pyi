@@ -36,6 +36,22 @@ class ClusterServiceStub:
     ]
     """Also ends the calls that are open with it. Work that was submitted with it goes on."""
 
+    CreateApiKey: grpc.UnaryUnaryMultiCallable[
+        instance_manager.v1.cluster_service_pb2.CreateApiKeyRequest,
+        instance_manager.v1.cluster_service_pb2.CreateTokenReply,
+    ]
+    """A user makes, lists and revokes their own API keys, and an admin anyone's."""
+
+    ListApiKeys: grpc.UnaryUnaryMultiCallable[
+        instance_manager.v1.cluster_service_pb2.ListTokensRequest,
+        instance_manager.v1.cluster_service_pb2.ListTokensReply,
+    ]
+
+    RevokeApiKey: grpc.UnaryUnaryMultiCallable[
+        instance_manager.v1.cluster_service_pb2.RevokeApiKeyRequest,
+        instance_manager.v1.cluster_service_pb2.RevokeTokenReply,
+    ]
+
     ListEvents: grpc.UnaryUnaryMultiCallable[
         instance_manager.v1.cluster_service_pb2.ListEventsRequest,
         instance_manager.v1.cluster_service_pb2.ListEventsReply,
@@ -73,6 +89,22 @@ class ClusterServiceAsyncStub:
         instance_manager.v1.cluster_service_pb2.RevokeTokenReply,
     ]
     """Also ends the calls that are open with it. Work that was submitted with it goes on."""
+
+    CreateApiKey: grpc.aio.UnaryUnaryMultiCallable[
+        instance_manager.v1.cluster_service_pb2.CreateApiKeyRequest,
+        instance_manager.v1.cluster_service_pb2.CreateTokenReply,
+    ]
+    """A user makes, lists and revokes their own API keys, and an admin anyone's."""
+
+    ListApiKeys: grpc.aio.UnaryUnaryMultiCallable[
+        instance_manager.v1.cluster_service_pb2.ListTokensRequest,
+        instance_manager.v1.cluster_service_pb2.ListTokensReply,
+    ]
+
+    RevokeApiKey: grpc.aio.UnaryUnaryMultiCallable[
+        instance_manager.v1.cluster_service_pb2.RevokeApiKeyRequest,
+        instance_manager.v1.cluster_service_pb2.RevokeTokenReply,
+    ]
 
     ListEvents: grpc.aio.UnaryUnaryMultiCallable[
         instance_manager.v1.cluster_service_pb2.ListEventsRequest,
@@ -117,6 +149,28 @@ class ClusterServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[instance_manager.v1.cluster_service_pb2.RevokeTokenReply, collections.abc.Awaitable[instance_manager.v1.cluster_service_pb2.RevokeTokenReply]]:
         """Also ends the calls that are open with it. Work that was submitted with it goes on."""
+
+    @abc.abstractmethod
+    def CreateApiKey(
+        self,
+        request: instance_manager.v1.cluster_service_pb2.CreateApiKeyRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[instance_manager.v1.cluster_service_pb2.CreateTokenReply, collections.abc.Awaitable[instance_manager.v1.cluster_service_pb2.CreateTokenReply]]:
+        """A user makes, lists and revokes their own API keys, and an admin anyone's."""
+
+    @abc.abstractmethod
+    def ListApiKeys(
+        self,
+        request: instance_manager.v1.cluster_service_pb2.ListTokensRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[instance_manager.v1.cluster_service_pb2.ListTokensReply, collections.abc.Awaitable[instance_manager.v1.cluster_service_pb2.ListTokensReply]]: ...
+
+    @abc.abstractmethod
+    def RevokeApiKey(
+        self,
+        request: instance_manager.v1.cluster_service_pb2.RevokeApiKeyRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[instance_manager.v1.cluster_service_pb2.RevokeTokenReply, collections.abc.Awaitable[instance_manager.v1.cluster_service_pb2.RevokeTokenReply]]: ...
 
     @abc.abstractmethod
     def ListEvents(

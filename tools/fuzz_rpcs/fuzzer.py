@@ -246,7 +246,7 @@ class Fuzzer:
             made["workload"].append(reply.id)
         elif name == "PutTree":
             made["tree"].append(reply.tree_id)
-        elif name == "CreateToken":
+        elif name in ("CreateToken", "CreateApiKey"):
             made["token"].append(reply.token.id)
         elif name == "CreateReservation":
             made["reservation"].append(reply.reservation.id)

@@ -22,6 +22,7 @@ USUAL = {
     "command": (1, ["obey", "linger", "exit"]),
     "name": (0.6, ["a", "b", "c"]),
     "token": (1, ["<token>"]),
+    "key_id": (1, ["<token>"]),
     "role": (1, [1, 2, 3, 4, 5, 6]),
     "gateway_id": (1, ["a", "b"]),
     "url": (0.5, ["http://a"]),

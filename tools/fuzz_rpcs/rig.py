@@ -16,7 +16,7 @@ from tests.support.protos import services
 METHODS = {method.name: method for service in services() for method in service.methods}
 # How each call is opened, where it is not with one request for one reply.
 KINDS = {
-    **dict.fromkeys(("Connect", "Open", "Stream"), "stream_stream"),
+    **dict.fromkeys(("Connect", "Open", "Stream", "WatchRoutes"), "stream_stream"),
     "SendLog": "stream_unary",
     "PutChunks": "stream_unary",
     "GetChunks": "unary_stream",

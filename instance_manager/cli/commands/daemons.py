@@ -140,7 +140,7 @@ def server(
     web: _Web = "",
     log_json: _LogJson = False,
 ) -> None:
-    """Run a server. It writes admin.yaml and agent.yaml into its data folder."""
+    """Run a server. It writes admin.yaml, agent.yaml and gateway.yaml into its data folder."""
     from instance_manager.cli import foreground
 
     foreground.run(foreground.server_settings(data_dir, listen, store, config, web), None, log_json)

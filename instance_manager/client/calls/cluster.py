@@ -36,6 +36,21 @@ class ClusterCalls(Calls):
         request = api.RevokeTokenRequest(token=as_text(token))
         return list((await self._call(_rpc("RevokeToken"), request)).tokens)
 
+    async def create_api_key(self, name: str = "") -> str:
+        """Returns the only copy of a secret that calls services through a gateway, and does nothing
+        else. It acts for you or, if you are an admin, for `name`."""
+        request = api.CreateApiKeyRequest(name=as_text(name))
+        return str((await self._call(_rpc("CreateApiKey"), request)).secret)
+
+    async def api_keys(self) -> list[Token]:
+        """Your own, or everyone's if you are an admin."""
+        return list((await self._call(_rpc("ListApiKeys"), api.ListTokensRequest())).tokens)
+
+    async def revoke_api_key(self, key_id: str) -> Token:
+        request = api.RevokeApiKeyRequest(key_id=as_text(key_id))
+        revoked: Token = (await self._call(_rpc("RevokeApiKey"), request)).tokens[0]
+        return revoked
+
     async def events(
         self, name: Reference = "", *, limit: int = 50, user: str = "", kind: str = ""
     ) -> list[Event]:

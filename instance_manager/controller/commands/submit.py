@@ -12,6 +12,7 @@ from instance_manager.common.errors import AlreadyExists, InvalidInput, Permissi
 from instance_manager.controller.autoscaling.counts import replace_spec
 from instance_manager.controller.commands.auth import Caller, check_owner
 from instance_manager.controller.commands.lookup import find, find_id, summary
+from instance_manager.controller.commands.models import claim_models
 from instance_manager.controller.commands.resubmit import inherit_kept_files
 from instance_manager.scheduler.queue.policy import QueuePolicy
 from instance_manager.state.events import event
@@ -182,6 +183,7 @@ class Submit:
         self.created: list[WorkloadSpec] = []
         self._names: dict[str, str] = {}  # given in this submit, for later ones to depend on
         self._key = ""
+        self._former_models: dict[str, Sequence[str]] = {}  # by the id of each updated service
         # For a resubmit: the earlier runs, whose kept files the new ones start from.
         self.resumed: Sequence[Workload] = ()
 
@@ -196,6 +198,9 @@ class Submit:
             [w for _, w in results],
             [transaction for transaction, _ in results if transaction.writes],
         )
+        models = {w.id: w.spec.serves for w in workloads if is_service(w)}
+        if (claimed := claim_models(self._storage, self._former_models, models)).writes:
+            transactions.append(claimed)
         if self.created and key.text:
             made = WorkloadIds(ids=[workload.id for workload in workloads], digest=key.digest)
             stored_key = own_name_key(self._caller.name, key.text)
@@ -233,6 +238,7 @@ class Submit:
                 "or choose another name"
             )
         self._names.setdefault(spec.name, existing.value.id)
+        self._former_models[existing.value.id] = existing.value.spec.serves
         return self._update(existing, spec, environment)
 
     def _create(self, spec: WorkloadSpec, environment: Environment) -> tuple[Transaction, Workload]:

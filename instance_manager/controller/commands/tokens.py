@@ -2,8 +2,8 @@
 
 import hashlib
 import hmac
-import re
 import secrets
+from collections.abc import Iterable, Mapping
 from typing import Final
 
 from instance_manager.common.errors import InvalidInput, NotFound, WrongState
@@ -12,12 +12,16 @@ from instance_manager.controller.commands.auth import Caller
 from instance_manager.state.events import SYSTEM, event
 from instance_manager.state.instances.lifecycle import FINAL
 from instance_manager.state.snapshot import Snapshot, tokens_of
+from instance_manager.state.specs import is_token_name
 from instance_manager.state.tables import TOKENS, copy_of
-from instance_manager.state.transactions import Transaction, merged
+from instance_manager.state.transactions import Transaction, bump_guard, merged
 from instance_manager.v1.cluster_pb2 import Token
 
 # Revoking a name deletes all of its tokens in one commit, with an event for each.
 MAX_TOKENS: Final = 50_000
+# Revoking tokens and making an API key both rewrite this guard, so that no key outlives its maker's
+# access in a race. No node's name has a space.
+GUARD: Final = "all tokens"
 _ID_LENGTH: Final = 12
 
 
@@ -29,25 +33,34 @@ def digest(secret: str) -> bytes:
 def checked_token(name: str, role: Token.Role.ValueType) -> Token:
     if role not in Token.Role.values() or not role:
         raise InvalidInput("the role must be user, viewer, admin, agent, gateway or api_key")
-    # Names are parts of keys, with slashes and spaces between them.
-    if not re.fullmatch(r"\w[\w.@:-]{0,127}", name, re.ASCII):
+    if not is_token_name(name):
         raise InvalidInput(
             f"{name[:200]!r} cannot be a token's name; use 1 to 128 letters, digits or ._-@:"
         )
     return Token(name=name, role=role, node=name if role == Token.AGENT else "")
 
 
+def check_room(snapshot: Snapshot) -> None:
+    if len(tokens_of(snapshot)) >= MAX_TOKENS:
+        raise InvalidInput(f"there are {MAX_TOKENS:,} tokens already; revoke some")
+
+
+def new_token(token: Token, actor: str, now: float) -> tuple[Transaction, str]:
+    """What stores the token, and its secret. Fills in the token's time and id."""
+    secret = f"gim_{secrets.token_urlsafe(32)}"
+    key, token.created_at, token.id = digest(secret).hex(), now, ""
+    stored, token.id = TOKENS.put(key, token), key[:_ID_LENGTH]
+    action = f"created as {token.id}, with the role {Token.Role.Name(token.role).lower()}"
+    return merged([Transaction((stored,)), event(now, actor, "token", token.name, action)]), secret
+
+
 def create_token(cluster: Cluster, token: Token, actor: str) -> str:
     """Returns the secret, and fills in the token's time and id."""
     # A server makes its own tokens as it starts, when it has no snapshot and must not fail.
-    if actor != SYSTEM and len(tokens_of(cluster.snapshots.get())) >= MAX_TOKENS:
-        raise InvalidInput(f"there are {MAX_TOKENS:,} tokens already; revoke some")
-    secret = f"gim_{secrets.token_urlsafe(32)}"
-    key, token.created_at = digest(secret).hex(), cluster.clock.time()
-    stored, token.id = TOKENS.put(key, token), key[:_ID_LENGTH]
-    action = f"created as {token.id}, with the role {Token.Role.Name(token.role).lower()}"
-    logged = event(token.created_at, actor, "token", token.name, action)
-    cluster.storage.commit([stored, *logged.writes])
+    if actor != SYSTEM:
+        check_room(cluster.snapshots.get())
+    saved, secret = new_token(token, actor, cluster.clock.time())
+    cluster.storage.commit(saved.writes)
     return secret
 
 
@@ -68,15 +81,34 @@ def revoke(cluster: Cluster, reference: str, caller: Caller) -> list[Token]:
             raise NotFound("no token has that id or name; `gim token list` shows them")
         if not any(t.role == Token.ADMIN for key, t in listed.items() if key not in ended):
             raise WrongState("that would leave no admin's token; create another first")
-        now = cluster.clock.time()
-        logged = (
-            event(now, caller.name, "token", t.name, f"{t.id} revoked") for t in ended.values()
-        )
-        return merged([Transaction(tuple(map(TOKENS.delete, ended))), *logged]), list(
-            ended.values()
-        )
+        ended |= _orphaned_keys(listed, ended)
+        deleted = revocation(ended, caller.name, cluster.clock.time())
+        return merged([deleted, bump_guard(snapshot, GUARD)]), list(ended.values())
 
     return cluster.change(decide)
+
+
+def revocation(ended: Mapping[str, Token], actor: str, now: float) -> Transaction:
+    logged = (event(now, actor, "token", t.name, f"{t.id} revoked") for t in ended.values())
+    return merged([Transaction(tuple(map(TOKENS.delete, ended))), *logged])
+
+
+def _orphaned_keys(listed: Mapping[str, Token], ended: Mapping[str, Token]) -> dict[str, Token]:
+    """The API keys of the members who lose their last token."""
+
+    def members(tokens: Iterable[Token]) -> set[tuple[str, bool]]:
+        people = (t for t in tokens if t.role in (Token.USER, Token.ADMIN))
+        return {(token.name, token.role == Token.ADMIN) for token in people}
+
+    left = members(token for key, token in listed.items() if key not in ended)
+    gone = members(ended.values()) - left
+    # Another admin may have made keys for an admin's name.
+    gone |= {(name, False) for name, is_admin in gone if is_admin} - left
+    return {
+        key: token
+        for key, token in listed.items()
+        if token.role == Token.API_KEY and (token.name, token.of_admin) in gone
+    }
 
 
 def stored_token(cluster: Cluster, secret: str) -> Token | None:

@@ -10,7 +10,7 @@ from instance_manager.common.capabilities import server_capabilities
 from instance_manager.common.credentials import Credentials
 from instance_manager.common.errors import NotFound, WrongState
 from instance_manager.controller.audit import findings, set_aside_findings
-from instance_manager.controller.commands import tokens
+from instance_manager.controller.commands import api_keys, tokens
 from instance_manager.controller.commands.auth import Caller
 from instance_manager.controller.commands.lookup import find_id
 from instance_manager.controller.loop import ControlLoop
@@ -22,7 +22,7 @@ from instance_manager.state.events import latest_events
 from instance_manager.state.snapshot import claims_on
 from instance_manager.state.specs import is_workload_id
 from instance_manager.v1 import cluster_service_pb2 as api
-from instance_manager.v1.cluster_pb2 import Event
+from instance_manager.v1.cluster_pb2 import Event, Token
 
 # The store, the agents and the providers are never quite in step, so a finding counts only if it
 # is there at each of these looks. Each number is the pause before one.
@@ -52,7 +52,10 @@ class ClusterService:
         self, request: api.CreateTokenRequest, caller: Caller
     ) -> api.CreateTokenReply:
         token = tokens.checked_token(request.name, request.role)
-        secret = await in_lane(tokens.create_token, self._cluster, token, caller.name)
+        if token.role == Token.API_KEY:
+            token, secret = await in_lane(api_keys.create, self._cluster, token.name, caller)
+        else:
+            secret = await in_lane(tokens.create_token, self._cluster, token, caller.name)
         ours = self._contact()
         return api.CreateTokenReply(
             token=token, secret=secret, addresses=ours.addresses, ca=ours.ca
@@ -66,6 +69,24 @@ class ClusterService:
         self, request: api.RevokeTokenRequest, caller: Caller
     ) -> api.RevokeTokenReply:
         revoked = await in_lane(tokens.revoke, self._cluster, request.token, caller)
+        return api.RevokeTokenReply(tokens=revoked)
+
+    async def CreateApiKey(
+        self, request: api.CreateApiKeyRequest, caller: Caller
+    ) -> api.CreateTokenReply:
+        key, secret = await in_lane(api_keys.create, self._cluster, request.name, caller)
+        return api.CreateTokenReply(token=key, secret=secret)
+
+    async def ListApiKeys(
+        self, request: api.ListTokensRequest, caller: Caller
+    ) -> api.ListTokensReply:
+        keys = await in_lane(lambda: api_keys.listed(self._cluster.snapshots.get(), caller))
+        return api.ListTokensReply(tokens=keys.values())
+
+    async def RevokeApiKey(
+        self, request: api.RevokeApiKeyRequest, caller: Caller
+    ) -> api.RevokeTokenReply:
+        revoked = await in_lane(api_keys.revoke, self._cluster, request.key_id, caller)
         return api.RevokeTokenReply(tokens=revoked)
 
     async def ListEvents(

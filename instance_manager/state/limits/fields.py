@@ -383,6 +383,8 @@ _CLUSTER: Final[_Limits] = {
         "name": _REFERENCE,
         "role": unchecked("a known role, which is checked as the token is made"),
     },
+    cluster.CreateApiKeyRequest: {"name": _REFERENCE},
+    cluster.RevokeApiKeyRequest: {"key_id": _REFERENCE},
     cluster.RevokeTokenRequest: {"token": _REFERENCE},
     cluster.ListEventsRequest: {
         "limit": _PAGE_SIZE,

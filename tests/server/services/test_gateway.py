@@ -5,8 +5,10 @@ import sys
 
 import pytest
 
+from gim_storage import open_storage
 from instance_manager import AsyncClient, PermissionDenied, Unauthenticated
 from instance_manager.common.credentials import load_credentials
+from instance_manager.state.tables import GATEWAYS
 from instance_manager.v1.gateway_service_pb2 import GatewayReport
 from tests.support.waiting import PATIENCE
 
@@ -84,7 +86,7 @@ def test_a_gateway_learns_of_new_and_revoked_callers(shared_site):
     viewer, admin = shared_site.token("vi", "viewer"), shared_site.credentials
 
     async def main():
-        async with linked(admin) as (table, link):
+        async with linked(admin) as (table, _):
             secret = load_credentials(shared_site.token("bob")).token
             bob = await until(lambda: table.caller(secret))
             assert (bob.name, bob.admin) == ("bob", False)
@@ -116,5 +118,51 @@ def test_revoking_a_gateways_token_ends_its_link(shared_site):
             with pytest.raises(Unauthenticated):
                 await link.failure()
             assert not link.connected
+
+    asyncio.run(main())
+
+
+def test_an_api_key_reaches_gateways_and_is_no_admin(shared_site):
+    secret = shared_site.out("key", "create").strip()
+    key_id = hashlib.sha256(secret.encode()).hexdigest()[:12]
+
+    async def main():
+        async with linked(shared_site.credentials) as (table, _):
+            key = await until(lambda: table.caller(secret))
+            assert (key.admin, key.of_admin) == (False, True)
+            assert key_id in shared_site.out("key", "list")
+            shared_site.out("key", "revoke", key_id)
+            await until(lambda: not table.caller(secret))
+
+    asyncio.run(main())
+
+
+def test_a_fault_in_measuring_ends_the_link_with_that_error(shared_site):
+    async def main():
+        async with linked(shared_site.credentials, lambda: 1 / 0) as (_, link):
+            with pytest.raises(ZeroDivisionError):
+                await link.failure()
+
+    asyncio.run(main())
+
+
+def test_a_link_outlasts_its_server_and_is_stored_until_it_leaves(site):
+    server = site.server()
+
+    def stored_urls():
+        with open_storage(f"sqlite://{site.data}/store.db") as storage:
+            entries = storage.get_all(GATEWAYS.name)[0].values()
+        return [GATEWAYS.decode(*entry).value.url for entry in entries]
+
+    async def main():
+        async with linked(site.data / "gateway.yaml", url="http://edge") as (table, link):
+            await until(lambda: link.connected)
+            server.crash()
+            await until(lambda: not link.connected)
+            assert stored_urls() == ["http://edge"]
+            site.server()
+            await until(lambda: link.connected)
+            assert [update.whole for update in table.updates] == [True, True]
+        await until(lambda: not stored_urls())
 
     asyncio.run(main())

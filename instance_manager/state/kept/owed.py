@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Final
 
-from instance_manager.state.workload_lifecycle import conclude, has_succeeded, latest_attempts
+from instance_manager.state.workload_lifecycle import conclude, has_succeeded, latest_attempts, stop
 from instance_manager.v1.agent_pb2 import CollectStatus
 from instance_manager.v1.workload_pb2 import KeptFiles, Replica, Workload
 
@@ -62,13 +62,17 @@ def give_up(workload: Workload, owed: KeptFiles, why: str) -> None:
 
 def stop_waiting(workload: Workload, owed: KeptFiles, why: str) -> None:
     """The files are out of reach. A job that is due to run again goes on from older ones, but one
-    that has just made its results cannot succeed without them."""
+    that has just made its results cannot succeed without them, and needs a retry."""
     if owed.late:
         return
     owed.late, owed.detail = True, f"its kept files were not stored from {owed.node}, as {why}"
-    has_results = any(r.attempt_id == owed.attempt_id and has_succeeded(r) for r in workload.ended)
-    if has_results or workload.HasField("outcome"):
+    maker = next(
+        (r for r in workload.ended if r.attempt_id == owed.attempt_id and has_succeeded(r)), None
+    )
+    if workload.HasField("outcome") or (maker and maker.failures >= workload.spec.retries):
         _fail(workload, owed.detail)
+    elif maker:
+        stop(maker, Replica.NODE_LOST)
 
 
 def write_off(workload: Workload, owed: KeptFiles, why: str) -> None:

@@ -131,6 +131,30 @@ def test_a_job_whose_results_are_on_a_lost_node_fails_and_gets_them_if_that_retu
     assert (world.get(job).state, trees(world, job)) == (Workload.FAILED, [A])
 
 
+def test_a_job_whose_results_are_on_a_lost_node_uses_a_retry(world):
+    job = world.submit(keep="out", retries=2)
+    answer(world, end(world, job, 1), A)
+    world.advance(30)
+    world.silent.add(end(world, job).node)
+    world.advance(LOST_SECONDS)
+    assert [start.kept_trees for start in world.starts] == [[""], [A], [A]]
+    assert [replica.failures for replica in world.get(job).replicas] == [2]
+
+    answer(world, end(world, job), B)
+
+    assert (world.get(job).state, trees(world, job)) == (Workload.SUCCEEDED, [B])
+
+
+def test_a_gang_whose_results_are_on_lost_nodes_uses_only_one_retry(world):
+    world.exit(job := world.submit(keep="out", nodes=2, gpus=1, retries=1), 0)
+    assert len(world.get(job).owed) == 2
+    world.silent.update("ab")
+
+    world.advance(LOST_SECONDS)
+
+    assert (world.get(job).state, world.get(job).ended[0].failures) == (Workload.QUEUED, 1)
+
+
 def test_a_replica_that_loses_one_node_goes_on_from_the_files_of_the_others(world):
     job = world.submit(keep="out", nodes=2, gpus=1, retries=1)
     world.silent.add(world.nodes_of(job)[1])

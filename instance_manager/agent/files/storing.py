@@ -119,7 +119,7 @@ class KeptFilesSender:
                     failed = CollectStatus.FAILED
                     return CollectStatus(state=failed, detail=str(error), folder=record.folder)
             except (GimError, OSError) as error:
-                progress.say(describe(error))
+                progress.say(str(error) if isinstance(error, GimError) else describe(error))
             finally:
                 self._waiting.discard(progress)
             await asyncio.sleep(pause)

@@ -162,7 +162,7 @@ def _next_start(workload: Workload, last: Replica | None) -> float:
 
 
 def _awaited_files(snapshot: Snapshot, workload: Workload) -> dict[int, str]:
-    """By index: a node whose kept files the next attempt must start from."""
+    """By index: a node whose kept files the next attempt must start from, and what delays them."""
     # When one node of a replica is lost, the others still have their checkpoints to give.
     stopping = {
         replica.index: part.node
@@ -171,7 +171,11 @@ def _awaited_files(snapshot: Snapshot, workload: Workload) -> dict[int, str]:
         for part, node in _live_parts(snapshot, replica)
         if node.state != Node.LOST
     }
-    return stopping | {owed.index: owed.node for owed in workload.owed if not owed.late}
+    return stopping | {
+        owed.index: owed.node + f" ({owed.detail})" * bool(owed.detail)
+        for owed in workload.owed
+        if not owed.late
+    }
 
 
 def _storing_note(nodes: Mapping[int, str]) -> str:

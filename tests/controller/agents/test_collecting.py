@@ -80,6 +80,7 @@ def test_progress_and_a_new_leader_move_the_deadline_and_a_stall_fails_the_job(w
     answer(world, owed, sent_bytes=2)
     world.advance(COLLECT_SECONDS - 10)
     answer(world, owed, sent_bytes=1, folder="/work", detail="the disk is full")
+    assert f"from {owed.node} (the disk is full)" in world.reason(job)
     world.advance(COLLECT_SECONDS - 10)
     world.restart()
     world.advance(COLLECT_SECONDS - 10)

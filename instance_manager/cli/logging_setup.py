@@ -1,4 +1,4 @@
-"""The log of a server or an agent, which has one line for each record, as text or as JSON."""
+"""A command's warnings, and a server's or an agent's log. Each record takes one line."""
 
 import datetime
 import json
@@ -27,6 +27,12 @@ class _JsonFormatter(logging.Formatter):
             "exception": record.exc_info and self.formatException(record.exc_info),
         }
         return json.dumps({key: value for key, value in fields.items() if value})
+
+
+def show_warnings() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_TextFormatter("gim: %(message)s"))
+    logging.basicConfig(handlers=[handler])
 
 
 def start_logging(as_json: bool) -> None:

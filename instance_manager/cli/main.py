@@ -69,9 +69,10 @@ def _before_any_command(
         raise typer.Exit
     if not context.invoked_subcommand:
         print(context.get_help())
-    import logging  # At the top of the file, this would make `gim --help` a tenth slower.
+    # At the top of the file, `logging` would make `gim --help` a tenth slower.
+    from instance_manager.cli.logging_setup import show_warnings
 
-    logging.basicConfig(format="gim: %(message)s")
+    show_warnings()
 
 
 def set_grpc_defaults() -> None:

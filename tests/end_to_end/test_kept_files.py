@@ -140,3 +140,12 @@ def test_a_job_with_no_folder_on_the_node_is_collected_after_its_agent_restarts(
     assert site.client().wait(job, timeout=30).state == Workload.SUCCEEDED
     site.out("download", job, tmp_path / "got")
     assert contents(tmp_path / "got") == {"result": "kept"}
+
+
+def test_a_warning_shows_the_control_characters_in_a_job_s_folder_as_text(site, tmp_path):
+    (folder := tmp_path / "\x1b[2J").mkdir()
+    script = '[ -e out ] && rm -r "$PWD" || touch out; exit 1'
+    again = site.client().resubmit(finished(site, script, keep="out", working_dir=folder))
+    site.client().wait(again, timeout=30)
+
+    assert r"/\x1b[2J, is gone" in site.gim("download", again.id, tmp_path / "got").stderr

@@ -284,6 +284,7 @@ def _finished_before_its_stop(workload: Workload, replica: Replica, exits: list[
         and len(exits) == len(replica.parts)
         and all(exit.unprompted and _is_clean(exit) for exit in exits)
         and latest_attempts(workload)[replica.index].attempt_id == replica.attempt_id
+        and not any(owed.late and owed.attempt_id == replica.attempt_id for owed in workload.owed)
     )
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Final
 
-from instance_manager.state.workload_lifecycle import conclude, has_succeeded, latest_attempts, stop
+from instance_manager.state.workload_lifecycle import conclude, is_active, latest_attempts, stop
 from instance_manager.v1.agent_pb2 import CollectStatus
 from instance_manager.v1.workload_pb2 import KeptFiles, Replica, Workload
 
@@ -66,9 +66,9 @@ def stop_waiting(workload: Workload, owed: KeptFiles, why: str) -> None:
     if owed.late:
         return
     owed.late, owed.detail = True, f"its kept files were not stored from {owed.node}, as {why}"
-    maker = next(
-        (r for r in workload.ended if r.attempt_id == owed.attempt_id and has_succeeded(r)), None
-    )
+    # It has succeeded, or this part has and its others still run.
+    attempts = workload.ended[:] + workload.replicas[:]
+    maker = next((r for r in attempts if r.attempt_id == owed.attempt_id and is_active(r)), None)
     if workload.HasField("outcome") or (maker and maker.failures >= workload.spec.retries):
         _fail(workload, owed.detail)
     elif maker:

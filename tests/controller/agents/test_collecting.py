@@ -148,12 +148,29 @@ def test_a_job_whose_results_are_on_a_lost_node_uses_a_retry(world):
 
 def test_a_gang_whose_results_are_on_lost_nodes_uses_only_one_retry(world):
     world.exit(job := world.submit(keep="out", nodes=2, gpus=1, retries=1), 0)
-    assert len(world.get(job).owed) == 2
+    world.exit(job, 0, part=1)
     world.silent.update("ab")
 
     world.advance(LOST_SECONDS)
 
     assert (world.get(job).state, world.get(job).ended[0].failures) == (Workload.QUEUED, 1)
+
+
+@pytest.mark.parametrize(("retries", "state"), [(0, Workload.FAILED), (1, Workload.QUEUED)])
+def test_a_gang_cannot_succeed_without_the_files_of_a_part_that_ended_first(world, retries, state):
+    job = world.submit(keep="out", nodes=2, gpus=1, retries=retries)
+    world.silent.add(end(world, job).node)
+    world.obeys_stop = False
+    world.advance(LOST_SECONDS)
+
+    (other,) = (world.attempts[name] for name in {"a", "b"} - world.silent)
+    for status in other.values():
+        world.end_attempt(status.attempt_id, 0)
+        status.exit.unprompted = True
+    world.settle()
+    answer(world, world.get(job).owed[-1], A)
+
+    assert world.get(job).state == state
 
 
 def test_a_replica_that_loses_one_node_goes_on_from_the_files_of_the_others(world):

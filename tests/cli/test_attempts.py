@@ -72,3 +72,16 @@ def test_a_crash_loop_keeps_only_its_latest_attempts_and_says_so(world, listed):
     assert numbers == list(range(numbers[0], 252))
     assert 100 <= len(numbers) < 250
     assert listed(service)[-1] == {"ATTEMPT": f"({numbers[0] - 1} older attempts are not listed)"}
+
+
+def test_a_lost_attempt_s_row_stays_as_it_was_when_its_node_returns(world, listed):
+    world.add_node("a", 1)
+    job = world.submit(gpus=1, retries=1)
+    world.silent.add("a")
+    world.advance(600)
+    (before,) = listed(job)
+
+    world.silent.clear()
+    world.advance(1)
+
+    assert (listed(job)[0], before["WHY"]) == (before, "its node was lost")

@@ -54,7 +54,7 @@ def first_failure(workload: Workload) -> str:
 def print_attempts(workload: Workload) -> None:
     """Print nothing while every attempt is a first one that still runs."""
     attempts, now = all_attempts(workload), workload.finished_at or time.time()
-    if not any(replica.restarts or replica.HasField("exit") for replica in attempts):
+    if not any(each.restarts or each.lost_at or each.HasField("exit") for each in attempts):
         return
     skip = 0 if any(replica.index for replica in attempts) else 1
     rows = (

@@ -1,5 +1,7 @@
 """A workload's attempts: their order, their numbers and how long they ran."""
 
+import math
+
 from instance_manager.v1.workload_pb2 import Part, Replica, Workload
 
 
@@ -20,9 +22,11 @@ def started_at(replica: Replica) -> float:
 
 
 def run_seconds(replica: Replica, now: float) -> float:
-    """How long its longest part ran. A part's two times are from one node's clock."""
+    """How long its longest part ran. An attempt that was given up with its node ended then,
+    whatever the node says later."""
+    given_up = replica.lost_at or math.inf
     ends = (
-        (part.exit.at if part.state == Part.ENDED else replica.lost_at or now) - part.started_at
+        min(part.exit.at if part.state == Part.ENDED else now, given_up) - part.started_at
         for part in replica.parts[:]
         if part.started_at
     )

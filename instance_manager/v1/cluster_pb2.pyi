@@ -63,7 +63,12 @@ class Servers(google.protobuf.message.Message):
 
         ADDRESSES_FIELD_NUMBER: builtins.int
         CA_FIELD_NUMBER: builtins.int
+        UNANSWERED_FIELD_NUMBER: builtins.int
         ca: builtins.str
+        unanswered: builtins.bool
+        """The leader sets this to learn whether the server still runs. One that does soon clears it, as
+        it keeps its own entry up to date.
+        """
         @property
         def addresses(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
         def __init__(
@@ -71,8 +76,9 @@ class Servers(google.protobuf.message.Message):
             *,
             addresses: collections.abc.Iterable[builtins.str] | None = ...,
             ca: builtins.str = ...,
+            unanswered: builtins.bool = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["addresses", b"addresses", "ca", b"ca"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["addresses", b"addresses", "ca", b"ca", "unanswered", b"unanswered"]) -> None: ...
 
     @typing.final
     class ByNameEntry(google.protobuf.message.Message):

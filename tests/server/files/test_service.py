@@ -15,7 +15,8 @@ from instance_manager import Client, Controller, Server, WrongState
 from instance_manager.common.channels import call_metadata
 from instance_manager.common.credentials import load_credentials
 from instance_manager.common.trees.chunking import tree_id
-from instance_manager.server.files import pruning
+from instance_manager.server.files import pruning, sharing
+from instance_manager.server.peers import Peers
 from instance_manager.v1.file_service_pb2 import PutChunksRequest
 from instance_manager.v1.workload_pb2 import WorkloadSpec
 from instance_manager.v1.workload_service_pb2 import Submission, SubmitRequest
@@ -268,6 +269,19 @@ def test_two_servers_accept_files_only_if_they_share_a_file_store(tmp_path, is_s
                 submit(leader.admin_credentials, keep=["out"])
             assert submit(leader.admin_credentials).id
         assert files.store(tree, chunks)
+
+
+def test_a_server_that_crashed_and_was_moved_does_not_block_itself(tmp_path, monkeypatch):
+    monkeypatch.setattr(Peers, "leave", lambda _: None)
+    monkeypatch.setattr(sharing, "ANSWER_SECONDS", 0.1)
+    tree, chunks = tree_of(b"x")
+    with start(tmp_path, "old") as server:
+        stored = FileCalls(server.admin_credentials).store(tree, chunks)
+    (tmp_path / "old").rename(tmp_path / "new")
+
+    with start(tmp_path, "new") as server:
+        assert FileCalls(server.admin_credentials).store(tree, chunks) == stored
+        assert submit(server.admin_credentials, keep=["out"]).id
 
 
 @pytest.mark.parametrize("fields", [{"upload": "0" * 64}, {"keep": ["out"]}])

@@ -2,10 +2,14 @@
 
 import contextlib
 import os
+import subprocess
 from pathlib import Path
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from instance_manager.client.files.patterns import IgnoreFile
+
+_LIST_TRACKED: Final = ("git", "ls-files", "-z", "--cached", "--ignored", "--exclude-standard")
+_GIT_SECONDS: Final = 5
 
 
 class _Placed(NamedTuple):
@@ -61,6 +65,32 @@ class IgnoreRules:
         if is_folder:
             self._rules[path] = rules.inside(self._top / os.fsdecode(path))
         return False
+
+    def tracked_but_left_out(self) -> list[bytes]:
+        """After a scan: the files that git tracks and only its own rules leave out. Without git or
+        a repository, there are none."""
+        try:
+            listed = subprocess.run(
+                _LIST_TRACKED, cwd=self._top, capture_output=True, timeout=_GIT_SECONDS, check=False
+            )
+        except (OSError, subprocess.TimeoutExpired):
+            return []
+        paths = filter(None, listed.stdout.split(b"\0"))
+        return [p for p in paths if os.path.lexists(self._prefix + p) and self._git_ignores(p)]
+
+    def _git_ignores(self, path: bytes) -> bool:
+        """Whether the scan left it out, with no .gimignore having a say."""
+        parts = path.split(b"/")
+        steps = [b"/".join(parts[:count]) for count in range(len(parts) + 1)]
+        rules = next(self._rules[step] for step in reversed(steps[:-1]) if step in self._rules)
+        is_named = any(
+            file.verdict((self._prefix + step)[skipped:], step != path) is not None
+            for step in steps[1:]
+            for file, skipped in rules.gim
+            if len(self._prefix + step) > skipped
+        )
+        was_entered = steps[-2] in self._rules
+        return not is_named and (not was_entered or rules.ignores(self._prefix + path, False))
 
 
 def _rules_at(top: Path) -> _Rules:

@@ -46,7 +46,7 @@ async def store_uploads(
             stack.callback(root.close)
             files = await transfer.list_within(scan(root, b"", rules.is_ignored), limit, offload)
             users = [each for each in submissions if each.spec.upload == folder]
-            await offload(functools.partial(_check, folder, files, users))
+            await offload(functools.partial(_check, folder, files, rules, users))
             # Without times, a fresh checkout of the same code is the same upload.
             hold = 0 if snapshots or dry_run else _HOLD_BYTES
             reading = line.stage("reading")
@@ -72,7 +72,9 @@ def _open(folder: str) -> tuple[RootFolder, IgnoreRules]:
         raise InvalidInput(f"cannot upload {folder!r}: {error.strerror}; name a folder") from None
 
 
-def _check(folder: str, files: Sequence[FileInfo], users: Sequence[Submission]) -> None:
+def _check(
+    folder: str, files: Sequence[FileInfo], rules: IgnoreRules, users: Sequence[Submission]
+) -> None:
     """Refuse a working folder that the snapshot lacks, and warn of what may surprise."""
     for inside in {each.environment.working_dir for each in users} - {""}:
         wanted = os.fsencode(inside), Chunk.Entry.FOLDER
@@ -85,11 +87,20 @@ def _check(folder: str, files: Sequence[FileInfo], users: Sequence[Submission]) 
         log.warning("the upload of %r is empty; check the folder and its ignore files", folder)
     top = os.fsencode(os.path.realpath(folder))
     if leaving := [f.path for f in files if f.kind == Chunk.Entry.LINK and _leaves(top, f.path)]:
-        rest = len(leaving) - _MOST_NAMED
         log.warning(
-            "links are uploaded as links, and these lead outside the job's copy: %s",
-            ", ".join(map(shown, leaving[:_MOST_NAMED])) + f" and {rest:,} more" * (rest > 0),
+            "links are uploaded as links, and these lead outside the job's copy: %s", _some(leaving)
         )
+    if tracked := rules.tracked_but_left_out():
+        log.warning(
+            "git tracks %s, which .gitignore leaves out; in .gimignore, write !PATH to upload "
+            "one, or PATH to end this warning",
+            _some(tracked),
+        )
+
+
+def _some(paths: Sequence[bytes]) -> str:
+    rest = len(paths) - _MOST_NAMED
+    return ", ".join(map(shown, paths[:_MOST_NAMED])) + f" and {rest:,} more" * (rest > 0)
 
 
 def _leaves(top: bytes, link: bytes) -> bool:

@@ -56,6 +56,25 @@ def test_an_upload_holds_what_git_would_add(tmp_path, outer, inner):
         assert uploaded(top) == set(os.fsdecode(listed).split("\0")) - {""}
 
 
+@pytest.mark.programs("git")
+def test_tracked_files_that_only_gitignore_leaves_out_are_named(tmp_path):
+    names = ["a.bin", "back.bin", "gone.bin", "not.bin", "big/x", "docs/y.bin", "s/t/b.bin", "s/c"]
+    write(tmp_path, dict.fromkeys(names, "") | {".gitignore": "*.bin\nbig/"})
+    git(tmp_path, "init", "-q", "--template=")
+    git(tmp_path, "add", "-f", ".")
+    write(tmp_path, {".gimignore": "!back.bin\nnot.bin\ndocs/", "untracked.bin": ""})
+    (tmp_path / "gone.bin").unlink()
+
+    def named(top):
+        with contextlib.closing(RootFolder(top)) as root:
+            list(scan(root, b"", (rules := IgnoreRules(top)).is_ignored))
+        return rules.tracked_but_left_out()
+
+    assert named(tmp_path) == [b"a.bin", b"big/x", b"s/t/b.bin"]
+    assert named(tmp_path / "s") == [b"t/b.bin"]
+    assert named(tmp_path / "big") == []
+
+
 def test_gimignore_overrides_any_gitignore(tmp_path):
     write(tmp_path, dict.fromkeys(["a.bin", "b.bin", "s/a.txt", "big/x", "big/y", "big/z/x"], ""))
     rules = {".gitignore": "*.bin\nbig/", "s/.gitignore": "!a.txt"}

@@ -149,3 +149,13 @@ def test_a_warning_shows_the_control_characters_in_a_job_s_folder_as_text(site, 
     site.client().wait(again, timeout=30)
 
     assert r"/\x1b[2J, is gone" in site.gim("download", again.id, tmp_path / "got").stderr
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make another account's folder")
+def test_another_account_s_folder_in_the_place_of_the_job_s_is_not_stored(site):
+    script = 'rm -r "$PWD"; mkdir "$PWD"; echo planted > "$PWD/out"; chown 65534 "$PWD"'
+
+    job = finished(site, script, keep="out")
+
+    assert (job.state, [kept.tree_id for kept in job.kept]) == (Workload.FAILED, [""])
+    assert "is gone" in job.reason

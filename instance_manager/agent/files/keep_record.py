@@ -1,6 +1,7 @@
 """What the agent saves before a job with kept paths starts, to store them afterwards."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -28,9 +29,14 @@ class KeepRecord(NamedTuple):
     tree_id: str = ""
     file_bytes: int = 0
     remarks: str = ""
+    # Who owned the folder, if gim made it. Anyone can see its name, and once a reboot has emptied
+    # the temporary directory, anyone can put files of their own there to be taken for the job's.
+    folder_owner: int | None = None
 
     def open_folder(self) -> RootFolder:
         """Call it as the account. The job may have made `inside` a link, which is not followed."""
+        if self.folder_owner not in (None, os.lstat(self.folder).st_uid):
+            raise FileNotFoundError(errno.ENOENT, "the folder is now another account's")
         with contextlib.closing(RootFolder(self.folder)) as top:
             return RootFolder(".", top.folder(os.fsencode("/".join(Path(self.inside).parts))))
 

@@ -80,6 +80,8 @@ class RestoreStep:
     ) -> None:
         """The job's folder is `inside` `top`."""
         record = KeepRecord(top, assignment.keep[:], await account_for(assignment), {}, inside)
+        if not is_shared:
+            record = record._replace(folder_owner=(await thread.run(os.lstat, top)).st_uid)
         if sources := [rank for rank, tree_id in enumerate(assignment.kept_trees) if tree_id]:
             try:
                 winners = await self._write(assignment, record, thread, tell, is_shared)

@@ -78,6 +78,11 @@ def format_size(size: int) -> str:
     return f"{round(size / unit, 2):g} {name}"
 
 
+def format_file_size(size: int) -> str:
+    """Unlike memory, files are often too small to count in MiB."""
+    return format_size(size) if size >= MIB else f"{size:,} bytes"
+
+
 def format_duration(seconds: float) -> str:
     """The two largest units: 45s, 3m20s, 2d4h."""
     left = max(0, round(seconds))

@@ -3,7 +3,7 @@
 import shlex
 
 from instance_manager.cli.output.formatting import timestamp
-from instance_manager.common.units import MIB, format_size, plural
+from instance_manager.common.units import format_file_size, plural
 from instance_manager.v1.workload_pb2 import KeptFiles, Workload
 
 
@@ -21,7 +21,7 @@ def kept_facts(workload: Workload) -> dict[str, str]:
 
 def _stored(stored: list[KeptFiles]) -> str:
     latest = max(stored, key=lambda kept: kept.ended_at)
-    size = _size(sum(kept.file_bytes for kept in stored))
+    size = format_file_size(sum(kept.file_bytes for kept in stored))
     source = latest.node if len(stored) == 1 else plural(len(stored), "part")
     return f"{size} from {source}, as of {timestamp(latest.ended_at)}"
 
@@ -29,10 +29,6 @@ def _stored(stored: list[KeptFiles]) -> str:
 def _storing(owed: list[KeptFiles]) -> str:
     first, others = owed[0], f" and {len(owed) - 1} more" * (len(owed) > 1)
     done, total = sum(each.sent_bytes for each in owed), sum(each.file_bytes for each in owed)
-    share = f", {100 * done // total}% of {_size(total)}" if total else ""
+    share = f", {100 * done // total}% of {format_file_size(total)}" if total else ""
     detail = f"; {first.detail}" * bool(first.detail)
     return f"from {first.node}{others}{share}, due by {timestamp(first.deadline)}{detail}"
-
-
-def _size(size: int) -> str:
-    return format_size(size) if size >= MIB else f"{size:,} bytes"

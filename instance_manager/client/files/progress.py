@@ -6,7 +6,7 @@ import time
 from typing import Final, Self
 
 from instance_manager.common.trees.transfer import Progress
-from instance_manager.common.units import format_size
+from instance_manager.common.units import format_file_size
 
 _REDRAW_SECONDS: Final = 0.1
 
@@ -35,7 +35,8 @@ class ProgressLine:
         def show(done: int, total: int) -> None:
             if time.monotonic() > self._drawn_at + _REDRAW_SECONDS:
                 self._drawn_at, percent = time.monotonic(), 100 * done // max(total, 1)
-                self._write(f"gim: {doing} {format_size(done)} of {format_size(total)}, {percent}%")
+                share = f"{format_file_size(done)} of {format_file_size(total)}"
+                self._write(f"gim: {doing} {share}, {percent}%")
 
         return show
 

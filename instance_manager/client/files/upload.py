@@ -16,7 +16,7 @@ from instance_manager.common.errors import InvalidInput
 from instance_manager.common.trees import transfer
 from instance_manager.common.trees.folders import RootFolder, shown
 from instance_manager.common.trees.scanning import FileInfo, scan
-from instance_manager.common.units import MIB, format_size, plural
+from instance_manager.common.units import MIB, format_file_size, plural
 from instance_manager.v1.file_service_pb2 import GetFileLimitsRequest
 from instance_manager.v1.files_pb2 import Chunk
 from instance_manager.v1.workload_service_pb2 import Submission
@@ -57,7 +57,9 @@ async def store_uploads(
         for folder, local in snapshots.items():
             if not dry_run:
                 await transfer.send_tree(link, local, offload, line.stage("uploading"))
-            size = f"{plural(local.tree.entries, 'file')}, {format_size(local.tree.file_bytes)}"
+            size = (
+                f"{plural(local.tree.entries, 'file')}, {format_file_size(local.tree.file_bytes)}"
+            )
             line.finish(f"{'would upload' if dry_run else 'uploaded'} {folder!r}: {size}")
     ids = {folder: local.id for folder, local in snapshots.items()}
     for submission in submissions:

@@ -145,18 +145,29 @@ def load(path: Path, kind: type[_Saved]) -> _Saved | None:
         return None
 
 
+class _Inside:
+    """A path in an attempt's folder. It is joined when used, as most callers want only one."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, folder: "AttemptFolder", _: object = None) -> Path:
+        return folder.path / self._name
+
+
 class AttemptFolder:
     """The paths of one attempt's files, which the agent and the supervisor share."""
 
+    # A FIFO that the supervisor alone reads. Whether it has a reader tells whether the
+    # supervisor lives, and a line written to it is the reason to stop, so no PID is involved.
+    control = _Inside("control")
+    # Where the supervisor takes requests for its tasks.
+    socket = _Inside("tasks")
+    start = _Inside("start.json")
+    exit_record = _Inside("outcome.json")
+    record = _Inside("record.json")
+    # Says that it ran in a scratch folder, which was empty at its end and is gone.
+    used_scratch = _Inside("used-scratch")
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        # A FIFO that the supervisor alone reads. Whether it has a reader tells whether the
-        # supervisor lives, and a line written to it is the reason to stop, so no PID is involved.
-        self.control = path / "control"
-        # Where the supervisor takes requests for its tasks.
-        self.socket = path / "tasks"
-        self.start = path / "start.json"
-        self.exit_record = path / "outcome.json"
-        self.record = path / "record.json"
-        # Says that it ran in a scratch folder, which was empty at its end and is gone.
-        self.used_scratch = path / "used-scratch"

@@ -4,8 +4,6 @@ Agents resolve tags, and the first digest that one reports is stored. It is kept
 the environment, so an array's members share it, and each revision of a service has its own.
 """
 
-import functools
-
 from gim_storage import ABSENT, Storage
 from instance_manager.common.images.reference import is_digest, parse_image
 from instance_manager.state.specs import spec_at
@@ -19,7 +17,8 @@ class ImagePins:
     """Reads and proposes digests, for one pass of the loop or one batch of assignments."""
 
     def __init__(self, storage: Storage) -> None:
-        self._stored = functools.cache(lambda key: IMAGE_PINS.get(storage, key))
+        self._storage = storage
+        self._stored: dict[str, str] = {}
         # By key: the workload that proposed a digest, and that digest.
         self._proposed: dict[str, tuple[str, str]] = {}
 
@@ -28,8 +27,10 @@ class ImagePins:
         image = spec_at(workload, replica.revision).image
         if known := replica.image_digest or parse_image(image).digest:
             return known
-        stored = self._stored(environment_key_of(workload, replica.revision))
-        return stored.value if stored else ""
+        if (key := environment_key_of(workload, replica.revision)) not in self._stored:
+            stored = IMAGE_PINS.get(self._storage, key)
+            self._stored[key] = stored.value if stored else ""
+        return self._stored[key]
 
     def propose(self, workload: Workload, replica: Replica, digest: str) -> str | None:
         """Offer a digest that an agent reported for a tag that has none stored. Returns the one to

@@ -114,7 +114,9 @@ class Gateways:
             if self._live.get(call.id) is not call:
                 raise Unavailable("the gateway was silent for too long; connect again")
             before, call.report, call.heard_at = call.report, report, self._clock.monotonic()
-            self._last_request |= {k: call.heard_at for k in report.services if k in self._routed}
+            for key, load in report.services.items():
+                if key in self._routed and load.ByteSize():
+                    self._last_request[key] = call.heard_at
             if report.leaving:
                 del self._live[call.id]
             matters = report.leaving or self._matters(before or GatewayReport(), report)

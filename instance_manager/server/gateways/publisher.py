@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncGenerator
 from typing import Final
 
@@ -15,6 +16,8 @@ from instance_manager.server.snapshot_watcher import SnapshotWatcher
 from instance_manager.state.tables import MAX_TEXT, Record, copy_of
 from instance_manager.v1.gateway_service_pb2 import RoutesUpdate
 from instance_manager.v1.workload_pb2 import Workload
+
+log = logging.getLogger(__name__)
 
 # A gateway gets an update at least this often, so that it soon notices a frozen leader.
 _HEARTBEAT_SECONDS: Final = 1.0
@@ -89,10 +92,16 @@ class Publisher:
             await asyncio.sleep(_EXPLAIN_SECONDS)
             called = {k for k in self._table.routes if self._gateways.last_request_at(k) >= since}
             if records := self._table.unexplained(called):
-                with contextlib.suppress(StorageError):
-                    for key, reason in (await asyncio.to_thread(self._reasons, records)).items():
-                        self._table.explain(key, reason)
-                    self._advance()
+                try:
+                    reasons = await asyncio.to_thread(self._reasons, records)
+                except StorageError:
+                    continue  # The election loop reports it.
+                except Exception:  # Routing must go on without them.
+                    log.exception("could not work out why services have no replica")
+                    reasons = {each.value.id: Record("", each.version) for each in records}
+                for key, reason in reasons.items():
+                    self._table.explain(key, reason)
+                self._advance()
 
     def _reasons(self, records: list[Record[Workload]]) -> dict[str, Record[str]]:
         with self._queries.locked_snapshot() as snapshot:

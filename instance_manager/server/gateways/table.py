@@ -12,7 +12,7 @@ from instance_manager.state.workload_lifecycle import is_service
 from instance_manager.v1.cluster_pb2 import Token
 from instance_manager.v1.gateway_service_pb2 import Caller, Endpoint, Route, RoutesUpdate
 from instance_manager.v1.node_pb2 import Node
-from instance_manager.v1.workload_pb2 import Workload
+from instance_manager.v1.workload_pb2 import Part, Workload
 
 # Replicas outlive their agent, so they stay in the table while it restarts or finds a new leader.
 SILENT_SECONDS: Final = 10.0
@@ -125,7 +125,7 @@ class RoutingTable:
         before, record = self.routes.pop(key, None), snapshot.workloads.get(key)
         if record and _has_route(service := record.value):
             self._services[key] = record
-            self._nodes[key] = {r.parts[0].node for r in service.replicas if r.ready_at}
+            self._nodes[key] = {lead.node for _, lead in _ready_leads(service)}
             self.routes[key] = route = _route_of(service, self._endpoints(snapshot, service))
             if not route.endpoints:
                 reason, version = self._explained.get(key, Record("", 0))
@@ -138,16 +138,24 @@ class RoutingTable:
 
     def _endpoints(self, snapshot: Snapshot, service: Workload) -> list[Endpoint]:
         answering, silent = list[Endpoint](), list[Endpoint]()
-        for replica in sorted(service.replicas, key=lambda replica: replica.index):
-            lead = replica.parts[0]
-            has_port = lead.ports and spec_at(service, replica.revision).port
-            node = snapshot.nodes.get(lead.node)
-            if replica.ready_at and has_port and node and node.value.state != Node.LOST:
+        for attempt_id, lead in _ready_leads(service):
+            if (node := snapshot.nodes.get(lead.node)) and node.value.state != Node.LOST:
                 address = joined(node.value.inventory.address or lead.node, lead.ports[0])
                 listed = silent if lead.node in self._given_up else answering
-                listed.append(Endpoint(attempt_id=replica.attempt_id, address=address))
+                listed.append(Endpoint(attempt_id=attempt_id, address=address))
         # A replica that may answer is better than none.
         return answering or silent
+
+
+def _ready_leads(service: Workload) -> list[tuple[str, Part]]:
+    """The id and the lead part of each attempt that can take requests."""
+    return [
+        (replica.attempt_id, lead)
+        for replica in sorted(service.replicas, key=lambda replica: replica.index)
+        if replica.ready_at and spec_at(service, replica.revision).port
+        for lead in replica.parts[:1]
+        if lead.ports
+    ]
 
 
 def _has_route(workload: Workload) -> bool:

@@ -27,6 +27,7 @@ from instance_manager.state.tables import (
     RESERVATIONS,
     SCALING,
     SCALING_KEY,
+    SERVICE_NAMES,
     TOKENS,
     USAGE,
     WORKLOADS,
@@ -55,6 +56,7 @@ _INTERNAL: Final[tuple[Table[Any], ...]] = (
     REQUEST_MIX,
     RESERVATIONS,
     SCALING,
+    SERVICE_NAMES,
     TOKENS,
     USAGE,
 )
@@ -129,6 +131,11 @@ def guard_of(snapshot: Snapshot, node: str) -> Record[str] | None:
 def tokens_of(snapshot: Snapshot) -> Mapping[str, Record[Token]]:
     """By the hash of the secret. It is the same object for as long as no token changes."""
     return snapshot._internal[TOKENS.name]
+
+
+def service_names_of(snapshot: Snapshot) -> Mapping[str, Record[str]]:
+    """The live services' ids by name. It is the same object until a service begins or ends."""
+    return snapshot._internal[SERVICE_NAMES.name]
 
 
 def gateways_of(snapshot: Snapshot) -> Mapping[str, Record[Gateway]]:

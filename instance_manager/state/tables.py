@@ -110,6 +110,7 @@ class InstanceTable(MessageTable[Instance]):
 
 # Live records, which snapshots carry.
 WORKLOADS: Final = MessageTable("workloads", Workload)
+SERVICE_NAMES: Final = TextTable("service_names")  # name -> the live service's id
 NODES: Final = MessageTable("nodes", Node)
 TOKENS: Final = MessageTable("tokens", Token)
 GATEWAYS: Final = MessageTable("gateways", Gateway)
@@ -139,7 +140,6 @@ FINISHED: Final = MessageTable("finished_workloads", Workload)
 ENVIRONMENTS: Final = MessageTable("environments", Environment)
 IMAGE_PINS: Final = TextTable("image_pins")  # an environment's key -> its image's digest
 LOG_TAILS: Final = MessageTable("log_tails", LogTail)
-SERVICE_NAMES: Final = TextTable("service_names")  # name -> the live service's id
 MODEL_NAMES: Final = TextTable("model_names")  # model -> the id of the live service that serves it
 OWN_NAMES: Final = TextTable("own_names")  # owner and name -> the latest workload's id
 ARRAYS: Final = MessageTable("arrays", WorkloadIds)

@@ -59,6 +59,7 @@ class Publisher:
             del self._unsent[changed]
             if not self._unsent:
                 self._is_wanted.clear()
+                self._table.pause()
 
     async def run_forever(self) -> None:
         await first_of(self._follow_store(), self._explain_waiting_services())
@@ -101,7 +102,8 @@ class Publisher:
                     reasons = {each.value.id: Record("", each.version) for each in records}
                 for key, reason in reasons.items():
                     self._table.explain(key, reason)
-                self._advance()
+                if self._unsent:
+                    self._advance()
 
     def _reasons(self, records: list[Record[Workload]]) -> dict[str, Record[str]]:
         with self._queries.locked_snapshot() as snapshot:

@@ -4,11 +4,9 @@ from collections.abc import Collection, Mapping
 from typing import Final, NamedTuple
 
 from instance_manager.common.nodes import joined
-from instance_manager.state.follower import Follower
-from instance_manager.state.snapshot import Snapshot, tokens_of
+from instance_manager.state.snapshot import Snapshot, changes_between, service_names_of, tokens_of
 from instance_manager.state.specs import spec_at
 from instance_manager.state.tables import Record
-from instance_manager.state.workload_lifecycle import is_service
 from instance_manager.v1.cluster_pb2 import Token
 from instance_manager.v1.gateway_service_pb2 import Caller, Endpoint, Route, RoutesUpdate
 from instance_manager.v1.node_pb2 import Node
@@ -31,13 +29,16 @@ class Changed(NamedTuple):
 
 
 class RoutingTable:
-    """The routes and callers. It reads only the services whose record or nodes have changed."""
+    """The routes and callers. It reads only the services whose record or nodes have changed.
+
+    It finds services by their names and never reads a job, so it does not use a `Follower`.
+    """
 
     def __init__(self) -> None:
         self.routes: dict[str, Route] = {}
         self.version = 1
         self._callers: dict[str, Caller] = {}
-        self._follower = Follower()
+        self._snapshot: Snapshot | None = None
         self._tokens: Mapping[str, Record[Token]] = {}
         self._services: dict[str, Record[Workload]] = {}
         # By service: the nodes of its ready replicas.
@@ -50,18 +51,26 @@ class RoutingTable:
 
     def advance(self, snapshot: Snapshot, now: float) -> Changed:
         """Catch up, and raise the version if anything changed. `now` is monotonic."""
-        with self._follower.advance(snapshot) as changes:
-            due, self._due = self._due, set()
-            for key in changes.workloads:
-                record = snapshot.workloads.get(key)
-                if key in self._services or (record and is_service(record.value)):
-                    due.add(key)
-            if nodes := changes.nodes | self._follow_silence(snapshot, changes.nodes, now):
-                due.update(key for key, used in self._nodes.items() if not used.isdisjoint(nodes))
-            routes = {key for key in due if self._refresh(snapshot, key)}
-            changed = Changed(routes, self._follow_tokens(tokens_of(snapshot)))
+        before, self._snapshot = self._snapshot, snapshot
+        due, self._due, names = self._due, set(), service_names_of(snapshot)
+        if changes := changes_between(before, snapshot):
+            due |= self._services.keys() & changes.workloads
+            edited = changes.nodes
+        else:
+            due |= self._services.keys()
+            edited = {*snapshot.nodes, *self._silent_since}
+        if not changes or not before or names is not service_names_of(before):
+            due |= {name.value for name in names.values()} - self._services.keys()
+        if nodes := edited | self._follow_silence(snapshot, edited, now):
+            due.update(key for key, used in self._nodes.items() if not used.isdisjoint(nodes))
+        routes = {key for key in due if self._refresh(snapshot, key)}
+        changed = Changed(routes, self._follow_tokens(tokens_of(snapshot)))
         self.version += any(changed)
         return changed
+
+    def pause(self) -> None:
+        """Let go of the snapshot. The next `advance` reads every service again."""
+        self._snapshot = None
 
     def update_for(self, changed: Changed | None) -> RoutesUpdate:
         """What brings a gateway up to date with these keys, or with the whole table."""
@@ -80,8 +89,8 @@ class RoutingTable:
         have changed since they were explained or are among `again`."""
         return [
             record
-            for key, record in self._services.items()
-            if record.value.spec.replicas and not self.routes[key].endpoints
+            for key, route in self.routes.items()
+            if not route.endpoints and (record := self._services[key]).value.spec.replicas
             if key in again or self._explained.get(key, Record("", 0)).version != record.version
         ]
 
@@ -123,10 +132,12 @@ class RoutingTable:
     def _refresh(self, snapshot: Snapshot, key: str) -> bool:
         """Returns whether the route changed."""
         before, record = self.routes.pop(key, None), snapshot.workloads.get(key)
-        if record and _has_route(service := record.value):
+        if record and not (service := record.value).HasField("outcome"):
             self._services[key] = record
             self._nodes[key] = {lead.node for _, lead in _ready_leads(service)}
-            self.routes[key] = route = _route_of(service, self._endpoints(snapshot, service))
+            route = _route_of(service, self._endpoints(snapshot, service))
+            if service.spec.port:
+                self.routes[key] = route
             if not route.endpoints:
                 reason, version = self._explained.get(key, Record("", 0))
                 fallback = _REASONS.get(service.state, "no replica is ready yet")
@@ -156,10 +167,6 @@ def _ready_leads(service: Workload) -> list[tuple[str, Part]]:
         for lead in replica.parts[:1]
         if lead.ports
     ]
-
-
-def _has_route(workload: Workload) -> bool:
-    return is_service(workload) and workload.spec.port and not workload.HasField("outcome")
 
 
 def _route_of(service: Workload, endpoints: list[Endpoint]) -> Route:

@@ -58,3 +58,16 @@ def test_a_route_says_why_it_has_no_endpoint_until_its_service_changes(world):
     world.scale(service, 0)
     advance(table, world)
     assert table.routes[service].reason == "it is scaled to zero"
+
+
+def test_a_table_that_was_paused_catches_up_and_sees_a_service_gain_a_port(world):
+    ended, plain, table = world.serve("ended", port=True), world.serve("plain"), RoutingTable()
+    advance(table, world)
+    world.serve("plain", port=True)
+    assert advance(table, world).routes == {plain}
+
+    table.pause()
+    world.cancel(ended)
+    new = world.serve("new", port=True)
+
+    assert (advance(table, world).routes, set(table.routes)) == ({ended, new}, {plain, new})

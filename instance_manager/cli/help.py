@@ -10,7 +10,7 @@ _SECTIONS: Final = {
     "Start a fleet": ("up", "server", "agent", "doctor"),
     "Run work": ("run", "submit", "wait", "logs", "download", "cancel", "resubmit"),
     "Reach into work": ("exec", "attach", "forward"),
-    "Run files and services": ("apply", "scale", "restart", "prune", "key"),
+    "Run files and services": ("apply", "scale", "restart", "rollback", "prune", "key"),
     "Inspect work": ("queue", "show", "why", "pressure", "history", "usage"),
     "Manage the queue": ("hold", "release", "update", "reserve", "reservations", "unreserve"),
     "Inspect machines": ("nodes", "gpus", "pools", "instances"),

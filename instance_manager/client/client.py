@@ -148,6 +148,7 @@ class Client:
     cancel = _blocking(AllCalls.cancel)
     cancel_all = _blocking(AllCalls.cancel_all)
     restart = _blocking(AllCalls.restart)
+    rollback = _blocking(AllCalls.rollback)
     scale = _blocking(AllCalls.scale)
     logs = _iterating(AllCalls.logs)
     download = _blocking(AllCalls.download)

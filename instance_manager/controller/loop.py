@@ -28,6 +28,7 @@ from instance_manager.controller.housekeeping import Housekeeping
 from instance_manager.controller.lease_expiry import LeaseExpiry
 from instance_manager.controller.plan_apply import plan_transactions
 from instance_manager.controller.provisioner import Provisioner
+from instance_manager.controller.service_timers import ServiceTimers
 from instance_manager.controller.set_aside import Item, SetAside
 from instance_manager.reconciler.autoscaler.scale_up import launchable_nodes
 from instance_manager.reconciler.config import FleetConfig
@@ -108,6 +109,7 @@ class ControlLoop:
         self._sweep_seconds = min(_SWEEP_SECONDS, not_ready_after / 4)
         self._dependencies = Dependencies(storage)
         self._collect_deadlines = CollectDeadlines()
+        self._service_timers = ServiceTimers(self.gateways)
         # Whether each node that has reported to this leader has logs yet to send.
         self._owes_logs: dict[str, bool] = {}
         self._began_at = clock.time()
@@ -128,6 +130,7 @@ class ControlLoop:
             "resolving dependencies": self._dependencies.transactions,
             "autoscaling services": self._autoscale,
             _SCHEDULING: self._schedule,
+            "draining replicas": self._time_services,
             "reconciling": self._reconcile,
             "calling providers": self._call_providers,
         }
@@ -320,6 +323,12 @@ class ControlLoop:
             self.set_aside.add(Item(_SCHEDULING, WORKLOAD, workload_id), error)
         self._note_plugins()
         return plan_transactions(snapshot, plan, now, isolate)
+
+    def _time_services(self, snapshot: Snapshot, now: float, isolate: Isolate) -> list[Transaction]:
+        timers, max_grace = self._service_timers, self.workloads.policy.max_grace
+        transactions = timers.transactions(snapshot, now, max_grace, isolate)
+        self._wake_at = min(self._wake_at, timers.wake_at)
+        return transactions
 
     def _reconcile(self, snapshot: Snapshot, now: float, isolate: Isolate) -> list[Transaction]:
         # Only a restore pauses a store, and after one the snapshot is loaded afresh.

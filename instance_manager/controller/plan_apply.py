@@ -14,7 +14,12 @@ from instance_manager.state.events import SYSTEM, event
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.tables import copy_of
 from instance_manager.state.transactions import Transaction, bump_guard, merged
-from instance_manager.state.workload_lifecycle import latest_attempts, save, stop
+from instance_manager.state.workload_lifecycle import (
+    latest_attempts,
+    latest_attempts_at,
+    save,
+    stop,
+)
 from instance_manager.v1.workload_pb2 import Replica
 
 _CAUSES: Final = {
@@ -88,13 +93,17 @@ def _saved(snapshot: Snapshot, decision: Decision, now: float) -> Transaction:
         draft.victims.update({attempt_id: victim for victim, attempt_id in decision.preempt})
     replicas = draft.replicas
     latest = latest_attempts(record.value) if replicas or draft.ended else {}
+    revision = draft.revision if decision.revision is None else decision.revision
+    # In an unfinished roll-out, attempts of two revisions may take turns at one index.
+    own = latest_attempts_at(record.value, revision) if draft.earlier_specs else latest
     for placement in decision.place:
         replica = add_replica(replicas, placement)
-        replica.attempt_id, replica.revision, replica.placed_at = random_id(), draft.revision, now
+        replica.attempt_id, replica.revision, replica.placed_at = random_id(), revision, now
         if last := latest.get(replica.index):
             # Attempts are told apart by this time, so it must rise even if the clock does not.
             replica.placed_at = max(now, math.nextafter(last.placed_at, math.inf))
-            replica.failures = last.failures if last.revision == draft.revision else 0
+            same = own.get(replica.index, last)
+            replica.failures = same.failures if same.revision == revision else 0
             replica.restarts = last.restarts + 1
             replica.earlier_run_seconds = last.earlier_run_seconds + run_seconds(last, now)
     return save(record, draft, now)

@@ -71,6 +71,11 @@ def _offer_each(cycle: Cycle, take: Callable[[Demand], bool]) -> None:
         return {table.names[column]: cap for column, cap in capped(empty, reserved).items()}
 
     def offer(pending: PendingWorkload) -> Verdict:
+        verdict = offer_one(pending)
+        is_refused = verdict is not Verdict.NEXT
+        return offer_one(pending.otherwise) if is_refused and pending.otherwise else verdict
+
+    def offer_one(pending: PendingWorkload) -> Verdict:
         workload, diff = pending.workload, pending.diff
         # With nothing missing, it is the successor of a replica that needs room.
         at_least = diff.at_least if diff.missing else 1
@@ -79,7 +84,8 @@ def _offer_each(cycle: Cycle, take: Callable[[Demand], bool]) -> None:
             return Verdict.LINE_BLOCKED
         if not take(Demand(workload, pending.request, count, at_least, lambda: caps(pending))):
             # No machine will come for it, so backfill goes on reserving nodes for it.
-            cycle.backfill.add_blocked(pending.queue_key(cycle.usage_of), pending)
+            if not pending.otherwise:
+                cycle.backfill.add_blocked(pending.queue_key(cycle.usage_of), pending)
             return Verdict.LINE_BLOCKED if cycle.backfill.has_user_reservations else Verdict.NO_ROOM
         cycle.quotas.charge(pending, count)
         return Verdict.NEXT

@@ -72,6 +72,8 @@ class Decision(NamedTuple):
     preempt: tuple[tuple[str, str], ...] = ()
     # The nominated nodes: those where these stops make room for it.
     promised_nodes: tuple[str, ...] = ()
+    # The revision of the replicas that it places, if that is not the latest.
+    revision: int | None = None
 
 
 class Plan(NamedTuple):

@@ -140,7 +140,7 @@ class Scheduler:
         """File the workload under each thing that it needs or allows."""
         if diff.stop or diff.surplus:
             self._stopping[workload.id] = workload, diff
-        elif diff.missing or diff.replace:
+        elif diff.needs_room:
             self._cache.queue.add(pending_of(workload, diff, self._cache.filters))
         if diff.wake_at < math.inf:
             self._timers.set(workload.id, diff.wake_at)

@@ -26,7 +26,8 @@ class ClaimEntry(NamedTuple):
     amounts: Amounts
     gpus: tuple[tuple[str, int], ...]  # UUID and bytes; 0 bytes is the whole GPU
     is_lead: bool
-    # When its time limit ends it: infinite if it has none, and 0 if it is being stopped.
+    # When its time limit ends it: infinite if it has none. If it is being stopped: its drain
+    # deadline while it finishes its requests, and then 0.
     ends_by: float
     # Whether it belongs to a service, and so does not end by itself.
     is_service: bool
@@ -71,7 +72,7 @@ def _add_claims(
     by_node: Mapping[str, list[ClaimEntry]], workload: Workload, replica: Replica
 ) -> None:
     spec = spec_at(workload, replica.revision)
-    ends_by, is_service = 0.0, False
+    ends_by, is_service = replica.drain_deadline, False
     if not replica.stop_cause:
         ends_by, is_service = (
             prepared_at(spec, replica) + longest_run(spec),

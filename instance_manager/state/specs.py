@@ -29,7 +29,7 @@ _LEAST_TARGET: Final = 0.01
 _TOO_MANY_GPUS: Final = f"replicas times nodes times GPUs may be at most {MAX_GPUS_PER_WORKLOAD:,}"
 
 # Changing these leaves running replicas as they are.
-_FIELDS_WITHOUT_RESTART: Final = (
+FIELDS_WITHOUT_RESTART: Final = (
     "replicas",
     "min_replicas",
     "priority",
@@ -287,7 +287,7 @@ def check_environment(environment: Environment) -> None:
 
 def needs_restart(old: WorkloadSpec, new: WorkloadSpec) -> bool:
     old, new = copy_of(old), copy_of(new)
-    for field in _FIELDS_WITHOUT_RESTART:
+    for field in FIELDS_WITHOUT_RESTART:
         old.ClearField(field)
         new.ClearField(field)
     return old != new

@@ -9,6 +9,7 @@ from typing import Final
 
 from gim_storage import Write
 from instance_manager.common.units import format_exit_code
+from instance_manager.state.draining import update_draining
 from instance_manager.state.events import SYSTEM, event
 from instance_manager.state.formats import format_for_edit
 from instance_manager.state.history import index_entry
@@ -18,14 +19,13 @@ from instance_manager.state.limits.records import (
     shrink,
     trim_earlier_attempts,
 )
+from instance_manager.state.revisions import update_revisions
 from instance_manager.state.specs import gpu_milli_of, minimum_replicas, spec_at
 from instance_manager.state.tables import (
     CHARGES,
-    ENVIRONMENTS,
     FINISHED,
     FINISHED_HOURS,
     HOUR_SECONDS,
-    IMAGE_PINS,
     MODEL_NAMES,
     SERVICE_NAMES,
     WORKLOADS,
@@ -80,6 +80,17 @@ def latest_attempts(workload: Workload) -> dict[int, Replica]:
     """For each index, the attempt that was placed last, whether or not it has ended."""
     attempts = sorted(workload.ended[:] + workload.replicas[:], key=lambda r: r.placed_at)
     return {replica.index: replica for replica in attempts}
+
+
+def every_attempt(workload: Workload) -> list[Replica]:
+    """All the attempts that its record still lists, in the order in which they were placed."""
+    attempts = workload.earlier[:] + workload.ended[:] + workload.replicas[:]
+    return sorted(attempts, key=lambda replica: replica.placed_at)
+
+
+def latest_attempts_at(workload: Workload, revision: int) -> dict[int, Replica]:
+    """For each index, the attempt of this revision that was placed last."""
+    return {r.index: r for r in every_attempt(workload) if r.revision == revision}
 
 
 def describe_exit(exit: Exit) -> str:
@@ -211,12 +222,9 @@ def save(record: Record[Workload], draft: Workload, now: float) -> Transaction:
     if before.HasField("former_labels") and before.spec.labels == draft.spec.labels:
         draft.ClearField("former_labels")
     replicas, writes = draft.replicas[:], []
-    if earlier := draft.earlier_specs:
-        for revision in sorted(set(earlier) - {replica.revision for replica in replicas}):
-            if earlier[revision].image:
-                writes.append(IMAGE_PINS.delete(environment_key(key, revision)))
-            del earlier[revision]
-            writes.append(ENVIRONMENTS.delete(environment_key(key, revision)))
+    if is_service(draft):
+        update_draining(before, draft, now)
+        writes += update_revisions(before, draft, now)
     if not replicas and draft.state in FINAL_STATES and not draft.owed:
         writes += (WORKLOADS.delete(key), _put(FINISHED, before, draft))
         hour = int(now // HOUR_SECONDS)

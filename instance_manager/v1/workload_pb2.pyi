@@ -913,6 +913,8 @@ class Replica(google.protobuf.message.Message):
     EARLIER_RUN_SECONDS_FIELD_NUMBER: builtins.int
     FAILED_PART_FIELD_NUMBER: builtins.int
     LOST_AT_FIELD_NUMBER: builtins.int
+    DRAIN_DEADLINE_FIELD_NUMBER: builtins.int
+    DRAINING_SINCE_FIELD_NUMBER: builtins.int
     index: builtins.int
     attempt_id: builtins.str
     revision: builtins.int
@@ -939,6 +941,10 @@ class Replica(google.protobuf.message.Message):
     """Which of `parts` failed first. Unset if none did, or if it had been told to stop by then."""
     lost_at: builtins.float
     """When it was given up because its node was lost."""
+    drain_deadline: builtins.float
+    """Set while a leaving replica finishes its requests: when it is told to stop at the latest."""
+    draining_since: builtins.float
+    """When it began to do so. Unset if there was no gateway to wait for."""
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]:
         """One for each node that it spans; the first is the lead."""
@@ -972,9 +978,11 @@ class Replica(google.protobuf.message.Message):
         earlier_run_seconds: builtins.float = ...,
         failed_part: builtins.int | None = ...,
         lost_at: builtins.float = ...,
+        drain_deadline: builtins.float = ...,
+        draining_since: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_changed_time_limit_seconds", b"_changed_time_limit_seconds", "_failed_part", b"_failed_part", "_gpu_layers", b"_gpu_layers", "changed_time_limit_seconds", b"changed_time_limit_seconds", "exit", b"exit", "failed_part", b"failed_part", "gpu_layers", b"gpu_layers"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_changed_time_limit_seconds", b"_changed_time_limit_seconds", "_failed_part", b"_failed_part", "_gpu_layers", b"_gpu_layers", "attempt_id", b"attempt_id", "changed_time_limit_seconds", b"changed_time_limit_seconds", "earlier_run_seconds", b"earlier_run_seconds", "exit", b"exit", "failed_part", b"failed_part", "failures", b"failures", "gpu_layers", b"gpu_layers", "image_digest", b"image_digest", "index", b"index", "killed", b"killed", "lost_at", b"lost_at", "parts", b"parts", "placed_at", b"placed_at", "ready_at", b"ready_at", "restarts", b"restarts", "revision", b"revision", "scores", b"scores", "stop_cause", b"stop_cause"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_changed_time_limit_seconds", b"_changed_time_limit_seconds", "_failed_part", b"_failed_part", "_gpu_layers", b"_gpu_layers", "attempt_id", b"attempt_id", "changed_time_limit_seconds", b"changed_time_limit_seconds", "drain_deadline", b"drain_deadline", "draining_since", b"draining_since", "earlier_run_seconds", b"earlier_run_seconds", "exit", b"exit", "failed_part", b"failed_part", "failures", b"failures", "gpu_layers", b"gpu_layers", "image_digest", b"image_digest", "index", b"index", "killed", b"killed", "lost_at", b"lost_at", "parts", b"parts", "placed_at", b"placed_at", "ready_at", b"ready_at", "restarts", b"restarts", "revision", b"revision", "scores", b"scores", "stop_cause", b"stop_cause"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_changed_time_limit_seconds", b"_changed_time_limit_seconds"]) -> typing.Literal["changed_time_limit_seconds"] | None: ...
     @typing.overload
@@ -1133,6 +1141,44 @@ class Traffic(google.protobuf.message.Message):
 global___Traffic = Traffic
 
 @typing.final
+class Revisions(google.protobuf.message.Message):
+    """What a service remembers of the revisions that worked."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STABLE_FIELD_NUMBER: builtins.int
+    PREVIOUS_FIELD_NUMBER: builtins.int
+    PREVIOUS_SPEC_FIELD_NUMBER: builtins.int
+    BEGAN_IDLE_FIELD_NUMBER: builtins.int
+    ROLLBACK_KEYS_FIELD_NUMBER: builtins.int
+    stable: builtins.int
+    """The last revision that was fully rolled out. It may be set late for a service's first."""
+    previous: builtins.int
+    """The one that was fully rolled out before that, if `previous_spec` is set."""
+    began_idle: builtins.bool
+    """No replica was ready when the latest revision was made."""
+    @property
+    def previous_spec(self) -> global___WorkloadSpec: ...
+    @property
+    def rollback_keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The idempotency keys of the last few roll-backs."""
+
+    def __init__(
+        self,
+        *,
+        stable: builtins.int | None = ...,
+        previous: builtins.int = ...,
+        previous_spec: global___WorkloadSpec | None = ...,
+        began_idle: builtins.bool = ...,
+        rollback_keys: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_stable", b"_stable", "previous_spec", b"previous_spec", "stable", b"stable"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_stable", b"_stable", "began_idle", b"began_idle", "previous", b"previous", "previous_spec", b"previous_spec", "rollback_keys", b"rollback_keys", "stable", b"stable"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_stable", b"_stable"]) -> typing.Literal["stable"] | None: ...
+
+global___Revisions = Revisions
+
+@typing.final
 class Workload(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1241,6 +1287,7 @@ class Workload(google.protobuf.message.Message):
     KEPT_FIELD_NUMBER: builtins.int
     OWED_FIELD_NUMBER: builtins.int
     EARLIER_FIELD_NUMBER: builtins.int
+    REVISIONS_FIELD_NUMBER: builtins.int
     LAST_SCALING_FIELD_NUMBER: builtins.int
     TRAFFIC_FIELD_NUMBER: builtins.int
     id: builtins.str
@@ -1282,7 +1329,9 @@ class Workload(google.protobuf.message.Message):
 
     @property
     def earlier_specs(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___WorkloadSpec]:
-        """The specs of earlier revisions that replicas still run."""
+        """The specs of earlier revisions that replicas still run or, in an unfinished roll-out, may
+        restart as.
+        """
 
     @property
     def endpoints(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -1333,6 +1382,10 @@ class Workload(google.protobuf.message.Message):
         """
 
     @property
+    def revisions(self) -> global___Revisions:
+        """For a live service."""
+
+    @property
     def last_scaling(self) -> global___CountChange:
         """For an autoscaled service, whose count is `spec.replicas`: the last change of that count."""
 
@@ -1375,11 +1428,12 @@ class Workload(google.protobuf.message.Message):
         kept: collections.abc.Iterable[global___KeptFiles] | None = ...,
         owed: collections.abc.Iterable[global___KeptFiles] | None = ...,
         earlier: collections.abc.Iterable[global___Replica] | None = ...,
+        revisions: global___Revisions | None = ...,
         last_scaling: global___CountChange | None = ...,
         traffic: global___Traffic | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "exit_code", b"exit_code", "former_labels", b"former_labels", "last_scaling", b"last_scaling", "outcome", b"outcome", "spec", b"spec", "traffic", b"traffic"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "array_id", b"array_id", "array_index", b"array_index", "array_limit", b"array_limit", "awaits_dependencies", b"awaits_dependencies", "earlier", b"earlier", "earlier_specs", b"earlier_specs", "ended", b"ended", "endpoints", b"endpoints", "exit_code", b"exit_code", "failed_nodes", b"failed_nodes", "finished_at", b"finished_at", "former_labels", b"former_labels", "held", b"held", "id", b"id", "kept", b"kept", "last_scaling", b"last_scaling", "members", b"members", "outcome", b"outcome", "owed", b"owed", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "promised_nodes", b"promised_nodes", "ready_replicas", b"ready_replicas", "reason", b"reason", "replicas", b"replicas", "restart_revision", b"restart_revision", "revision", b"revision", "spec", b"spec", "state", b"state", "submit_key", b"submit_key", "submitted_at", b"submitted_at", "traffic", b"traffic", "victims", b"victims", "warnings", b"warnings"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "exit_code", b"exit_code", "former_labels", b"former_labels", "last_scaling", b"last_scaling", "outcome", b"outcome", "revisions", b"revisions", "spec", b"spec", "traffic", b"traffic"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "array_id", b"array_id", "array_index", b"array_index", "array_limit", b"array_limit", "awaits_dependencies", b"awaits_dependencies", "earlier", b"earlier", "earlier_specs", b"earlier_specs", "ended", b"ended", "endpoints", b"endpoints", "exit_code", b"exit_code", "failed_nodes", b"failed_nodes", "finished_at", b"finished_at", "former_labels", b"former_labels", "held", b"held", "id", b"id", "kept", b"kept", "last_scaling", b"last_scaling", "members", b"members", "outcome", b"outcome", "owed", b"owed", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "promised_nodes", b"promised_nodes", "ready_replicas", b"ready_replicas", "reason", b"reason", "replicas", b"replicas", "restart_revision", b"restart_revision", "revision", b"revision", "revisions", b"revisions", "spec", b"spec", "state", b"state", "submit_key", b"submit_key", "submitted_at", b"submitted_at", "traffic", b"traffic", "victims", b"victims", "warnings", b"warnings"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload

@@ -471,6 +471,25 @@ class RestartWorkloadRequest(google.protobuf.message.Message):
 global___RestartWorkloadRequest = RestartWorkloadRequest
 
 @typing.final
+class RollBackWorkloadRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKLOAD_FIELD_NUMBER: builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: builtins.int
+    workload: builtins.str
+    idempotency_key: builtins.str
+    """A repeat with the key of one of the service's last 8 roll-backs changes nothing."""
+    def __init__(
+        self,
+        *,
+        workload: builtins.str = ...,
+        idempotency_key: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["idempotency_key", b"idempotency_key", "workload", b"workload"]) -> None: ...
+
+global___RollBackWorkloadRequest = RollBackWorkloadRequest
+
+@typing.final
 class LeaseRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -70,6 +70,11 @@ class WorkloadServiceStub(object):
                 request_serializer=instance__manager_dot_v1_dot_workload__service__pb2.RestartWorkloadRequest.SerializeToString,
                 response_deserializer=instance__manager_dot_v1_dot_workload__pb2.Workload.FromString,
                 )
+        self.RollBackWorkload = channel.unary_unary(
+                '/gim.v1.WorkloadService/RollBackWorkload',
+                request_serializer=instance__manager_dot_v1_dot_workload__service__pb2.RollBackWorkloadRequest.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_workload__pb2.Workload.FromString,
+                )
         self.RenewLease = channel.unary_unary(
                 '/gim.v1.WorkloadService/RenewLease',
                 request_serializer=instance__manager_dot_v1_dot_workload__service__pb2.LeaseRequest.SerializeToString,
@@ -167,6 +172,14 @@ class WorkloadServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RollBackWorkload(self, request, context):
+        """Makes a new revision from the last one that was fully rolled out before the present one.
+        FAILED_PRECONDITION means that there is none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RenewLease(self, request, context):
         """Restarts a lease's timer, whether it holds its GPUs or still waits for them. The reply has an
         outcome if it is too late.
@@ -243,6 +256,11 @@ def add_WorkloadServiceServicer_to_server(servicer, server):
             'RestartWorkload': grpc.unary_unary_rpc_method_handler(
                     servicer.RestartWorkload,
                     request_deserializer=instance__manager_dot_v1_dot_workload__service__pb2.RestartWorkloadRequest.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_workload__pb2.Workload.SerializeToString,
+            ),
+            'RollBackWorkload': grpc.unary_unary_rpc_method_handler(
+                    servicer.RollBackWorkload,
+                    request_deserializer=instance__manager_dot_v1_dot_workload__service__pb2.RollBackWorkloadRequest.FromString,
                     response_serializer=instance__manager_dot_v1_dot_workload__pb2.Workload.SerializeToString,
             ),
             'RenewLease': grpc.unary_unary_rpc_method_handler(
@@ -453,6 +471,23 @@ class WorkloadService(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/gim.v1.WorkloadService/RestartWorkload',
             instance__manager_dot_v1_dot_workload__service__pb2.RestartWorkloadRequest.SerializeToString,
+            instance__manager_dot_v1_dot_workload__pb2.Workload.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def RollBackWorkload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gim.v1.WorkloadService/RollBackWorkload',
+            instance__manager_dot_v1_dot_workload__service__pb2.RollBackWorkloadRequest.SerializeToString,
             instance__manager_dot_v1_dot_workload__pb2.Workload.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -89,6 +89,14 @@ class WorkloadServiceStub:
     ]
     """Replaces a service's replicas one by one, as a changed spec would."""
 
+    RollBackWorkload: grpc.UnaryUnaryMultiCallable[
+        instance_manager.v1.workload_service_pb2.RollBackWorkloadRequest,
+        instance_manager.v1.workload_pb2.Workload,
+    ]
+    """Makes a new revision from the last one that was fully rolled out before the present one.
+    FAILED_PRECONDITION means that there is none.
+    """
+
     RenewLease: grpc.UnaryUnaryMultiCallable[
         instance_manager.v1.workload_service_pb2.LeaseRequest,
         instance_manager.v1.workload_pb2.Workload,
@@ -174,6 +182,14 @@ class WorkloadServiceAsyncStub:
         instance_manager.v1.workload_pb2.Workload,
     ]
     """Replaces a service's replicas one by one, as a changed spec would."""
+
+    RollBackWorkload: grpc.aio.UnaryUnaryMultiCallable[
+        instance_manager.v1.workload_service_pb2.RollBackWorkloadRequest,
+        instance_manager.v1.workload_pb2.Workload,
+    ]
+    """Makes a new revision from the last one that was fully rolled out before the present one.
+    FAILED_PRECONDITION means that there is none.
+    """
 
     RenewLease: grpc.aio.UnaryUnaryMultiCallable[
         instance_manager.v1.workload_service_pb2.LeaseRequest,
@@ -282,6 +298,16 @@ class WorkloadServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[instance_manager.v1.workload_pb2.Workload, collections.abc.Awaitable[instance_manager.v1.workload_pb2.Workload]]:
         """Replaces a service's replicas one by one, as a changed spec would."""
+
+    @abc.abstractmethod
+    def RollBackWorkload(
+        self,
+        request: instance_manager.v1.workload_service_pb2.RollBackWorkloadRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[instance_manager.v1.workload_pb2.Workload, collections.abc.Awaitable[instance_manager.v1.workload_pb2.Workload]]:
+        """Makes a new revision from the last one that was fully rolled out before the present one.
+        FAILED_PRECONDITION means that there is none.
+        """
 
     @abc.abstractmethod
     def RenewLease(

@@ -365,6 +365,15 @@ def restart(service: Annotated[str, Argument(metavar="NAME")], wait: Wait = Fals
 
 
 @app.command()
+def rollback(service: Annotated[str, Argument(metavar="NAME")], wait: Wait = False) -> int:
+    """Take a service back to its last version that worked."""
+    with connect() as client:
+        back = client.rollback(service)
+        say(f"service {back.spec.name} is rolling back, as revision {back.revision}")
+        return _wait_for(client, [back], "rolled out") if wait else 0
+
+
+@app.command()
 def scale(
     service: Annotated[str, Argument(metavar="NAME")],
     replicas: Annotated[int, Argument(metavar="N", min=0, max=2**31)],

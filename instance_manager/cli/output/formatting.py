@@ -86,7 +86,8 @@ def part_state(replica: Replica, part: Part) -> str:
     if part.state == Part.ENDED:
         return f"exit {format_exit_code(part.exit.code)}" if part.exit.HasField("code") else "ended"
     if replica.stop_cause:
-        return f"stopping ({enum_field(replica, 'stop_cause').replace('_', ' ')})"
+        doing = "finishing requests" if replica.drain_deadline else "stopping"
+        return f"{doing} ({enum_field(replica, 'stop_cause').replace('_', ' ')})"
     if part.state == Part.ASSIGNED:
         return "starting"
     return "running" if part.ready else "not ready"

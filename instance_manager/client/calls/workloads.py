@@ -7,7 +7,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Final, Literal
 
 from instance_manager.client.array_logs import ArrayLogReader
-from instance_manager.client.calls.base import Calls, as_labels, as_text, check_same, state_numbers
+from instance_manager.client.calls.base import (
+    Calls,
+    as_labels,
+    as_text,
+    check_same,
+    new_key,
+    state_numbers,
+)
 from instance_manager.client.connection import Backoff
 from instance_manager.client.logs import LazyReader, LogReader, default_replica
 from instance_manager.client.options import Reference
@@ -115,6 +122,16 @@ class WorkloadCalls(Calls):
         request = api.RestartWorkloadRequest(workload=as_text(service))
         restarted: Workload = await self._call(_rpc("RestartWorkload"), request)
         return restarted
+
+    async def rollback(self, service: Reference) -> Workload:
+        """Go back to the last version that was fully rolled out before the present one.
+
+        The count and the access rules stay as they are. Raises WrongState if there is none.
+        """
+        request = api.RollBackWorkloadRequest(workload=as_text(service), idempotency_key=new_key())
+        rpc = _rpc("RollBackWorkload")
+        rolled_back: Workload = await self._connection.call_until_answered(rpc, request)
+        return rolled_back
 
     async def scale(self, service: Reference, replicas: int) -> Workload:
         request = api.ScaleWorkloadRequest(workload=as_text(service), replicas=replicas)

@@ -12,6 +12,7 @@ from instance_manager.common.workloads.output_pattern import output_path
 from instance_manager.controller.agents.image_pins import ImagePins
 from instance_manager.reconciler.config import FleetConfig
 from instance_manager.scheduler.queue.turns import by_turns
+from instance_manager.state.draining import LINGER_SECONDS
 from instance_manager.state.snapshot import Snapshot, claims_on, is_frozen, owed_by
 from instance_manager.state.specs import needs_preparing, spec_at
 from instance_manager.state.tables import ENVIRONMENTS
@@ -22,8 +23,6 @@ from instance_manager.v1.workload_pb2 import Part, Replica, Workload, WorkloadSp
 
 # Of commands and environments in one set, which then fits gRPC's default limit on a message.
 _START_BYTES: Final = 2 * 2**20
-# Long enough for a load balancer that lists the endpoints each second to have dropped one.
-_LINGER_SECONDS: Final = 2.0
 _DEFAULTS: Final = FleetConfig()
 _UNSTARTED: Final = (Assignment.START, Assignment.WAIT)
 _LINGERING_CAUSES: Final = (Replica.REPLACED, Replica.SCALED_DOWN)
@@ -139,14 +138,15 @@ def _add_stop(
     if (
         replica.stop_cause in _LINGERING_CAUSES
         and spec.port
+        and not replica.draining_since
         and replica.parts[0].state == Part.RUNNING
     ):
-        assignment.linger_seconds = _LINGER_SECONDS
+        assignment.linger_seconds = LINGER_SECONDS
 
 
 def _action(replica: Replica, part: Part, follows: Part | None) -> Assignment.Action.ValueType:
     if not is_active(replica):
-        return Assignment.STOP
+        return Assignment.KEEP if replica.drain_deadline else Assignment.STOP
     if part.state == Part.RUNNING:
         return Assignment.KEEP
     return Assignment.WAIT if follows and follows.state == Part.ASSIGNED else Assignment.START

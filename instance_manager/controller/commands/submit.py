@@ -20,6 +20,7 @@ from instance_manager.state.formats import format_for_specs
 from instance_manager.state.limits.fields import MAX_SUBMISSIONS
 from instance_manager.state.limits.records import check_earlier_specs
 from instance_manager.state.request_mix import learn
+from instance_manager.state.revisions import fallback_revision
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.specs import (
     check_environment,
@@ -289,10 +290,9 @@ class Submit:
             since_restart = (r for r in draft.earlier_specs if r >= draft.restart_revision)
             same = {revision for revision in since_restart if not differs(revision)}
             transaction = begin_revision(draft, environment)
-            for replica in (r for r in draft.replicas if r.revision in same):
-                replica.revision = draft.revision
-            if same and spec.image:
-                transaction = merged([transaction, self._same_image(draft, max(same))])
+            if same:
+                taken = take_over(self._storage, draft, same, bool(spec.image))
+                transaction = merged([transaction, taken])
             check_earlier_specs(draft)
         if draft.spec.labels != spec.labels:
             draft.former_labels.CopyFrom(Labels(labels=draft.spec.labels))
@@ -301,13 +301,6 @@ class Submit:
             return Transaction(), draft
         logged = self._event(draft.id, f"applied, now at revision {draft.revision}")
         return merged([transaction, save(record, draft, self._now), logged]), draft
-
-    def _same_image(self, service: Workload, earlier: int) -> Transaction:
-        """Give the latest revision the digest of an earlier one, whose replicas it takes over."""
-        pin = IMAGE_PINS.get(self._storage, key := environment_key(service.id, earlier))
-        latest = environment_key(service.id, service.revision)
-        writes = (IMAGE_PINS.put(latest, pin.value),) if pin else ()
-        return Transaction(writes, (IMAGE_PINS.at(key, version_of(pin)),))
 
     def _event(self, workload_id: str, action: str) -> Transaction:
         return event(self._now, self._caller.name, "workload", workload_id, action)
@@ -322,8 +315,24 @@ def begin_revision(service: Workload, environment: Environment) -> Transaction:
     """Make the draft's replicas outdated. The transaction stores the new ones' environment."""
     service.earlier_specs[service.revision].CopyFrom(service.spec)
     service.revision += 1
+    service.revisions.began_idle = not service.ready_replicas
     key = environment_key(service.id, service.revision)
     return Transaction((ENVIRONMENTS.put(key, environment),))
+
+
+def take_over(storage: Storage, service: Workload, same: set[int], has_image: bool) -> Transaction:
+    """Give the draft's latest revision the replicas of these earlier ones, which are no different
+    from it. The transaction gives it their image's digest too."""
+    for replica in (r for r in service.replicas if r.revision in same):
+        replica.revision = service.revision
+    if fallback_revision(service) in same:
+        service.revisions.stable = service.revision
+    if not has_image:
+        return Transaction()
+    pin = IMAGE_PINS.get(storage, key := environment_key(service.id, max(same)))
+    latest = environment_key(service.id, service.revision)
+    writes = (IMAGE_PINS.put(latest, pin.value),) if pin else ()
+    return Transaction(writes, (IMAGE_PINS.at(key, version_of(pin)),))
 
 
 def _members(array: Workload) -> list[Workload]:

@@ -77,7 +77,7 @@ class Cycle:
     def _start_newcomer(self, pending: PendingWorkload) -> bool:
         """The fast path for a workload with nobody ahead of it. False leaves it to `_offer`."""
         diff, budget, shown = pending.diff, self._budget, self.cache.table.shown
-        if budget and budget.is_spent:
+        if (budget and budget.is_spent) or pending.revision is not None:
             return False
         if self.backfill.has_user_reservations or self.usage.limited(pending.scopes):
             return False
@@ -103,7 +103,18 @@ class Cycle:
             return Verdict.NEXT
 
     def _serve(self, pending: PendingWorkload) -> Verdict:
-        """Place what the workload's quotas allow, or replace one of its old replicas."""
+        refusal = self._start(pending)
+        if not refusal or (pending.otherwise and not self._start(pending.otherwise)):
+            return Verdict.NEXT
+        if self._preempt(pending) or (pending.otherwise and self._preempt(pending.otherwise)):
+            return Verdict.END_CYCLE
+        return self._refuse(pending, *refusal)
+
+    def _start(self, pending: PendingWorkload) -> tuple[Admission, float] | None:
+        """Place what the workload's quotas allow, or replace one of its old replicas.
+
+        If it can do neither, it returns the failed admission and how many replicas were allowed.
+        """
         workload, diff, shown = pending.workload, pending.diff, self.cache.table.shown
         limited = self.usage.limited(pending.scopes)
         allowed = self.quotas.allowed_replicas(pending) if limited else math.inf
@@ -111,35 +122,43 @@ class Cycle:
         admission = self.admitter.fit(pending, missing, diff.at_least)
         if diff.replace and not admission.placed:
             old = next(r for r in workload.replicas if r.attempt_id == diff.replace)
-            if decision := self.preemptor.replace_in_place(pending, old):
+            if not diff.only_beside and (decision := self.preemptor.replace_in_place(pending, old)):
                 self.decisions.append(decision)
-                return Verdict.NEXT
+                return None
             if allowed:
                 admission = self.admitter.fit(pending, [old.index], 1)
         if self._budget:
             self._budget.charge(pending, len(admission.placed), self.cache.table.shown - shown)
         if not admission.placed:
-            return self._refuse(pending, admission, allowed)
+            return admission, allowed
         if limited:
             self.quotas.charge(pending, len(admission.placed))
         self.backfill.record_placed(pending, admission.placed, admission.reserved)
+        quotas = tuple(map(str, limited))
         self.decisions.append(
-            Decision(workload.id, admission.placed, quotas=tuple(map(str, limited)))
+            Decision(workload.id, admission.placed, quotas=quotas, revision=pending.revision)
         )
-        return Verdict.NEXT
+        return None
+
+    def _preempt(self, pending: PendingWorkload) -> bool:
+        """Returns whether there is work to preempt for it."""
+        is_settled, may_preempt = (
+            not self.decisions,
+            self.cache.preemptible and pending.diff.missing,
+        )
+        if not may_preempt or not (victims := self.preemptor.victims_for(pending, is_settled)):
+            return False
+        # A preemption gets a plan to itself, so it never rests on uncommitted decisions.
+        if is_settled:
+            self.decisions.append(self.preemptor.preemption(pending, victims))
+        return True
 
     def _refuse(self, pending: PendingWorkload, admission: Admission, allowed: float) -> Verdict:
-        """For a workload that cannot start: preempt for it, or have backfill reserve nodes.
+        """For a workload that cannot start: have backfill reserve nodes for it.
 
         The verdict says which of the workloads behind it need not be tried.
         """
-        cache, diff, is_settled = self.cache, pending.diff, not self.decisions
-        may_preempt = cache.preemptible and diff.missing
-        if may_preempt and (victims := self.preemptor.victims_for(pending, is_settled)):
-            # A preemption gets a plan to itself, so it never rests on uncommitted decisions.
-            if is_settled:
-                self.decisions.append(self.preemptor.preemption(pending, victims))
-            return Verdict.END_CYCLE
+        cache, diff = self.cache, pending.diff
         if pending.workload.promised_nodes:
             self.quotas.charge(pending, diff.at_least)
         elif allowed < diff.at_least:

@@ -49,7 +49,9 @@ class Explainer:
         if (key := (pending.fit_key, *reserved)) not in self._known:
             self._known[key] = self._lack_of_room(pending)
         causes = list(self._known[key])
-        if causes and diff.replace:
+        if causes and diff.restore:
+            causes[0] = f"no room to restart an old replica: {causes[0]}"
+        elif causes and diff.replace:
             causes[0] = f"no room for the next new replica: {causes[0]}"
             causes.append("the old replicas keep running; free some room, or scale it down")
         return causes
@@ -86,7 +88,7 @@ class Explainer:
         return f"over {self._cycle.usage.describe(scope)}{more}"
 
     def _pending(self, workload: Workload, diff: ReplicaDiff) -> PendingWorkload | None:
-        is_waiting = (diff.missing or diff.replace) and not self._placed.get(workload.id)
+        is_waiting = diff.needs_room and not self._placed.get(workload.id)
         return pending_of(workload, diff, self._cache.filters) if is_waiting else None
 
     def _start_now(self, pending: PendingWorkload) -> tuple[Placement, ...]:

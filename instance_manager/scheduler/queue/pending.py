@@ -6,11 +6,12 @@ import heapq
 import operator
 from collections import Counter
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Final
 
 from instance_manager.scheduler.placement.strategies import strategy_name
 from instance_manager.scheduler.placement.user_filters import FilterChain
+from instance_manager.scheduler.queue.fallback import as_stable
 from instance_manager.scheduler.queue.policy import QuotaScope, scopes_of
 from instance_manager.scheduler.queue.replicas import ReplicaDiff
 from instance_manager.scheduler.resources.request import Request, request_of
@@ -42,6 +43,10 @@ class PendingWorkload:
     seconds: float
     # Its strategy, if it is a single part whose request alone decides where it goes.
     simple_strategy: str
+    # Set if this is for replicas of a service's stable revision, and `workload` is made to match.
+    revision: int | None = None
+    # What the latest revision then needs. It is tried if those cannot be placed.
+    otherwise: "PendingWorkload | None" = None
 
     def queue_key(self, usage_of: UsageOf) -> QueueKey:
         """Its position in the queue, which moves with its owner's recent usage."""
@@ -50,6 +55,8 @@ class PendingWorkload:
 
 
 def pending_of(workload: Workload, diff: ReplicaDiff, filters: FilterChain) -> PendingWorkload:
+    if diff.restore:
+        return _restoring(workload, diff, filters)
     spec, key = workload.spec, workload.id
     request, nominated = request_of(spec, workload.owner_is_admin), bool(workload.promised_nodes)
     if filters.filters:
@@ -67,6 +74,15 @@ def pending_of(workload: Workload, diff: ReplicaDiff, filters: FilterChain) -> P
             strategy = strategy_name(spec)
     scopes, seconds = scopes_of(workload), longest_run(spec)
     return PendingWorkload(rank, key, workload, request, diff, fit_key, scopes, seconds, strategy)
+
+
+def _restoring(service: Workload, diff: ReplicaDiff, filters: FilterChain) -> PendingWorkload:
+    """Neither revision may hold up the other, as either may be the one that no longer fits."""
+    old = pending_of(as_stable(service), ReplicaDiff(missing=diff.restore), filters)
+    old.fit_key, old.revision = service.id, old.workload.revision
+    if (rest := diff._replace(restore=())).needs_room:
+        old.otherwise = replace(pending_of(service, rest, filters), fit_key=f"{service.id} latest")
+    return old
 
 
 class Verdict(enum.Enum):

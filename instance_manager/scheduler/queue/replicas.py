@@ -4,27 +4,24 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from instance_manager.common.nodes import quarantine_of
 from instance_manager.scheduler.plan import Stop
+from instance_manager.scheduler.queue.fallback import Fallback, fallback_for
+from instance_manager.scheduler.queue.restarts import next_start, settles_at, stalls_at
 from instance_manager.state.snapshot import Snapshot
-from instance_manager.state.specs import minimum_replicas, needs_preparing, prepared_at
+from instance_manager.state.specs import minimum_replicas
 from instance_manager.state.workload_lifecycle import (
     describe_exit,
     has_succeeded,
     is_active,
     is_service,
     latest_attempts,
+    latest_attempts_at,
 )
 from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.workload_pb2 import Part, Replica, Workload, WorkloadSpec
-
-MAX_BACK_OFF_SECONDS: Final = 60.0
-# A successor must stay ready this long, or a version that crashes at once would replace them all.
-SETTLE_SECONDS: Final = 3.0
-# One that is not ready after this long is reported as stalling the roll-out.
-_STALL_SECONDS: Final = 600.0
 
 
 class ReplicaDiff(NamedTuple):
@@ -43,6 +40,14 @@ class ReplicaDiff(NamedTuple):
     wake_at: float = math.inf
     # What it waits for, other than room.
     note: str = ""
+    # The indexes to place as the stable revision. They come before `missing` and `replace`.
+    restore: Sequence[int] = ()
+    # The attempt in `replace` must not stop before its successor has started.
+    only_beside: bool = False
+
+    @property
+    def needs_room(self) -> bool:
+        return bool(self.missing or self.replace or self.restore)
 
 
 @functools.lru_cache(maxsize=256)
@@ -93,29 +98,38 @@ def diff_replicas(
     latest = latest_attempts(workload)
     unused = (index for index in itertools.count() if index not in present)
     absent = list(itertools.islice(unused, spec.replicas - len(present)))
-    starts = {index: _next_start(workload, latest.get(index)) for index in absent}
+    moving = {r.attempt_id for r in active if is_service(workload) and _must_move(snapshot, r)}
+    # One may have a successor though its reason to move, such as a drain, has passed.
+    moving.update(r.attempt_id for r in active if _has_successor(r, latest[r.index]))
+    fallback = fallback_for(workload, present.union(absent), moving, now)
+    if fallback.revision is not None:
+        # A failed replica's back-off holds even if an old one has started at its index since.
+        own = latest_attempts_at(workload, workload.revision).values()
+        latest |= {r.index: r for r in own if r.stop_cause == Replica.FAILURE}
+    starts = {index: next_start(latest.get(index), workload.revision) for index in absent}
+    starts |= dict.fromkeys(starts.keys() & fallback.held, math.inf)
     storing = _awaited_files(snapshot, workload) if spec.keep else {}
     starts |= dict.fromkeys(storing.keys() & absent, math.inf)
     missing = [index for index in absent if starts[index] <= now]
-    delayed = [latest[index] for index in absent if starts[index] > now]
+    delayed = [latest[index] for index in absent if starts[index] > now and index in latest]
     # A replica that stopped to make room for its successor gets one, even below the minimum.
     is_owed = any(latest[i].stop_cause == Replica.REPLACED for i in missing if i in latest)
     diff = ReplicaDiff(
         missing=missing,
         at_least=1 if is_owed else max(1, minimum_replicas(spec) - len(present) - len(delayed)),
-        wake_at=_soonest([*starts.values(), *deadlines.values()], now),
+        wake_at=_soonest([*starts.values(), *deadlines.values(), fallback.wake_at], now),
         note=_storing_note(storing) or (_delay_note(delayed[0]) if delayed else ""),
+        restore=fallback.due,
     )
-    outgoing = [
-        replica
-        for replica in active
-        if replica.revision != workload.revision
-        or (is_service(workload) and _must_move(snapshot, replica))
-        # It has a successor, though its reason to move, such as a drain, may have passed.
-        or (is_active(last := latest[replica.index]) and last.attempt_id != replica.attempt_id)
-    ]
-    # A successor may have to start while the service is short of its minimum.
-    return _replace(workload, outgoing, diff._replace(at_least=1), now) if outgoing else diff
+    if outgoing := [r for r in active if r.revision != workload.revision or r.attempt_id in moving]:
+        # A successor may have to start while the service is short of its minimum.
+        diff = _replace(workload, outgoing, diff._replace(at_least=1), latest, fallback, now)
+    return diff._replace(missing=(), replace="") if fallback.is_paused else diff
+
+
+def _has_successor(replica: Replica, last: Replica) -> bool:
+    is_other = is_active(last) and last.attempt_id != replica.attempt_id
+    return is_other and last.revision == replica.revision
 
 
 def _soonest(times: Iterable[float], now: float) -> float:
@@ -150,17 +164,6 @@ def _is_given_up(snapshot: Snapshot, workload: Workload, replica: Replica) -> bo
     )
 
 
-def _next_start(workload: Workload, last: Replica | None) -> float:
-    """When the index may be tried again, given its last attempt."""
-    if last is None or is_active(last) or last.stop_cause == Replica.NODE_LOST:
-        return -math.inf
-    if any(part.state != Part.ENDED for part in last.parts):
-        return math.inf
-    if last.stop_cause == Replica.FAILURE and last.revision == workload.revision:
-        return last.exit.at + min(2.0 ** min(last.failures - 1, 16), MAX_BACK_OFF_SECONDS)
-    return -math.inf
-
-
 def _awaited_files(snapshot: Snapshot, workload: Workload) -> dict[int, str]:
     """By index: a node whose kept files the next attempt must start from, and what delays them."""
     # When one node of a replica is lost, the others still have their checkpoints to give.
@@ -185,13 +188,19 @@ def _storing_note(nodes: Mapping[int, str]) -> str:
 def _delay_note(last: Replica) -> str:
     if last.stop_cause != Replica.FAILURE:
         preempted = " after being preempted" * (last.stop_cause == Replica.PREEMPTED)
-        return f"replica {last.index} is stopping{preempted}"
+        doing = "finishing its requests" if last.drain_deadline else "stopping"
+        return f"replica {last.index} is {doing}{preempted}"
     times = f" {last.failures} times in a row" if last.failures > 1 else ""
     return f"replica {last.index} failed{times} ({describe_exit(last.exit)}) and will be restarted"
 
 
 def _replace(
-    workload: Workload, outgoing: list[Replica], diff: ReplicaDiff, now: float
+    workload: Workload,
+    outgoing: list[Replica],
+    diff: ReplicaDiff,
+    latest: Mapping[int, Replica],
+    fallback: Fallback,
+    now: float,
 ) -> ReplicaDiff:
     """The next step of a rolling update or a move.
 
@@ -201,19 +210,24 @@ def _replace(
     fresh = {
         r.index: r for r in workload.replicas if is_active(r) and r.attempt_id not in outgoing_ids
     }
-    settled_at = {
-        index: replica.ready_at + SETTLE_SECONDS if replica.ready_at else math.inf
-        for index, replica in fresh.items()
-    }
-    done = [r for r in outgoing if not r.ready_at or settled_at.get(r.index, math.inf) <= now]
-    if done:
+    settled_at = {index: settles_at(replica) for index, replica in fresh.items()}
+    # Where an old replica has moved as an old one, this is the newcomer.
+    youngest = {r.index: r for r in sorted(outgoing, key=lambda replica: replica.placed_at)}
+
+    def may_stop_at(replica: Replica) -> float:
+        if not replica.ready_at and replica.revision != fallback.revision:
+            return -math.inf
+        other = youngest[replica.index]
+        moved_at = math.inf if other is replica else settles_at(other)
+        return min(moved_at, settled_at.get(replica.index, math.inf))
+
+    if done := [replica for replica in outgoing if may_stop_at(replica) <= now]:
         return ReplicaDiff(stop=tuple((replica.attempt_id, Replica.REPLACED) for replica in done))
 
-    latest = latest_attempts(workload)
     # By index: until when its replacement is busy, and with what.
     waits = {index: (at, _unsettled_note(fresh[index])) for index, at in settled_at.items()}
     for index in {replica.index for replica in outgoing} - fresh.keys():
-        waits[index] = _next_start(workload, latest[index]), _delay_note(latest[index])
+        waits[index] = next_start(latest[index], workload.revision), _delay_note(latest[index])
     due = [replica for replica in outgoing if waits[replica.index][0] <= now]
     if all(replica.revision == workload.revision for replica in outgoing):
         # Moving a version that works risks nothing, so no replica waits for another.
@@ -224,21 +238,27 @@ def _replace(
         pending += [(math.inf, _delay_note(replica)) for replica in stopping]
         pending += [(math.inf, diff.note)] * bool(diff.note)
         failing = any(r.failures and r.revision == workload.revision for r in latest.values())
-        slow = any(_is_slow(workload.spec, replica, now) for replica in fresh.values())
+        slow = any(stalls_at(workload.spec, replica) <= now for replica in fresh.values())
         doing = "roll-out stalled" if failing or slow else "rolling out"
-    wake_at = _soonest([diff.wake_at, *(at for at, _ in waits.values())], now)
+    times = [diff.wake_at, *map(may_stop_at, outgoing), *(at for at, _ in waits.values())]
+    diff = diff._replace(wake_at=_soonest(times, now))
     if pending:
-        return diff._replace(wake_at=wake_at, note=f"{doing}: {min(pending)[1]}")
-    return diff._replace(wake_at=wake_at, replace=min(due, key=lambda r: r.index).attempt_id)
+        return diff._replace(note=f"{doing}: {min(pending)[1]}")
+    failure = fallback.failure
+    # The index that failed is tried again first, and then those that serve nothing.
+    first = min(
+        due, key=lambda r: (not failure or r.index != failure.index, r.ready_at > 0, r.index)
+    )
+    if failure:
+        diff = diff._replace(only_beside=True, note=_no_retry_note(failure))
+    return diff._replace(replace=first.attempt_id)
 
 
-def _is_slow(spec: WorkloadSpec, replica: Replica, now: float) -> bool:
-    """A pull takes as long as its image needs, and has a deadline of its own."""
-    if replica.ready_at or (
-        needs_preparing(spec) and not all(part.prepared_at for part in replica.parts)
-    ):
-        return False
-    return now - prepared_at(spec, replica) >= _STALL_SECONDS
+def _no_retry_note(failure: Replica) -> str:
+    return (
+        f"roll-out stalled: replica {failure.index} failed ({describe_exit(failure.exit)}), and is "
+        "tried again only where it fits beside the old ones; `gim rollback` gives it up"
+    )
 
 
 def _unsettled_note(replica: Replica) -> str:

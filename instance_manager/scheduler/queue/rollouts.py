@@ -1,8 +1,12 @@
 """Whether a service's roll-out has finished, for those who wait for it."""
 
-from instance_manager.scheduler.queue.replicas import SETTLE_SECONDS
+from instance_manager.state.revisions import SETTLE_SECONDS
 from instance_manager.state.specs import minimum_replicas
-from instance_manager.state.workload_lifecycle import describe_exit, is_active, latest_attempts
+from instance_manager.state.workload_lifecycle import (
+    describe_exit,
+    is_active,
+    latest_attempts_at,
+)
 from instance_manager.v1.workload_pb2 import Replica, Workload
 
 
@@ -24,7 +28,7 @@ def settled_at(service: Workload) -> float:
 
 def rollout_failure(service: Workload) -> str:
     """How a replica of the latest revision has failed, or "" if none is waiting to be restarted."""
-    for replica in latest_attempts(service).values():
-        if replica.revision == service.revision and replica.stop_cause == Replica.FAILURE:
+    for replica in latest_attempts_at(service, service.revision).values():
+        if replica.stop_cause == Replica.FAILURE:
             return f"replica {replica.index} failed ({describe_exit(replica.exit)})"
     return ""

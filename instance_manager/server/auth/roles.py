@@ -70,6 +70,7 @@ ROLES: Final[Mapping[str, Roles]] = {
     "WorkloadService.ReleaseLease": _USERS,
     "WorkloadService.RenewLease": _USERS,
     "WorkloadService.RestartWorkload": _USERS,
+    "WorkloadService.RollBackWorkload": _USERS,
     "WorkloadService.Resubmit": _USERS,
     "WorkloadService.ScaleWorkload": _USERS,
     "WorkloadService.Submit": _USERS,

@@ -36,7 +36,7 @@ class Access(NamedTuple):
 
 def trees_of(workload: Workload) -> set[str]:
     """The ids of the trees that a workload names."""
-    specs = (workload.spec, *workload.earlier_specs.values())
+    specs = (workload.spec, workload.revisions.previous_spec, *workload.earlier_specs.values())
     return {spec.upload for spec in specs if spec.upload} | kept_trees(workload)
 
 

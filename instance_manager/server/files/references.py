@@ -109,7 +109,7 @@ class ReferenceReader:
 
 def _named_by(records: Iterable[Record[Workload]], is_live: bool) -> Iterator[Reference]:
     for workload, version in records:
-        if workload.spec.upload or workload.kept or workload.earlier_specs:
+        if workload.spec.upload or workload.kept or workload.revision:
             for tree_id in trees_of(workload):
                 yield Reference(owner_of(workload), tree_id, workload.id, is_live, version)
 

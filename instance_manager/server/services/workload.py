@@ -12,6 +12,7 @@ from instance_manager.controller.agents.assignments import endpoints_of
 from instance_manager.controller.commands.auth import Caller, check_owner
 from instance_manager.controller.commands.cancel import cancel_matching
 from instance_manager.controller.commands.lookup import LookupResult, find
+from instance_manager.controller.commands.rollback import roll_back
 from instance_manager.controller.commands.workloads import check_lease
 from instance_manager.controller.loop import ControlLoop
 from instance_manager.scheduler.queue.rollouts import is_rolled_out, rollout_failure, settled_at
@@ -79,6 +80,12 @@ class WorkloadService:
         self, request: api.RestartWorkloadRequest, caller: Caller
     ) -> Workload:
         return await in_lane(self._workloads.restart, request.workload, caller)
+
+    async def RollBackWorkload(
+        self, request: api.RollBackWorkloadRequest, caller: Caller
+    ) -> Workload:
+        key = request.idempotency_key
+        return await in_lane(roll_back, self._cluster, request.workload, caller, key)
 
     async def GetWorkload(self, request: api.GetWorkloadRequest, caller: Caller) -> Workload:
         def get() -> Workload:
@@ -241,7 +248,7 @@ def _check_rollout(workload: Workload) -> bool:
     if failure := rollout_failure(workload):
         raise WrongState(
             f"the roll-out of service {workload.spec.name} has stalled: {failure}; "
-            f"see `gim logs {workload.id}`, and apply a version that works"
+            f"see `gim logs {workload.id}`, and then roll back or apply a version that works"
         )
     return False
 

@@ -269,6 +269,7 @@ _WORKLOADS: Final[_Limits] = {
     work.ResubmitRequest: {"workload": _REFERENCE, "idempotency_key": _IDEMPOTENCY_KEY},
     work.ScaleWorkloadRequest: {"workload": _REFERENCE, "replicas": _PARTS},
     work.RestartWorkloadRequest: {"workload": _REFERENCE},
+    work.RollBackWorkloadRequest: {"workload": _REFERENCE, "idempotency_key": _IDEMPOTENCY_KEY},
     work.LeaseRequest: {"workload": _REFERENCE},
     work.ReadLogRequest: {
         "workload": _REFERENCE,

@@ -32,7 +32,8 @@ _VICTIMS: Final = 20_000
 
 def check_earlier_specs(service: Workload) -> None:
     """Raises InvalidInput if the specs that its old replicas still run take too much room."""
-    running = service.earlier_specs.keys() & {replica.revision for replica in service.replicas}
+    needed = {service.revisions.stable, *(replica.revision for replica in service.replicas)}
+    running = service.earlier_specs.keys() & needed
     if sum(service.earlier_specs[each].ByteSize() for each in running) > MAX_EARLIER_SPECS_BYTES:
         raise InvalidInput(
             f"service {service.spec.name!r} would have over {MAX_EARLIER_SPECS_BYTES >> 20} MiB of "

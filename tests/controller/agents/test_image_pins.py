@@ -83,7 +83,7 @@ def test_a_service_keeps_its_digest_until_it_is_restarted():
     world.loop.workloads.restart(service, ADMIN)
     world.advance(120)
     assert [replica.image_digest for replica in world.get(service).replicas] == [NEW, NEW]
-    assert len(world.pins()) == 1
+    assert len(world.pins()) == 2  # The first is kept for a roll-back.
 
 
 def test_going_back_to_a_version_keeps_the_digest_that_its_replicas_run():

@@ -101,5 +101,5 @@ def test_what_cannot_be_rolled_back_is_refused_and_left_as_it_was(world):
     with pytest.raises(WrongState, match="not a live service"):
         roll_back(world.loop.cluster, job, ADMIN)
     with pytest.raises(PermissionDenied):
-        roll_back(world.loop.cluster, service, Caller("ann"))
+        roll_back(world.loop.cluster, service, Caller("ann", False))
     assert world.get(service).revision == 1

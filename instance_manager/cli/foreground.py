@@ -22,6 +22,7 @@ from instance_manager.common.tasks import first_of
 from instance_manager.v1.node_pb2 import Inventory
 
 if TYPE_CHECKING:
+    from instance_manager.cli.gateway_process import ChildGateway
     from instance_manager.server.server import ServerSettings
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,12 @@ def server_settings(
     return ServerSettings(data_folder(data_dir), listen, store, config, web=web)
 
 
-def run(server: "ServerSettings | None", agent: AgentSettings | None, log_json: bool) -> None:
+def run(
+    server: "ServerSettings | None",
+    agent: AgentSettings | None,
+    log_json: bool,
+    gateway: "ChildGateway | None" = None,
+) -> None:
     start_logging(log_json)
     if server:
         _tune_interpreter()
@@ -45,7 +51,7 @@ def run(server: "ServerSettings | None", agent: AgentSettings | None, log_json: 
         # because its jobs would inherit it.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    asyncio.run(_run(server, agent))
+    asyncio.run(_run(server, agent, gateway))
     log.info("stopped; any work that was running is still running")
 
 
@@ -57,7 +63,9 @@ def _tune_interpreter() -> None:
     sys.setswitchinterval(0.001)
 
 
-async def _run(server: "ServerSettings | None", agent: AgentSettings | None) -> None:
+async def _run(
+    server: "ServerSettings | None", agent: AgentSettings | None, gateway: "ChildGateway | None"
+) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -74,6 +82,8 @@ async def _run(server: "ServerSettings | None", agent: AgentSettings | None) -> 
             if server.data_dir != data_folder():
                 admin = shlex.quote(str(server.data_dir / "admin.yaml"))
                 log.info("to use it: export %s=%s", CREDENTIALS_VARIABLE, admin)
+            if gateway:
+                await stack.enter_async_context(gateway.running(server.data_dir / "gateway.yaml"))
         if agent:
             running.append(run_agent(agent, lambda inventory: _log_ready(agent, inventory)))
         await first_of(stop.wait(), *running)

@@ -7,7 +7,7 @@ from typer.core import TyperGroup
 
 # A new command must be added here, or the help leaves it out.
 _SECTIONS: Final = {
-    "Start a fleet": ("up", "server", "agent", "doctor"),
+    "Start a fleet": ("up", "server", "agent", "gateway", "doctor"),
     "Run work": ("run", "submit", "wait", "logs", "download", "cancel", "resubmit"),
     "Reach into work": ("exec", "attach", "forward"),
     "Run files and services": ("apply", "scale", "restart", "rollback", "prune", "key"),

@@ -14,6 +14,7 @@ from instance_manager.cli.commands import (
     audit,
     backup,
     daemons,
+    gateway,
     keys,
     listings,
     nodes,
@@ -41,6 +42,7 @@ app = typer.Typer(
 )
 for group in (
     daemons,
+    gateway,
     workloads,
     streams,
     listings,

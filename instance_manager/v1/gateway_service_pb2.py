@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)instance_manager/v1/gateway_service.proto\x12\x06gim.v1\"/\n\x08\x45ndpoint\x12\x12\n\nattempt_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\"\xde\x01\n\x05Route\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06models\x18\x03 \x03(\t\x12\r\n\x05owner\x18\x04 \x01(\t\x12\x16\n\x0eowner_is_admin\x18\x05 \x01(\x08\x12\x0f\n\x07\x63\x61llers\x18\x06 \x03(\t\x12\x0e\n\x06public\x18\x07 \x01(\x08\x12\x18\n\x10scales_from_zero\x18\x08 \x01(\x08\x12\x0e\n\x06reason\x18\t \x01(\t\x12#\n\tendpoints\x18\n \x03(\x0b\x32\x10.gim.v1.Endpoint\x12\x14\n\x0csubmitted_at\x18\x0b \x01(\x01\"K\n\x06\x43\x61ller\x12\x12\n\ntoken_hash\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05\x61\x64min\x18\x03 \x01(\x08\x12\x10\n\x08of_admin\x18\x04 \x01(\x08\"\x9f\x01\n\x0cRoutesUpdate\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\r\n\x05whole\x18\x02 \x01(\x08\x12\x1d\n\x06routes\x18\x03 \x03(\x0b\x32\r.gim.v1.Route\x12\x16\n\x0eremoved_routes\x18\x04 \x03(\t\x12\x1f\n\x07\x63\x61llers\x18\x05 \x03(\x0b\x32\x0e.gim.v1.Caller\x12\x17\n\x0fremoved_callers\x18\x06 \x03(\t\"_\n\x0bServiceLoad\x12\x11\n\tin_flight\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x16\n\x0emean_in_flight\x18\x03 \x01(\x01\x12\x14\n\x0cmean_waiting\x18\x04 \x01(\x01\"\xb7\x02\n\rGatewayReport\x12\x12\n\ngateway_id\x18\x01 \x01(\t\x12\x0b\n\x03url\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x35\n\x08services\x18\x04 \x03(\x0b\x32#.gim.v1.GatewayReport.ServicesEntry\x12\x35\n\x08\x61ttempts\x18\x05 \x03(\x0b\x32#.gim.v1.GatewayReport.AttemptsEntry\x12\x0f\n\x07leaving\x18\x06 \x01(\x08\x1a\x44\n\rServicesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.gim.v1.ServiceLoad:\x02\x38\x01\x1a/\n\rAttemptsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"5\n\x07Gateway\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03url\x18\x02 \x01(\t\x12\x11\n\tjoined_at\x18\x03 \x01(\x01\x32P\n\x0eGatewayService\x12>\n\x0bWatchRoutes\x12\x15.gim.v1.GatewayReport\x1a\x14.gim.v1.RoutesUpdate(\x01\x30\x01\x42\x0eZ\x0cgim/v1;gimv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)instance_manager/v1/gateway_service.proto\x12\x06gim.v1\"/\n\x08\x45ndpoint\x12\x12\n\nattempt_id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\"\xef\x01\n\x05Route\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06models\x18\x03 \x03(\t\x12\r\n\x05owner\x18\x04 \x01(\t\x12\x16\n\x0eowner_is_admin\x18\x05 \x01(\x08\x12\x0f\n\x07\x63\x61llers\x18\x06 \x03(\t\x12\x0e\n\x06public\x18\x07 \x01(\x08\x12\x18\n\x10scales_from_zero\x18\x08 \x01(\x08\x12\x0e\n\x06reason\x18\t \x01(\t\x12#\n\tendpoints\x18\n \x03(\x0b\x32\x10.gim.v1.Endpoint\x12\x14\n\x0csubmitted_at\x18\x0b \x01(\x01\x12\x0f\n\x07stopped\x18\x0c \x01(\x08\"K\n\x06\x43\x61ller\x12\x12\n\ntoken_hash\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05\x61\x64min\x18\x03 \x01(\x08\x12\x10\n\x08of_admin\x18\x04 \x01(\x08\"\x9f\x01\n\x0cRoutesUpdate\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\r\n\x05whole\x18\x02 \x01(\x08\x12\x1d\n\x06routes\x18\x03 \x03(\x0b\x32\r.gim.v1.Route\x12\x16\n\x0eremoved_routes\x18\x04 \x03(\t\x12\x1f\n\x07\x63\x61llers\x18\x05 \x03(\x0b\x32\x0e.gim.v1.Caller\x12\x17\n\x0fremoved_callers\x18\x06 \x03(\t\"_\n\x0bServiceLoad\x12\x11\n\tin_flight\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x16\n\x0emean_in_flight\x18\x03 \x01(\x01\x12\x14\n\x0cmean_waiting\x18\x04 \x01(\x01\"\xb7\x02\n\rGatewayReport\x12\x12\n\ngateway_id\x18\x01 \x01(\t\x12\x0b\n\x03url\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x35\n\x08services\x18\x04 \x03(\x0b\x32#.gim.v1.GatewayReport.ServicesEntry\x12\x35\n\x08\x61ttempts\x18\x05 \x03(\x0b\x32#.gim.v1.GatewayReport.AttemptsEntry\x12\x0f\n\x07leaving\x18\x06 \x01(\x08\x1a\x44\n\rServicesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.gim.v1.ServiceLoad:\x02\x38\x01\x1a/\n\rAttemptsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"5\n\x07Gateway\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03url\x18\x02 \x01(\t\x12\x11\n\tjoined_at\x18\x03 \x01(\x01\x32P\n\x0eGatewayService\x12>\n\x0bWatchRoutes\x12\x15.gim.v1.GatewayReport\x1a\x14.gim.v1.RoutesUpdate(\x01\x30\x01\x42\x0eZ\x0cgim/v1;gimv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -29,21 +29,21 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_ENDPOINT']._serialized_start=53
   _globals['_ENDPOINT']._serialized_end=100
   _globals['_ROUTE']._serialized_start=103
-  _globals['_ROUTE']._serialized_end=325
-  _globals['_CALLER']._serialized_start=327
-  _globals['_CALLER']._serialized_end=402
-  _globals['_ROUTESUPDATE']._serialized_start=405
-  _globals['_ROUTESUPDATE']._serialized_end=564
-  _globals['_SERVICELOAD']._serialized_start=566
-  _globals['_SERVICELOAD']._serialized_end=661
-  _globals['_GATEWAYREPORT']._serialized_start=664
-  _globals['_GATEWAYREPORT']._serialized_end=975
-  _globals['_GATEWAYREPORT_SERVICESENTRY']._serialized_start=858
-  _globals['_GATEWAYREPORT_SERVICESENTRY']._serialized_end=926
-  _globals['_GATEWAYREPORT_ATTEMPTSENTRY']._serialized_start=928
-  _globals['_GATEWAYREPORT_ATTEMPTSENTRY']._serialized_end=975
-  _globals['_GATEWAY']._serialized_start=977
-  _globals['_GATEWAY']._serialized_end=1030
-  _globals['_GATEWAYSERVICE']._serialized_start=1032
-  _globals['_GATEWAYSERVICE']._serialized_end=1112
+  _globals['_ROUTE']._serialized_end=342
+  _globals['_CALLER']._serialized_start=344
+  _globals['_CALLER']._serialized_end=419
+  _globals['_ROUTESUPDATE']._serialized_start=422
+  _globals['_ROUTESUPDATE']._serialized_end=581
+  _globals['_SERVICELOAD']._serialized_start=583
+  _globals['_SERVICELOAD']._serialized_end=678
+  _globals['_GATEWAYREPORT']._serialized_start=681
+  _globals['_GATEWAYREPORT']._serialized_end=992
+  _globals['_GATEWAYREPORT_SERVICESENTRY']._serialized_start=875
+  _globals['_GATEWAYREPORT_SERVICESENTRY']._serialized_end=943
+  _globals['_GATEWAYREPORT_ATTEMPTSENTRY']._serialized_start=945
+  _globals['_GATEWAYREPORT_ATTEMPTSENTRY']._serialized_end=992
+  _globals['_GATEWAY']._serialized_start=994
+  _globals['_GATEWAY']._serialized_end=1047
+  _globals['_GATEWAYSERVICE']._serialized_start=1049
+  _globals['_GATEWAYSERVICE']._serialized_end=1129
 # @@protoc_insertion_point(module_scope)

@@ -50,6 +50,7 @@ class Route(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     ENDPOINTS_FIELD_NUMBER: builtins.int
     SUBMITTED_AT_FIELD_NUMBER: builtins.int
+    STOPPED_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The workload's id."""
     name: builtins.str
@@ -66,6 +67,8 @@ class Route(google.protobuf.message.Message):
     reason: builtins.str
     """Why it has no endpoint, if it has none."""
     submitted_at: builtins.float
+    stopped: builtins.bool
+    """It was scaled to zero by hand, so waiting for a replica is pointless."""
     @property
     def models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -88,8 +91,9 @@ class Route(google.protobuf.message.Message):
         reason: builtins.str = ...,
         endpoints: collections.abc.Iterable[global___Endpoint] | None = ...,
         submitted_at: builtins.float = ...,
+        stopped: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["callers", b"callers", "endpoints", b"endpoints", "id", b"id", "models", b"models", "name", b"name", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "public", b"public", "reason", b"reason", "scales_from_zero", b"scales_from_zero", "submitted_at", b"submitted_at"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["callers", b"callers", "endpoints", b"endpoints", "id", b"id", "models", b"models", "name", b"name", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "public", b"public", "reason", b"reason", "scales_from_zero", b"scales_from_zero", "stopped", b"stopped", "submitted_at", b"submitted_at"]) -> None: ...
 
 global___Route = Route
 

@@ -119,6 +119,18 @@ def up(
     store: Store = "",
     config: _Config = None,
     web: _Web = "",
+    gateway: Annotated[
+        str,
+        Option(
+            metavar="HOST:PORT",
+            show_default=False,
+            help="Also run a gateway to services here. [default: off]",
+        ),
+    ] = "",
+    gateway_certificate: Annotated[
+        Path | None, Option(metavar="FILE", help="The gateway's, required off loopback.")
+    ] = None,
+    gateway_key: Annotated[Path | None, Option(metavar="FILE", help="That certificate's.")] = None,
     log_json: _LogJson = False,
     **flags: Any,
 ) -> None:
@@ -128,7 +140,13 @@ def up(
 
     agent = agent_settings(data_dir, None, flags)
     settings = foreground.server_settings(data_dir, listen, store, config, web)
-    foreground.run(settings, agent, log_json)
+    child = None
+    if gateway:
+        from instance_manager.cli.gateway_process import ChildGateway, Front
+
+        front = Front(gateway, gateway_certificate, gateway_key, flag_prefix="--gateway-")
+        child = ChildGateway(front, log_json)
+    foreground.run(settings, agent, log_json, child)
 
 
 @app.command()

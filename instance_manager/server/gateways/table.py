@@ -180,6 +180,7 @@ def _route_of(service: Workload, endpoints: list[Endpoint]) -> Route:
         callers=spec.callers,
         public=spec.public,
         scales_from_zero=spec.HasField("autoscale"),
+        stopped=not (spec.replicas or spec.HasField("autoscale")),
         endpoints=endpoints,
         submitted_at=service.submitted_at,
     )

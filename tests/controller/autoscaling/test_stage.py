@@ -1,9 +1,12 @@
 import pytest
 
 from instance_manager.common.errors import InvalidInput
+from instance_manager.controller.commands.rollback import roll_back
+from instance_manager.server.metrics import autoscaling_gauges
 from instance_manager.state.events import latest_events
 from instance_manager.v1.gateway_service_pb2 import GatewayReport, ServiceLoad
 from instance_manager.v1.workload_pb2 import Workload
+from tests.support.world import ADMIN
 
 POLICY = {"min": 0, "max": 8, "target": 2, "idle_after": "20s"}
 
@@ -18,7 +21,8 @@ def report(world, service, in_flight=0, waiting=0, gateway="one"):
     )
     services = {service: load} if in_flight or waiting else {}
     gateways = world.loop.gateways
-    gateways.report(gateways.join(gateway), GatewayReport(services=services))
+    gateways.note_table(world.snapshot.version)
+    gateways.report(gateways.join(gateway), GatewayReport(version=1, services=services))
 
 
 def run(world, service, seconds, gateways=("one",), **load):
@@ -147,3 +151,23 @@ def test_a_burst_preempts_training_which_resumes_when_it_has_passed(world):
     run(world, service, 30)
     assert (world.get(service).ready_replicas, running()) == (1, 3)
     assert not any(replica.failures for job in jobs for replica in world.get(job).replicas)
+
+
+def test_an_update_and_its_rollback_keep_the_count(world):
+    world.add_node("a", 8)
+    service = serve(world)
+    assert run(world, service, 12, in_flight=6) == 3
+    serve(world, command=["never-ready"])
+    roll_back(world.loop.cluster, service, ADMIN)
+    assert (list(world.get(service).spec.command), world.get(service).spec.replicas) == (
+        ["work"],
+        3,
+    )
+
+
+def test_the_metrics_give_the_count_and_the_load(world):
+    world.add_node("a", 2)
+    run(world, serve(world), 12, in_flight=5, waiting=1)
+    gauges = autoscaling_gauges(world.snapshot, world.loop.autoscaler.services, world.loop.gateways)
+    found = {sample.labels["state"]: sample.value for gauge in gauges for sample in gauge.samples}
+    assert found == {"wanted": 3, "ready": 2, "max": 8, "in_flight": 5, "waiting": 1}

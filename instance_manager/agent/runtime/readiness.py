@@ -11,6 +11,8 @@ from typing import Final
 
 _TIMEOUT_SECONDS: Final = 2
 _FIRST_PAUSE_SECONDS: Final = 0.02
+# Requests may be waiting for a replica that starts, so its first good answer is noticed soon.
+_STARTING_PAUSE_SECONDS: Final = 0.2
 _LONGEST_PAUSE_SECONDS: Final = 1.0
 # One slow answer from a busy replica should not take it off the list of endpoints.
 _FAILURES_TO_UNREADY: Final = 3
@@ -18,13 +20,14 @@ _FAILURES_TO_UNREADY: Final = 3
 
 async def poll_readiness(address: str, port: int, path: str) -> AsyncIterator[str]:
     """Check the replica repeatedly. Each time, yield why it is not ready, or "" if it is."""
-    pause, failures = _FIRST_PAUSE_SECONDS, _FAILURES_TO_UNREADY
+    pause, longest, failures = _FIRST_PAUSE_SECONDS, _STARTING_PAUSE_SECONDS, _FAILURES_TO_UNREADY
     while True:
         problem = await _check(address, port, path)
         failures = failures + 1 if problem else 0
         yield problem if failures >= _FAILURES_TO_UNREADY else ""
         await asyncio.sleep(pause)
-        pause = min(pause * 1.2, _LONGEST_PAUSE_SECONDS)
+        longest = longest if problem else _LONGEST_PAUSE_SECONDS
+        pause = min(pause * 1.2, longest)
 
 
 async def _check(address: str, port: int, path: str) -> str:

@@ -37,6 +37,8 @@ ALL = (
     "array outlived a failed member's history",
     *("killed by max_grace", "job succeeded before its stop"),
     *("FPGAs taken away", "kept files late", "kept files overdue"),
+    *("replica drained fully", "replica drained until its deadline", "old version restarted"),
+    "roll-back acknowledged",
 )
 
 

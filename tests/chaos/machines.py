@@ -11,6 +11,8 @@ from tests.support.world import inventory
 
 # Flags of the simulated command. Without either, it exits with 143 soon after a SIGTERM.
 IGNORE_SIGTERM, EXIT_0_ON_SIGTERM = "--ignore-sigterm", "--exit-0-on-sigterm"
+# With this one it fails after a second, until the faults have stopped.
+CRASH = "--crash"
 
 
 class SimulatedProcess:
@@ -38,6 +40,7 @@ class SimulatedProcess:
     def stop(self, reason=""):
         if not self._is_stopping:
             self._is_stopping = True
+            self._machine.world.services.signalled(self)
             grace = self._assignment.grace_seconds
             if IGNORE_SIGTERM in self.command:
                 self._timeline.after(grace, self.kill, on=self.thread)
@@ -91,6 +94,8 @@ class SimulatedProcess:
         machine.promises.began(machine, self)
         self._tell(self.on_begin)
         seconds, code = float(self._argument(1)), int(self._argument(2))
+        if CRASH in self.command and not machine.world.is_calm:
+            seconds, code = 1, 1
         if seconds > (limit := self._assignment.time_limit_seconds or math.inf):
             timeline.after(limit, self._time_out, on=self.thread)
         elif seconds < math.inf:
@@ -118,6 +123,7 @@ class SimulatedMachine:
     """A machine with GPUs, a disk and processes. Its agent may come and go."""
 
     def __init__(self, world, name, gpus, named_resources, is_launched=False):
+        self.world = world
         self.timeline, self.promises, self.faults = world.timeline, world.promises, world.faults
         self.name, self.is_launched = name, is_launched
         self.inventory = inventory(

@@ -15,6 +15,7 @@ class Scenario(NamedTuple):
     has_quotas: bool
     # Such a run is long enough for finished work to be purged while faults still strike.
     has_purges: bool
+    has_gateway: bool
 
 
 def draw_scenario(dice):
@@ -24,4 +25,5 @@ def draw_scenario(dice):
         has_election=dice.random() < 0.85,
         has_quotas=dice.random() < 0.4,
         has_purges=dice.random() < 0.12,
+        has_gateway=dice.random() < 0.4,
     )

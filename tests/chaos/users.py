@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from instance_manager.common.errors import GimError, InvalidInput, Unavailable
 from instance_manager.controller.commands.auth import Caller
 from instance_manager.controller.commands.reservations import reserve
+from instance_manager.controller.commands.rollback import roll_back
 from instance_manager.v1.queue_service_pb2 import CreateReservationRequest
 from tests.chaos.holders import LEASE_SECONDS, LeaseHolder
 from tests.chaos.images import IMAGE
-from tests.chaos.machines import EXIT_0_ON_SIGTERM, IGNORE_SIGTERM
+from tests.chaos.machines import CRASH, EXIT_0_ON_SIGTERM, IGNORE_SIGTERM
 from tests.support.world import ADMIN, submission
 
 # The names of methods of Users. Each is as likely as it is frequent here.
@@ -212,13 +213,35 @@ class Users:
         self.job(priority=10, gpus=2, preemptible=False)
 
     def apply(self):
-        dice, name = self._dice, self._dice.choice(list(_MOST_REPLICAS))
+        name = self._dice.choice(list(_MOST_REPLICAS))
+        self._apply(name)
+        if self._timeline.chance(0.3):
+            self._timeline.within(8, 14, self._apply, name, CRASH)
+            if self._timeline.chance(0.5):
+                self._timeline.within(14, 24, self._roll_back, name)
+
+    def _roll_back(self, name):
+        key = f"key-{next(self._numbers)}"
+
+        def change(loop):
+            service = roll_back(loop.cluster, name, ADMIN, key)
+            if service.revisions.rollback_keys[:].count(key) > 1:
+                self._timeline.fail(f"{name} was rolled back twice by one call")
+            return lambda records: records.has_had(service.id, service.spec)
+
+        if not self._world.is_calm:
+            self.ask("roll-back", name, change)
+
+    def _apply(self, name, *flags):
+        dice = self._dice
+        if self._world.is_calm:
+            return
         self._submit(
             "service",
             ADMIN,
             kind="service",
             name=name,
-            command=["work", "inf", "0", f"v{next(self._numbers)}"],
+            command=["work", "inf", "0", f"v{next(self._numbers)}", *flags],
             gpus=dice.choice([0.3, 1]),
             replicas=dice.randint(1, _MOST_REPLICAS[name]),
             **dice.choice([{}, {"readiness": "tcp"}]),

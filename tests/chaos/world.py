@@ -7,6 +7,7 @@ from tests.chaos.agents import Agent
 from tests.chaos.cloud import FaultyCloud
 from tests.chaos.config import FPGAS, LONG_KEEP, MOST_MACHINES, SHORT_KEEP, fleet_config
 from tests.chaos.faults import Faults
+from tests.chaos.gateway import FakeGateway
 from tests.chaos.machines import SimulatedMachine
 from tests.chaos.oracles.health import Health
 from tests.chaos.oracles.history import History
@@ -17,6 +18,7 @@ from tests.chaos.oracles.placements import Placements
 from tests.chaos.oracles.promises import Promises
 from tests.chaos.oracles.resources import NamedResources
 from tests.chaos.oracles.retries import Retries
+from tests.chaos.oracles.services import Services
 from tests.chaos.oracles.stops import Stops
 from tests.chaos.records import Records
 from tests.chaos.scenario import draw_scenario
@@ -42,6 +44,7 @@ class World:
         self.history, self.health, self.stops = History(self), Health(self), Stops(self)
         self.images = Images(self)
         self.kept = KeptFiles(self)
+        self.gateway, self.services = FakeGateway(self), Services(self)
         self.resources = NamedResources(self)
         # Besides the promises, each of these judges every commit.
         self.oracles = (
@@ -52,6 +55,7 @@ class World:
             self.health,
             self.resources,
             self.kept,
+            self.services,
         )
         self.promises, self.users = Promises(self), Users(self)
         self.cloud, self.faults = FaultyCloud(self), Faults(self)
@@ -68,6 +72,9 @@ class World:
             self._start_server(name)
         for _ in range(self.dice.choice([1, 2, 3, 3])):
             self.add_own_machine()
+        # Two loops with no election would each drop the other's gateway.
+        if self.scenario.has_gateway and self.has_election:
+            self.gateway.tick()
 
     def configure(self, most, gpus):
         queue = self.keep_finished, self.scenario.has_quotas

@@ -21,7 +21,8 @@ class Stops:
                 continue
             for replica in self._world.records.workloads[process.workload_id].replicas:
                 is_forced_out = replica.stop_cause in (Replica.PREEMPTED, Replica.EVICTED)
-                if replica.attempt_id == process.attempt_id and (replica.killed or is_forced_out):
+                is_due = replica.killed or (is_forced_out and not replica.drain_deadline)
+                if replica.attempt_id == process.attempt_id and is_due:
                     cause, grace = (
                         ("a forced cancel", 0) if replica.killed else ("max_grace", MAX_GRACE)
                     )

@@ -1,4 +1,4 @@
-"""Each of these bugs breaks one of the three promises, and must be caught for that reason."""
+"""Each of these bugs breaks a promise, and must be caught for that reason."""
 
 from gim_storage.wrapped import WrappedStorage
 from instance_manager.agent.attempts import manager
@@ -6,6 +6,7 @@ from instance_manager.controller import plan_apply
 from instance_manager.controller.cluster import Cluster
 from instance_manager.controller.commands.submit import SubmitKey
 from instance_manager.controller.election import FencedStorage
+from instance_manager.controller.gateways import Gateways
 from instance_manager.reconciler import drift, reconciler
 from instance_manager.state import workload_lifecycle
 from instance_manager.state.transactions import Transaction
@@ -91,3 +92,9 @@ def test_a_reconciler_that_overlooks_stray_machines_is_caught(monkeypatch):
     monkeypatch.setattr(drift.DriftDetector, "record_orphans", lambda *_: None)
 
     assert_caught("is leaked", ["store_failover"])
+
+
+def test_a_drain_that_overlooks_the_gateway_is_caught(monkeypatch):
+    monkeypatch.setattr(Gateways, "is_any_live", lambda self: False)
+
+    assert_caught("with a request in flight", acts=["apply", "withdraw"], has_gateway=True)

@@ -87,9 +87,10 @@ def test_backfill_plans_by_the_capped_deadline(world):
     assert [claim.ends_by for claim in claims_on(world.snapshot, "a")] == [world.clock.now + 7]
 
 
-def test_a_new_leader_waits_for_the_gateway_to_report_again(world):
+@pytest.mark.parametrize("way", ["scale-down", "cancel"])
+def test_a_new_leader_waits_for_the_gateway_to_report_again(world, way):
     serving = Serving(world)
-    world.scale("web", 0)
+    WAYS_TO_LEAVE[way](world)
 
     world.restart()
 

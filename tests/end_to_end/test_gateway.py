@@ -7,6 +7,7 @@ import re
 import socket
 import ssl
 import sys
+import time
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -156,6 +157,30 @@ def test_a_service_that_was_scaled_to_zero_answers_at_once(served):
     serve(served, "off", replicas=0)
     wait_until(lambda: get(f"{served.url}/services/off/", served.admin).status == 503)
     assert b"scaled to zero" in get(f"{served.url}/services/off/", served.admin).read()
+
+
+def test_a_roll_out_lets_a_slow_stream_finish_and_can_be_rolled_back(served, tmp_path):
+    client, url = served.client(), f"{served.url}/services/slow"
+
+    def version():
+        return psutil.Process(json.load(get(f"{url}/", served.admin))["pid"]).environ()["VERSION"]
+
+    serve(served, "slow", env={"VERSION": "one"})
+    wait_until(lambda: get(f"{url}/", served.admin).status == 200)
+    reply = get(f"{url}/until{tmp_path}/go", served.admin)
+    assert reply.readline() == b"first\n"
+
+    serve(served, "slow", env={"VERSION": "two"})
+    since = wait_until(lambda: client.show("slow").replicas[0].draining_since)
+    wait_until(lambda: time.time() > since + 2.5)  # Without a gateway it would be gone by now.
+    assert "finishing requests (replaced)" in served.out("show", "slow")
+    assert version() == "two"
+    (tmp_path / "go").touch()
+    assert reply.read() == b"last\n"
+    wait_until(lambda: len(client.show("slow").replicas) == 1)
+
+    served.out("rollback", "slow", "--wait")
+    assert version() == "one"
 
 
 def test_a_gateway_outlasts_the_server_but_a_child_does_not_outlast_gim_up(served):

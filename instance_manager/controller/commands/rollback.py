@@ -17,7 +17,7 @@ from instance_manager.state.limits.records import check_earlier_specs
 from instance_manager.state.revisions import fallback_revision, with_present_settings
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.specs import checked_spec
-from instance_manager.state.tables import copy_of
+from instance_manager.state.tables import ENVIRONMENTS, copy_of, environment_key
 from instance_manager.state.transactions import Transaction, merged
 from instance_manager.state.workload_lifecycle import is_service, save_edit
 from instance_manager.v1.workload_pb2 import Workload, WorkloadSpec
@@ -39,7 +39,7 @@ def roll_back(cluster: Cluster, reference: str, caller: Caller, key: str = "") -
         if key in draft.revisions.rollback_keys:
             # The first try may be one that the replicas never confirmed. A write waits for them.
             return save_edit(record, draft, now), draft
-        target, spec = _target(draft)
+        target, spec = _target(cluster.storage, draft)
         begun = _go_back(cluster.storage, draft, target, spec)
         if key:
             draft.revisions.rollback_keys[:] = [*draft.revisions.rollback_keys, key][-_KEYS_KEPT:]
@@ -50,10 +50,12 @@ def roll_back(cluster: Cluster, reference: str, caller: Caller, key: str = "") -
     return cluster.change(decide)
 
 
-def _target(service: Workload) -> tuple[int, WorkloadSpec]:
+def _target(storage: Storage, service: Workload) -> tuple[int, WorkloadSpec]:
     if (stable := fallback_revision(service)) is not None:
         return stable, service.earlier_specs[stable]
-    if service.revisions.HasField("previous_spec"):
+    # A server of an earlier release deletes an environment once no replica runs its revision.
+    key = environment_key(service.id, service.revisions.previous)
+    if service.revisions.HasField("previous_spec") and ENVIRONMENTS.get(storage, key):
         return service.revisions.previous, service.revisions.previous_spec
     raise WrongState(
         f"service {service.spec.name} has no earlier version that was fully rolled out; "
@@ -69,7 +71,7 @@ def _go_back(storage: Storage, draft: Workload, target: int, earlier: WorkloadSp
             f"revision {target} does not suit the service's present settings ({error}); "
             "apply its file instead"
         ) from None
-    begun = begin_revision(draft, stored_environment(storage, draft, target))
+    begun = begin_revision(storage, draft, stored_environment(storage, draft, target))
     draft.spec.CopyFrom(spec)
     taken = take_over(storage, draft, {target}, bool(spec.image))
     check_earlier_specs(draft)

@@ -289,7 +289,7 @@ class Submit:
             # Going back to a version leaves alone the replicas that still run it.
             since_restart = (r for r in draft.earlier_specs if r >= draft.restart_revision)
             same = {revision for revision in since_restart if not differs(revision)}
-            transaction = begin_revision(draft, environment)
+            transaction = begin_revision(self._storage, draft, environment)
             if same:
                 taken = take_over(self._storage, draft, same, bool(spec.image))
                 transaction = merged([transaction, taken])
@@ -311,13 +311,16 @@ def stored_environment(storage: Storage, workload: Workload, revision: int) -> E
     return stored.value if stored else Environment()
 
 
-def begin_revision(service: Workload, environment: Environment) -> Transaction:
+def begin_revision(storage: Storage, service: Workload, environment: Environment) -> Transaction:
     """Make the draft's replicas outdated. The transaction stores the new ones' environment."""
+    # An empty one is stored too, so that a roll-back can tell it from one that has been deleted.
+    old = environment_key(service.id, service.revision)
+    writes = () if ENVIRONMENTS.get(storage, old) else (ENVIRONMENTS.put(old, Environment()),)
     service.earlier_specs[service.revision].CopyFrom(service.spec)
     service.revision += 1
     service.revisions.began_idle = not service.ready_replicas
     key = environment_key(service.id, service.revision)
-    return Transaction((ENVIRONMENTS.put(key, environment),))
+    return Transaction((*writes, ENVIRONMENTS.put(key, environment)))
 
 
 def take_over(storage: Storage, service: Workload, same: set[int], has_image: bool) -> Transaction:

@@ -269,7 +269,8 @@ class WorkloadCommands:
                     f"workload {reference[:200]} is not a live service; `gim resubmit` runs "
                     "finished work again"
                 )
-            begun = begin_revision(draft, stored_environment(self._storage, draft, draft.revision))
+            environment = stored_environment(self._storage, draft, draft.revision)
+            begun = begin_revision(self._storage, draft, environment)
             check_earlier_specs(draft)
             draft.restart_revision, now = draft.revision, self._cluster.clock.time()
             action = f"restarted, now at revision {draft.revision}"

@@ -103,3 +103,18 @@ def test_what_cannot_be_rolled_back_is_refused_and_left_as_it_was(world):
     with pytest.raises(PermissionDenied):
         roll_back(world.loop.cluster, service, Caller("ann", False))
     assert world.get(service).revision == 1
+
+
+def test_an_empty_environment_goes_back_and_one_that_an_earlier_server_deleted_does_not(world):
+    world.add_node("a")
+    spec, environment = submission(kind="service", name="web", command=["one"])
+    environment.Clear()
+    service = world.loop.workloads.submit([(spec, environment)], ADMIN)[0].id
+    world.advance(5)
+    version(world, "two")
+
+    go_back(world)
+    assert "VERSION" not in world.starts[-1].environment.variables
+    world.storage.commit([ENVIRONMENTS.delete(f"{service}/1")])
+    with pytest.raises(WrongState, match="no earlier version"):
+        go_back(world)

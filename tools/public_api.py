@@ -124,7 +124,7 @@ def _command_line():
         # An argument that has become optional can still be given.
         if optional := [p for p in command.params if not p.required and p.opts[-1][0] != "-"]:
             yield " ".join([path, *required, *(p.opts[-1].upper() for p in optional)])
-        for parameter in (p for p in command.params if not p.required):
+        for parameter in (p for p in command.params if not (p.required or p.hidden)):
             value = "" if getattr(parameter, "is_flag", True) else " VALUE"
             yield from (
                 f"{path} [{flag}{value}]" for flag in parameter.opts + parameter.secondary_opts

@@ -17,7 +17,7 @@ from instance_manager.v1.gateway_service_pb2 import Route
 _REUSE_SECONDS: Final = 1.0
 _AVOID_SECONDS: Final = 5.0
 # While every replica refuses connections, each is tried this often.
-RETRY_SECONDS: Final = 0.1
+_RETRY_SECONDS: Final = 0.1
 
 _turns: Final = itertools.count(1)
 
@@ -115,7 +115,7 @@ class Service:
         """Count a request on the replica that has the fewest. Equals take turns."""
         now = time.monotonic()
         usable = [each for each in self.replicas if now - each.refused_at >= _AVOID_SECONDS] or [
-            each for each in self.replicas if now - each.refused_at >= RETRY_SECONDS
+            each for each in self.replicas if now - each.refused_at >= _RETRY_SECONDS
         ]
         if not usable:
             return None
@@ -137,8 +137,11 @@ class Service:
         self.waiting.add(1)
         if self.waiting.value == 1 and not self.replicas:
             self._report_now()
+        if self.replicas:
+            # They all refuse connections. The more requests wait, the less often each one looks.
+            seconds = min(seconds, _RETRY_SECONDS * (1 + self.waiting.value / 100))
         try:
-            async with asyncio.timeout(min(seconds, RETRY_SECONDS) if self.replicas else seconds):
+            async with asyncio.timeout(seconds):
                 await self._changed.wait()
         except TimeoutError:
             pass

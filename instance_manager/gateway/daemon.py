@@ -22,6 +22,7 @@ from instance_manager.v1.gateway_service_pb2 import RoutesUpdate
 log = logging.getLogger(__name__)
 
 _BACKLOG: Final = 4096
+_UNSENT_BYTES: Final = 128 * 1024
 _SWEEP_SECONDS: Final = 0.5
 _FIRST_TABLE_SECONDS: Final = 2.0
 _STOPPING_POLL_SECONDS: Final = 0.02
@@ -49,6 +50,8 @@ async def run_gateway(
     Raises GimError if the leader refuses the gateway, which could then learn of no revocation.
     """
     asyncio.sslproto.SSLProtocol.max_size = _TLS_BUFFER_BYTES
+    # Otherwise the kernel takes megabytes for a slow reader, who then seems to have stalled.
+    settings.listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
     table = KnownRoutes(lambda: link.report_now())
     router = Router(table, settings.limits)
     connections = Connections(router.handle, settings.limits, settings.proxies, router.unrouted)

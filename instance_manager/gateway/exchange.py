@@ -70,6 +70,7 @@ class Exchange:
                     return
             finally:
                 service.release(replica)
+            # Connections that time out can keep a request going round without ever waiting.
             if time.monotonic() > deadline + self._limits.caller_seconds:
                 raise _no_replica(service, "has no replica that accepts connections")
 
@@ -126,8 +127,10 @@ class Exchange:
         body = self.body
         # A body that streams cannot be sent twice, so it does not risk an old connection.
         is_whole = body.is_read
+        upstream = replica.idle_connection() if is_whole else None
         try:
-            upstream = (is_whole and replica.idle_connection()) or await connect(replica.address)
+            if upstream is None:
+                upstream = await connect(replica.address)
         except OSError:
             replica.refused_at = time.monotonic()
             return False
@@ -204,7 +207,7 @@ class Exchange:
             service.counts.first_byte(time.monotonic() - self._began)
             await tunnel(self.connection, self._write, upstream)
             return
-        length = message.headers.get("Content-Length")
+        length = None if message.chunked else message.headers.get("Content-Length")
         has_body = self.request.method != "HEAD" and message.code not in (204, 304)
         is_unsized = has_body and length is None
         is_chunked = is_unsized and self.request.version >= (1, 1)

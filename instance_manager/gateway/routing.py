@@ -79,6 +79,10 @@ class Router:
             if not (failure := exchange.interruption):
                 self._count(exchange, exchange.status or _HUNG_UP, None)
                 raise
+        except Exception:
+            if exchange.status:  # aiohttp does not know, and would add an error to the reply.
+                exchange.connection.break_off()
+            raise
         finally:
             self.exchanges.remove(exchange)
         if failure and exchange.status:

@@ -19,12 +19,11 @@ class Scenario(NamedTuple):
 
 
 def draw_scenario(dice):
-    kinds = dice.sample(faults.KINDS, dice.randint(2, 8))
     return Scenario(
-        faults=kinds,
+        has_gateway=dice.random() < 0.4,
+        faults=dice.sample(faults.KINDS, dice.randint(2, 8)),
         acts=[*users.USUAL_ACTS, *dice.sample(users.SPECIAL_ACTS, 2) * 3],
         has_election=dice.random() < 0.85,
         has_quotas=dice.random() < 0.4,
         has_purges=dice.random() < 0.12,
-        has_gateway=len(kinds) % 2 == 1,
     )

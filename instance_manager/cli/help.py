@@ -8,7 +8,7 @@ from typer.core import TyperGroup
 # A new command must be added here, or the help leaves it out.
 _SECTIONS: Final = {
     "Start a fleet": ("up", "server", "agent", "gateway", "doctor"),
-    "Run work": ("run", "submit", "wait", "logs", "download", "cancel", "resubmit"),
+    "Run work": ("run", "submit", "wait", "logs", "download", "cancel", "requeue", "resubmit"),
     "Reach into work": ("exec", "attach", "forward"),
     "Run files and services": ("apply", "scale", "restart", "rollback", "prune", "key"),
     "Inspect work": ("queue", "show", "why", "pressure", "history", "usage"),

@@ -149,6 +149,7 @@ class Client:
     cancel_all = _blocking(AllCalls.cancel_all)
     restart = _blocking(AllCalls.restart)
     rollback = _blocking(AllCalls.rollback)
+    requeue = _blocking(AllCalls.requeue)
     scale = _blocking(AllCalls.scale)
     logs = _iterating(AllCalls.logs)
     download = _blocking(AllCalls.download)

@@ -28,6 +28,8 @@ class RunOptions(TypedDict, total=False):
     memory: _Amount | None
     resources: Mapping[str, int] | Sequence[str] | None
     nodes: int | None
+    exclusive: bool | None
+    lead_only: bool | None
     replicas: int | None
     min_replicas: int | None
     max_replicas_per_node: int | None
@@ -48,6 +50,8 @@ class RunOptions(TypedDict, total=False):
     start: str | None
     after: Reference | Sequence[Reference] | None
     after_any: Reference | Sequence[Reference] | None
+    after_failure: Reference | Sequence[Reference] | None
+    singleton: bool | None
     array: str | int | Sequence[str | int] | None
     wait_for_nodes: bool | None
     strategy: str | None

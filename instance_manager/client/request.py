@@ -246,6 +246,8 @@ class WorkloadRequest(StrictModel):
     memory: Size = 0
     resources: Annotated[Mapping[str, int], BeforeValidator(_resources)] = {}
     nodes: Annotated[_Count, Field(ge=1)] = 1
+    exclusive: bool = False
+    lead_only: bool = False
     replicas: _Count | None = None
     min_replicas: _Count = 0
     max_replicas_per_node: _Count = 0
@@ -266,6 +268,8 @@ class WorkloadRequest(StrictModel):
     start: Annotated[float, BeforeValidator(lambda value: parse_moment(str(value)))] = 0
     after: _References = ()
     after_any: _References = ()
+    after_failure: _References = ()
+    singleton: bool = False
     array: Annotated[Array, PlainValidator(parse_array)] = Array()
     wait_for_nodes: bool = False
     strategy: str = ""
@@ -338,6 +342,8 @@ class WorkloadRequest(StrictModel):
             replicas=self.replicas,
             min_replicas=self.min_replicas,
             nodes=self.nodes,
+            exclusive=self.exclusive,
+            lead_only=self.lead_only,
             priority=self.priority,
             project=self.project,
             labels=self.labels,
@@ -356,10 +362,11 @@ class WorkloadRequest(StrictModel):
             hold=self.hold,
             start_at=self.start,
             dependencies=[
-                Dependency(workload=name, any_end=any_end)
-                for names, any_end in ((self.after, False), (self.after_any, True))
-                for name in names
+                *(Dependency(workload=name) for name in self.after),
+                *(Dependency(workload=name, any_end=True) for name in self.after_any),
+                *(Dependency(workload=name, failure=True) for name in self.after_failure),
             ],
+            singleton=self.singleton,
             array=self.array.indexes,
             array_limit=self.array.limit,
             wait_for_nodes=self.wait_for_nodes,

@@ -31,6 +31,8 @@ KEEP: Final = "keep"
 STORED_LOGS: Final = "stored-logs"
 # The server stores a spec's `output`, and the agent writes that file.
 OUTPUT_FILE: Final = "output-file"
+# The server ends a replica with its lead part, and the agent runs parts that have no command.
+LEAD_ONLY: Final = "lead-only"
 # Both pass streams into attempts, and the agent gives a job its input or a terminal.
 STREAMS: Final = "streams"
 # The server routes gateways to services, and scales those by their requests.
@@ -44,6 +46,7 @@ AGENT_CAPABILITIES: Final[Mapping[str, Callable[[WorkloadSpec], object]]] = {
     CONTAINERS: lambda spec: spec.image,
     UPLOAD: lambda spec: spec.upload,
     KEEP: lambda spec: spec.keep,
+    LEAD_ONLY: lambda spec: spec.lead_only and spec.nodes > 1,
     OUTPUT_FILE: lambda spec: spec.output,
     STREAMS: lambda spec: spec.HasField("interactive"),
 }
@@ -72,6 +75,10 @@ NEWER_REQUEST_FIELDS: Final[Mapping[str, str]] = {
     "gim.v1.WorkloadSpec.mounts": CONTAINERS,
     "gim.v1.WorkloadSpec.upload": UPLOAD,
     "gim.v1.WorkloadSpec.keep": KEEP,
+    "gim.v1.Dependency.failure": "after-failure",
+    "gim.v1.WorkloadSpec.singleton": "singleton",
+    "gim.v1.WorkloadSpec.exclusive": "exclusive",
+    "gim.v1.WorkloadSpec.lead_only": LEAD_ONLY,
     "gim.v1.WorkloadSpec.interactive": STREAMS,
     "gim.v1.WorkloadSpec.serves": SERVING,
     "gim.v1.WorkloadSpec.callers": SERVING,

@@ -26,6 +26,8 @@ def format_for_specs(specs: Iterable[WorkloadSpec]) -> tuple[Write, ...]:
 
 def format_for_edit(workload: Workload) -> tuple[Write, ...]:
     """What must be committed together with a caller's change to this workload."""
+    if any(replica.requeued_by for replica in workload.replicas[:]):
+        return (raise_format(NEWEST_FORMAT),)
     is_changed = any(
         replica.killed or replica.HasField("changed_time_limit_seconds")
         for replica in workload.replicas[:]

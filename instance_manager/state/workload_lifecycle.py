@@ -287,6 +287,7 @@ def _finished_before_its_stop(workload: Workload, replica: Replica, exits: list[
     """
     return (
         replica.stop_cause in _RUN_AGAIN
+        and not replica.requeued_by
         and workload.spec.kind == WorkloadSpec.JOB
         and not workload.HasField("outcome")
         and len(exits) == len(replica.parts)

@@ -119,17 +119,21 @@ class Dependency(google.protobuf.message.Message):
 
     WORKLOAD_FIELD_NUMBER: builtins.int
     ANY_END_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
     workload: builtins.str
     """An id or a name, of a workload or a whole array. It is stored as an id."""
     any_end: builtins.bool
     """Otherwise it must succeed, or the dependant is cancelled."""
+    failure: builtins.bool
+    """It must not succeed: it, or some member of it, must fail or be cancelled."""
     def __init__(
         self,
         *,
         workload: builtins.str = ...,
         any_end: builtins.bool = ...,
+        failure: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["any_end", b"any_end", "workload", b"workload"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["any_end", b"any_end", "failure", b"failure", "workload", b"workload"]) -> None: ...
 
 global___Dependency = Dependency
 
@@ -290,6 +294,9 @@ class WorkloadSpec(google.protobuf.message.Message):
     KEEP_FIELD_NUMBER: builtins.int
     OUTPUT_FIELD_NUMBER: builtins.int
     INTERACTIVE_FIELD_NUMBER: builtins.int
+    SINGLETON_FIELD_NUMBER: builtins.int
+    EXCLUSIVE_FIELD_NUMBER: builtins.int
+    LEAD_ONLY_FIELD_NUMBER: builtins.int
     SERVES_FIELD_NUMBER: builtins.int
     CALLERS_FIELD_NUMBER: builtins.int
     PUBLIC_FIELD_NUMBER: builtins.int
@@ -355,6 +362,14 @@ class WorkloadSpec(google.protobuf.message.Message):
     output: builtins.str
     """Append the output to this file on the node as well. A relative path starts from the job's
     folder, and patterns such as %j are filled in.
+    """
+    singleton: builtins.bool
+    """For a named job: wait until its owner's earlier jobs of that name have finished."""
+    exclusive: builtins.bool
+    """Each part takes a whole node, with all that it offers. `resources` is then the least that will do."""
+    lead_only: builtins.bool
+    """For a job: the command runs on the lead part alone, and its exit ends the replica. The other
+    parts start first, and hold their claims for tasks.
     """
     public: builtins.bool
     drain_seconds: builtins.float
@@ -466,6 +481,9 @@ class WorkloadSpec(google.protobuf.message.Message):
         keep: collections.abc.Iterable[builtins.str] | None = ...,
         output: builtins.str = ...,
         interactive: global___Interactive | None = ...,
+        singleton: builtins.bool = ...,
+        exclusive: builtins.bool = ...,
+        lead_only: builtins.bool = ...,
         serves: collections.abc.Iterable[builtins.str] | None = ...,
         callers: collections.abc.Iterable[builtins.str] | None = ...,
         public: builtins.bool = ...,
@@ -473,7 +491,7 @@ class WorkloadSpec(google.protobuf.message.Message):
         autoscale: global___Autoscale | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_drain_seconds", b"_drain_seconds", "_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "autoscale", b"autoscale", "drain_seconds", b"drain_seconds", "grace_seconds", b"grace_seconds", "interactive", b"interactive", "min_gpu_layers", b"min_gpu_layers", "readiness", b"readiness", "replicas", b"replicas", "resources", b"resources", "site", b"site"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_drain_seconds", b"_drain_seconds", "_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "array", b"array", "array_limit", b"array_limit", "artifact", b"artifact", "autoscale", b"autoscale", "callers", b"callers", "command", b"command", "dependencies", b"dependencies", "draft_artifact", b"draft_artifact", "drain_seconds", b"drain_seconds", "excluded_nodes", b"excluded_nodes", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "hold", b"hold", "image", b"image", "interactive", b"interactive", "keep", b"keep", "kind", b"kind", "labels", b"labels", "layers", b"layers", "lease_seconds", b"lease_seconds", "max_replicas_per_node", b"max_replicas_per_node", "min_gpu_layers", b"min_gpu_layers", "min_replicas", b"min_replicas", "mounts", b"mounts", "name", b"name", "node_labels", b"node_labels", "node_names", b"node_names", "nodes", b"nodes", "output", b"output", "pool", b"pool", "port", b"port", "preemptible", b"preemptible", "priority", b"priority", "project", b"project", "public", b"public", "readiness", b"readiness", "rendezvous_port", b"rendezvous_port", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "serves", b"serves", "site", b"site", "start_at", b"start_at", "strategy", b"strategy", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "wait_for_nodes", b"wait_for_nodes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_drain_seconds", b"_drain_seconds", "_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "array", b"array", "array_limit", b"array_limit", "artifact", b"artifact", "autoscale", b"autoscale", "callers", b"callers", "command", b"command", "dependencies", b"dependencies", "draft_artifact", b"draft_artifact", "drain_seconds", b"drain_seconds", "excluded_nodes", b"excluded_nodes", "exclusive", b"exclusive", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "hold", b"hold", "image", b"image", "interactive", b"interactive", "keep", b"keep", "kind", b"kind", "labels", b"labels", "layers", b"layers", "lead_only", b"lead_only", "lease_seconds", b"lease_seconds", "max_replicas_per_node", b"max_replicas_per_node", "min_gpu_layers", b"min_gpu_layers", "min_replicas", b"min_replicas", "mounts", b"mounts", "name", b"name", "node_labels", b"node_labels", "node_names", b"node_names", "nodes", b"nodes", "output", b"output", "pool", b"pool", "port", b"port", "preemptible", b"preemptible", "priority", b"priority", "project", b"project", "public", b"public", "readiness", b"readiness", "rendezvous_port", b"rendezvous_port", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "serves", b"serves", "singleton", b"singleton", "site", b"site", "start_at", b"start_at", "strategy", b"strategy", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "wait_for_nodes", b"wait_for_nodes"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_drain_seconds", b"_drain_seconds"]) -> typing.Literal["drain_seconds"] | None: ...
     @typing.overload
@@ -865,6 +883,8 @@ class Replica(google.protobuf.message.Message):
         EVICTED: Replica._StopCause.ValueType  # 6
         """Its node was drained or removed. This does not count as a failure."""
         PREEMPTED: Replica._StopCause.ValueType  # 7
+        REQUEUED: Replica._StopCause.ValueType  # 8
+        """A caller asked for it to run again. This does not count as a failure."""
 
     class StopCause(_StopCause, metaclass=_StopCauseEnumTypeWrapper): ...
     NOT_STOPPED: Replica.StopCause.ValueType  # 0
@@ -878,6 +898,8 @@ class Replica(google.protobuf.message.Message):
     EVICTED: Replica.StopCause.ValueType  # 6
     """Its node was drained or removed. This does not count as a failure."""
     PREEMPTED: Replica.StopCause.ValueType  # 7
+    REQUEUED: Replica.StopCause.ValueType  # 8
+    """A caller asked for it to run again. This does not count as a failure."""
 
     @typing.final
     class ScoresEntry(google.protobuf.message.Message):
@@ -915,6 +937,7 @@ class Replica(google.protobuf.message.Message):
     LOST_AT_FIELD_NUMBER: builtins.int
     DRAIN_DEADLINE_FIELD_NUMBER: builtins.int
     DRAINING_SINCE_FIELD_NUMBER: builtins.int
+    REQUEUED_BY_FIELD_NUMBER: builtins.int
     index: builtins.int
     attempt_id: builtins.str
     revision: builtins.int
@@ -945,6 +968,8 @@ class Replica(google.protobuf.message.Message):
     """Set while a leaving replica finishes its requests: when it is told to stop at the latest."""
     draining_since: builtins.float
     """When it began to do so. Unset if there was no gateway to wait for."""
+    requeued_by: builtins.str
+    """Who asked for it to run again, if anyone did."""
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]:
         """One for each node that it spans; the first is the lead."""
@@ -980,9 +1005,10 @@ class Replica(google.protobuf.message.Message):
         lost_at: builtins.float = ...,
         drain_deadline: builtins.float = ...,
         draining_since: builtins.float = ...,
+        requeued_by: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_changed_time_limit_seconds", b"_changed_time_limit_seconds", "_failed_part", b"_failed_part", "_gpu_layers", b"_gpu_layers", "changed_time_limit_seconds", b"changed_time_limit_seconds", "exit", b"exit", "failed_part", b"failed_part", "gpu_layers", b"gpu_layers"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_changed_time_limit_seconds", b"_changed_time_limit_seconds", "_failed_part", b"_failed_part", "_gpu_layers", b"_gpu_layers", "attempt_id", b"attempt_id", "changed_time_limit_seconds", b"changed_time_limit_seconds", "drain_deadline", b"drain_deadline", "draining_since", b"draining_since", "earlier_run_seconds", b"earlier_run_seconds", "exit", b"exit", "failed_part", b"failed_part", "failures", b"failures", "gpu_layers", b"gpu_layers", "image_digest", b"image_digest", "index", b"index", "killed", b"killed", "lost_at", b"lost_at", "parts", b"parts", "placed_at", b"placed_at", "ready_at", b"ready_at", "restarts", b"restarts", "revision", b"revision", "scores", b"scores", "stop_cause", b"stop_cause"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_changed_time_limit_seconds", b"_changed_time_limit_seconds", "_failed_part", b"_failed_part", "_gpu_layers", b"_gpu_layers", "attempt_id", b"attempt_id", "changed_time_limit_seconds", b"changed_time_limit_seconds", "drain_deadline", b"drain_deadline", "draining_since", b"draining_since", "earlier_run_seconds", b"earlier_run_seconds", "exit", b"exit", "failed_part", b"failed_part", "failures", b"failures", "gpu_layers", b"gpu_layers", "image_digest", b"image_digest", "index", b"index", "killed", b"killed", "lost_at", b"lost_at", "parts", b"parts", "placed_at", b"placed_at", "ready_at", b"ready_at", "requeued_by", b"requeued_by", "restarts", b"restarts", "revision", b"revision", "scores", b"scores", "stop_cause", b"stop_cause"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_changed_time_limit_seconds", b"_changed_time_limit_seconds"]) -> typing.Literal["changed_time_limit_seconds"] | None: ...
     @typing.overload
@@ -1255,6 +1281,22 @@ class Workload(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class RequeueKeysEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ID_FIELD_NUMBER: builtins.int
     SPEC_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
@@ -1290,6 +1332,7 @@ class Workload(google.protobuf.message.Message):
     REVISIONS_FIELD_NUMBER: builtins.int
     LAST_SCALING_FIELD_NUMBER: builtins.int
     TRAFFIC_FIELD_NUMBER: builtins.int
+    REQUEUE_KEYS_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Never reused."""
     owner: builtins.str
@@ -1393,6 +1436,10 @@ class Workload(google.protobuf.message.Message):
     def traffic(self) -> global___Traffic:
         """For a live service with a port, once a gateway has joined. Worked out on each read, not stored."""
 
+    @property
+    def requeue_keys(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """The idempotency keys of the last few requeues, each with its time."""
+
     def __init__(
         self,
         *,
@@ -1431,9 +1478,10 @@ class Workload(google.protobuf.message.Message):
         revisions: global___Revisions | None = ...,
         last_scaling: global___CountChange | None = ...,
         traffic: global___Traffic | None = ...,
+        requeue_keys: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "exit_code", b"exit_code", "former_labels", b"former_labels", "last_scaling", b"last_scaling", "outcome", b"outcome", "revisions", b"revisions", "spec", b"spec", "traffic", b"traffic"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "array_id", b"array_id", "array_index", b"array_index", "array_limit", b"array_limit", "awaits_dependencies", b"awaits_dependencies", "earlier", b"earlier", "earlier_specs", b"earlier_specs", "ended", b"ended", "endpoints", b"endpoints", "exit_code", b"exit_code", "failed_nodes", b"failed_nodes", "finished_at", b"finished_at", "former_labels", b"former_labels", "held", b"held", "id", b"id", "kept", b"kept", "last_scaling", b"last_scaling", "members", b"members", "outcome", b"outcome", "owed", b"owed", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "promised_nodes", b"promised_nodes", "ready_replicas", b"ready_replicas", "reason", b"reason", "replicas", b"replicas", "restart_revision", b"restart_revision", "revision", b"revision", "revisions", b"revisions", "spec", b"spec", "state", b"state", "submit_key", b"submit_key", "submitted_at", b"submitted_at", "traffic", b"traffic", "victims", b"victims", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "array_id", b"array_id", "array_index", b"array_index", "array_limit", b"array_limit", "awaits_dependencies", b"awaits_dependencies", "earlier", b"earlier", "earlier_specs", b"earlier_specs", "ended", b"ended", "endpoints", b"endpoints", "exit_code", b"exit_code", "failed_nodes", b"failed_nodes", "finished_at", b"finished_at", "former_labels", b"former_labels", "held", b"held", "id", b"id", "kept", b"kept", "last_scaling", b"last_scaling", "members", b"members", "outcome", b"outcome", "owed", b"owed", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "promised_nodes", b"promised_nodes", "ready_replicas", b"ready_replicas", "reason", b"reason", "replicas", b"replicas", "requeue_keys", b"requeue_keys", "restart_revision", b"restart_revision", "revision", b"revision", "revisions", b"revisions", "spec", b"spec", "state", b"state", "submit_key", b"submit_key", "submitted_at", b"submitted_at", "traffic", b"traffic", "victims", b"victims", "warnings", b"warnings"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload

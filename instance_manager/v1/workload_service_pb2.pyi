@@ -438,6 +438,29 @@ class ResubmitRequest(google.protobuf.message.Message):
 global___ResubmitRequest = ResubmitRequest
 
 @typing.final
+class RequeueWorkloadRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKLOAD_FIELD_NUMBER: builtins.int
+    HOLD_FIELD_NUMBER: builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: builtins.int
+    workload: builtins.str
+    hold: builtins.bool
+    """Hold it too."""
+    idempotency_key: builtins.str
+    """A repeat with the key of one of the job's last 8 requeues stops no later attempt."""
+    def __init__(
+        self,
+        *,
+        workload: builtins.str = ...,
+        hold: builtins.bool = ...,
+        idempotency_key: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hold", b"hold", "idempotency_key", b"idempotency_key", "workload", b"workload"]) -> None: ...
+
+global___RequeueWorkloadRequest = RequeueWorkloadRequest
+
+@typing.final
 class ScaleWorkloadRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -60,6 +60,11 @@ class WorkloadServiceStub(object):
                 request_serializer=instance__manager_dot_v1_dot_workload__service__pb2.ResubmitRequest.SerializeToString,
                 response_deserializer=instance__manager_dot_v1_dot_workload__pb2.Workload.FromString,
                 )
+        self.RequeueWorkload = channel.unary_unary(
+                '/gim.v1.WorkloadService/RequeueWorkload',
+                request_serializer=instance__manager_dot_v1_dot_workload__service__pb2.RequeueWorkloadRequest.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_workload__pb2.Workload.FromString,
+                )
         self.ScaleWorkload = channel.unary_unary(
                 '/gim.v1.WorkloadService/ScaleWorkload',
                 request_serializer=instance__manager_dot_v1_dot_workload__service__pb2.ScaleWorkloadRequest.SerializeToString,
@@ -159,6 +164,14 @@ class WorkloadServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RequeueWorkload(self, request, context):
+        """Stops a running job's attempts, and queues it again under the same id with no failure counted.
+        Of an array: the members that are running. FAILED_PRECONDITION means that nothing is.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ScaleWorkload(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -246,6 +259,11 @@ def add_WorkloadServiceServicer_to_server(servicer, server):
             'Resubmit': grpc.unary_unary_rpc_method_handler(
                     servicer.Resubmit,
                     request_deserializer=instance__manager_dot_v1_dot_workload__service__pb2.ResubmitRequest.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_workload__pb2.Workload.SerializeToString,
+            ),
+            'RequeueWorkload': grpc.unary_unary_rpc_method_handler(
+                    servicer.RequeueWorkload,
+                    request_deserializer=instance__manager_dot_v1_dot_workload__service__pb2.RequeueWorkloadRequest.FromString,
                     response_serializer=instance__manager_dot_v1_dot_workload__pb2.Workload.SerializeToString,
             ),
             'ScaleWorkload': grpc.unary_unary_rpc_method_handler(
@@ -437,6 +455,23 @@ class WorkloadService(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/gim.v1.WorkloadService/Resubmit',
             instance__manager_dot_v1_dot_workload__service__pb2.ResubmitRequest.SerializeToString,
+            instance__manager_dot_v1_dot_workload__pb2.Workload.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def RequeueWorkload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gim.v1.WorkloadService/RequeueWorkload',
+            instance__manager_dot_v1_dot_workload__service__pb2.RequeueWorkloadRequest.SerializeToString,
             instance__manager_dot_v1_dot_workload__pb2.Workload.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

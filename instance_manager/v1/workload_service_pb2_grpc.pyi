@@ -78,6 +78,14 @@ class WorkloadServiceStub:
     ]
     """Submits the caller's own finished workload again. Of an array: what did not succeed."""
 
+    RequeueWorkload: grpc.UnaryUnaryMultiCallable[
+        instance_manager.v1.workload_service_pb2.RequeueWorkloadRequest,
+        instance_manager.v1.workload_pb2.Workload,
+    ]
+    """Stops a running job's attempts, and queues it again under the same id with no failure counted.
+    Of an array: the members that are running. FAILED_PRECONDITION means that nothing is.
+    """
+
     ScaleWorkload: grpc.UnaryUnaryMultiCallable[
         instance_manager.v1.workload_service_pb2.ScaleWorkloadRequest,
         instance_manager.v1.workload_pb2.Workload,
@@ -171,6 +179,14 @@ class WorkloadServiceAsyncStub:
         instance_manager.v1.workload_pb2.Workload,
     ]
     """Submits the caller's own finished workload again. Of an array: what did not succeed."""
+
+    RequeueWorkload: grpc.aio.UnaryUnaryMultiCallable[
+        instance_manager.v1.workload_service_pb2.RequeueWorkloadRequest,
+        instance_manager.v1.workload_pb2.Workload,
+    ]
+    """Stops a running job's attempts, and queues it again under the same id with no failure counted.
+    Of an array: the members that are running. FAILED_PRECONDITION means that nothing is.
+    """
 
     ScaleWorkload: grpc.aio.UnaryUnaryMultiCallable[
         instance_manager.v1.workload_service_pb2.ScaleWorkloadRequest,
@@ -283,6 +299,16 @@ class WorkloadServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[instance_manager.v1.workload_pb2.Workload, collections.abc.Awaitable[instance_manager.v1.workload_pb2.Workload]]:
         """Submits the caller's own finished workload again. Of an array: what did not succeed."""
+
+    @abc.abstractmethod
+    def RequeueWorkload(
+        self,
+        request: instance_manager.v1.workload_service_pb2.RequeueWorkloadRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[instance_manager.v1.workload_pb2.Workload, collections.abc.Awaitable[instance_manager.v1.workload_pb2.Workload]]:
+        """Stops a running job's attempts, and queues it again under the same id with no failure counted.
+        Of an array: the members that are running. FAILED_PRECONDITION means that nothing is.
+        """
 
     @abc.abstractmethod
     def ScaleWorkload(

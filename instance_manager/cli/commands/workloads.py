@@ -101,6 +101,10 @@ def _run_or_submit(
         list[str] | None, _option("NAME=N", "A named resource on each node; repeatable.")
     ] = None,
     nodes: Annotated[int | None, _option("N", "Span this many nodes, all or nothing.")] = None,
+    exclusive: Annotated[bool, Option("--exclusive", help="Take each node whole.")] = False,
+    lead_only: Annotated[
+        bool, Option("--lead-only", help="Run the command on the first node alone.")
+    ] = False,
     replicas: Annotated[int | None, _option("N", "Run this many copies.")] = None,
     min_replicas: Annotated[int | None, _option("N", "Start once this many copies fit.")] = None,
     max_replicas_per_node: Annotated[int | None, _option("N", "Copies to a node, at most.")] = None,
@@ -126,6 +130,12 @@ def _run_or_submit(
     array: Annotated[str | None, _option("0-99%8", "One job for each index, 8 at a time.")] = None,
     after: Annotated[list[str] | None, _option("ID", "Start once it succeeds; repeatable.")] = None,
     after_any: Annotated[list[str] | None, _option("ID", "Start once it ends; repeatable.")] = None,
+    after_failure: Annotated[
+        list[str] | None, _option("ID", "Start once it fails or is cancelled; repeatable.")
+    ] = None,
+    singleton: Annotated[
+        bool, Option("--singleton", help="Start after your earlier jobs of this name.")
+    ] = False,
     start: Annotated[str | None, _option("TIME", "Not before +2h or 2030-01-31T09:00.")] = None,
     hold: Annotated[bool, Option("--hold", help="Wait for `gim release`.")] = False,
     preemptible: Annotated[bool, Option("--preemptible", help="Yield to higher priority.")] = False,
@@ -353,6 +363,17 @@ def download(
         written = client.download(look_up(client, workload), folder)
     place = written[0] if len(written) == 1 else f"{len(written):,} folders in {folder}"
     say(f"downloaded to {place}")
+
+
+@app.command()
+def requeue(
+    job: OneWorkload,
+    hold: Annotated[bool, Option("--hold", help="Then wait for `gim release`.")] = False,
+) -> None:
+    """Stop a running job, and queue it again under the same id."""
+    with connect() as client:
+        requeued = client.requeue(look_up(client, job), hold=hold)
+    say(f"{_label(requeued)} is requeued{' and held' * hold}")
 
 
 @app.command()

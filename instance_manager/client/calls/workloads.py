@@ -117,6 +117,19 @@ class WorkloadCalls(Calls):
         )
         return list((await self._call(_rpc("CancelWorkloads"), request, None)).ids)
 
+    async def requeue(self, job: Reference, *, hold: bool = False) -> Workload:
+        """Stop a running job, and queue it again under the same id with no failure counted.
+
+        Returns at once. Of an array, the members that are running are requeued. Raises WrongState
+        if nothing is running.
+        """
+        request = api.RequeueWorkloadRequest(
+            workload=as_text(job), hold=hold, idempotency_key=new_key()
+        )
+        rpc = _rpc("RequeueWorkload")
+        requeued: Workload = await self._connection.call_until_answered(rpc, request)
+        return requeued
+
     async def restart(self, service: Reference) -> Workload:
         """Replace a service's replicas one by one, with the same spec and environment."""
         request = api.RestartWorkloadRequest(workload=as_text(service))

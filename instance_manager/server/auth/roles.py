@@ -69,6 +69,7 @@ ROLES: Final[Mapping[str, Roles]] = {
     "WorkloadService.ReadLog": _USERS,
     "WorkloadService.ReleaseLease": _USERS,
     "WorkloadService.RenewLease": _USERS,
+    "WorkloadService.RequeueWorkload": _USERS,
     "WorkloadService.RestartWorkload": _USERS,
     "WorkloadService.RollBackWorkload": _USERS,
     "WorkloadService.Resubmit": _USERS,

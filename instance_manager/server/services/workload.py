@@ -12,6 +12,7 @@ from instance_manager.controller.agents.assignments import endpoints_of
 from instance_manager.controller.commands.auth import Caller, check_owner
 from instance_manager.controller.commands.cancel import cancel_matching
 from instance_manager.controller.commands.lookup import LookupResult, find
+from instance_manager.controller.commands.requeue import requeue
 from instance_manager.controller.commands.rollback import roll_back
 from instance_manager.controller.commands.workloads import check_lease
 from instance_manager.controller.loop import ControlLoop
@@ -75,6 +76,11 @@ class WorkloadService:
 
     async def UpdateWorkload(self, request: api.UpdateWorkloadRequest, caller: Caller) -> Workload:
         return await in_lane(self._workloads.update, request, caller)
+
+    async def RequeueWorkload(
+        self, request: api.RequeueWorkloadRequest, caller: Caller
+    ) -> Workload:
+        return await in_lane(requeue, self._cluster, request, caller)
 
     async def RestartWorkload(
         self, request: api.RestartWorkloadRequest, caller: Caller

@@ -2,13 +2,17 @@
 
 import contextlib
 import os
+import re
 import shlex
 import subprocess
 import sys
 import tempfile
 import time
+import urllib.error
+import urllib.request
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from instance_manager import Client
 
@@ -21,7 +25,8 @@ AGENTS = {
 SERVICE = """\
 kind: service
 name: chat
-command: [sleep, infinity]
+command: [sh, -c, 'exec "$PYTHON" -S -m http.server -b 127.0.0.1 -d www "$PORT"']
+readiness: /
 gpus: L40S:0.5
 replicas: 5
 min_replicas: 2
@@ -48,13 +53,14 @@ def gim(*arguments: str) -> None:
     subprocess.run([*GIM, *arguments], check=True, stderr=subprocess.STDOUT, timeout=120)
 
 
-def wait_until(condition: Callable[[], object], what: str) -> None:
+def wait_until(condition: Callable[[], object], what: str) -> Any:
     deadline = time.monotonic() + 60
-    while not condition():
+    while not (result := condition()):
         if time.monotonic() > deadline:
             logs = "".join(log.read_text() for log in Path().glob("*.log"))
             sys.exit(f"gave up waiting for {what}\n{logs}")
         time.sleep(0.05)
+    return result
 
 
 @contextlib.contextmanager
@@ -62,9 +68,7 @@ def daemon(name: str, *arguments: str) -> Iterator[None]:
     # In a session of its own, so that after Ctrl-C it is still there to stop the work.
     with (
         Path(f"{name}.log").open("w") as log,
-        subprocess.Popen(
-            [*GIM, *arguments, "--data-dir", name], stderr=log, start_new_session=True
-        ) as process,
+        subprocess.Popen([*GIM, *arguments], stderr=log, start_new_session=True) as process,
     ):
         try:
             yield
@@ -103,6 +107,23 @@ def files(client: Client) -> None:
     gim("uncordon", node)
 
 
+def gateway(client: Client) -> None:
+    heading("The gateway gives its replicas one address. An API key lets a caller in.")
+    log = Path("gateway.log")
+    url = wait_until(lambda: re.search(r"is at (\S+)", log.read_text()), "the gateway")[1]
+    address = f"{url}/services/chat/hello"
+    print(f'$ curl -H "Authorization: Bearer $(gim key create)" {address}')
+    headers = {"Authorization": f"Bearer {client.create_api_key()}"}
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def call() -> bytes:
+        with contextlib.suppress(urllib.error.HTTPError):  # The new key may still be on its way.
+            return direct.open(urllib.request.Request(address, headers=headers), timeout=60).read()
+        return b""
+
+    print(wait_until(call, "a reply").decode(), end="")
+
+
 def tour(client: Client) -> None:
     heading("Three agents have joined. Each is a node, and has an instance.")
     gim("nodes")
@@ -117,11 +138,15 @@ def tour(client: Client) -> None:
     files(client)
 
     heading("A service asks for five halves of an L40S. Four fit, and two would have done.")
+    Path("www").mkdir()
+    Path("www/hello").write_text("Hello from a replica.\n")
+    os.environ["PYTHON"] = sys.executable
     Path("chat.yaml").write_text(SERVICE)
     print(SERVICE, end="")
     gim("apply", "-f", "chat.yaml")
     wait_until(lambda: client.show("chat").ready_replicas >= 4, "the service")
     gim("show", "chat")
+    gateway(client)
 
     heading("One job takes three of the H100s, so the next has to wait. The queue says why.")
     gim("submit", "--name", "train", "--gpus", "H100:3", "--", "sleep", "infinity")
@@ -151,12 +176,13 @@ def main() -> None:
         store = f"sqlite://{folder}/store.db"
         Path("gim.yaml").write_text(CONFIG)
         flags = ["--listen", "127.0.0.1:0", "--store", store, "--config", "gim.yaml"]
-        stack.enter_context(daemon("server", "server", *flags))
+        stack.enter_context(daemon("server", "server", "--data-dir", "server", *flags))
         wait_until(Path("server/admin.yaml").exists, "the server")
         os.environ["GIM_CREDENTIALS"] = str(Path("server/admin.yaml").resolve())
         for name, flags in AGENTS.items():
             joining = ["--credentials", "server/agent.yaml", "--name", name]
-            stack.enter_context(daemon(name, "agent", *joining, *flags))
+            stack.enter_context(daemon(name, "agent", "--data-dir", name, *joining, *flags))
+        stack.enter_context(daemon("gateway", "gateway", "--listen", "127.0.0.1:0"))
         client = stack.enter_context(Client())
         stack.callback(cancel_everything, client)
         wait_until(

@@ -12,8 +12,8 @@ from instance_manager.gateway.metrics import Counts
 from instance_manager.gateway.upstream import Upstream
 from instance_manager.v1.gateway_service_pb2 import Route
 
-# Servers close an idle connection after 2 s (Gunicorn) or more. Staying well under that keeps a
-# request from crossing with the close.
+# Common servers close an idle connection after 2 s or more. A request that crosses with the close
+# can end in a reset, which does not say whether it was read, so reuse stops well before that.
 _REUSE_SECONDS: Final = 1.0
 _AVOID_SECONDS: Final = 5.0
 # While every replica refuses connections, each is tried this often.
@@ -54,26 +54,33 @@ class Replica:
         self.refused_at = -math.inf
         self.is_leaving = False
         self._idle: deque[Upstream] = deque()
+        # None is reused until the replica has left one open for the whole time of reuse.
+        self._keeps_connections = False
 
     def idle_connection(self) -> Upstream | None:
-        while self._idle:
+        self.close_idle(time.monotonic())
+        if self._keeps_connections and self._idle:
             upstream = self._idle.pop()
-            if upstream.is_reusable and time.monotonic() - upstream.idle_since < _REUSE_SECONDS:
+            if upstream.is_reusable:
                 return upstream
             upstream.drop()
+            self._keeps_connections = False
         return None
 
     def keep(self, upstream: Upstream) -> None:
-        if self.is_leaving or not upstream.is_reusable:
-            upstream.drop()
-        else:
+        is_wanted = self._keeps_connections or not self._idle
+        if is_wanted and upstream.is_reusable and not self.is_leaving:
             upstream.idle_since = time.monotonic()
             self._idle.append(upstream)
+        else:
+            upstream.drop()
 
     def close_idle(self, now: float) -> None:
-        """Close the connections that will be too old to use at this time."""
+        """Close the connections that are too old to use at this time."""
         while self._idle and now - self._idle[0].idle_since >= _REUSE_SECONDS:
-            self._idle.popleft().drop()
+            upstream = self._idle.popleft()
+            self._keeps_connections = upstream.is_reusable
+            upstream.drop()
 
 
 class Service:

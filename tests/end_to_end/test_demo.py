@@ -14,6 +14,7 @@ def test_the_demo_shows_gpus_and_a_reason_and_leaves_nothing_behind(pytestconfig
     assert "from step 100" in output
     assert "results/out/step\n200" in output
     assert "2 needed" in output
+    assert "Hello from a replica." in output
     assert "the provider no longer lists it" in output
     assert list(tmp_path.iterdir()) == []
     assert not processes_in(tmp_path)

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import inspect
 import ipaddress
+import math
 import socket
 
 import aiohttp
@@ -97,6 +98,13 @@ class Rig:
         route = Route(id=f"id-{name}", name=name, owner="ann", endpoints=endpoints, **fields)
         self.router.apply(RoutesUpdate(routes=[route]))
         return self.table.services[route.id]
+
+    async def route_with_reuse(self, address):
+        """Returns the replica, once it has been seen to keep a connection open."""
+        [replica] = self.route(address).replicas
+        await self.call(data=b"body")
+        replica.close_idle(math.inf)
+        return replica
 
     async def serve(self, handler, **fields):
         return self.route(await self.replica(handler), **fields)

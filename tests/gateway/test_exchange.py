@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import math
 import os
 import socket
 import struct
@@ -194,7 +195,8 @@ async def test_a_request_that_a_replica_read_is_never_sent_again(rig, method):
         read.append(await reader.readuntil(b"\r\n\r\n"))
         writer.close()
 
-    rig.route(await rig.raw_replica(fail_the_second))
+    await rig.route_with_reuse(await rig.raw_replica(fail_the_second))
+    read.clear()
     assert [(await rig.call(method=method)).status for _ in range(2)] == [200, 502]
     assert len(read) == 2
 
@@ -208,7 +210,8 @@ async def test_a_request_that_crosses_the_close_of_a_kept_connection_is_sent_aga
         writers.append(writer)
         writer.write(OK)
 
-    [replica] = rig.route(await rig.raw_replica(answer_once)).replicas
+    replica = await rig.route_with_reuse(await rig.raw_replica(answer_once))
+    writers.clear()
     assert (await rig.call(data=b"body")).status == 200
     take, lost = replica.idle_connection, []
 
@@ -221,6 +224,25 @@ async def test_a_request_that_crosses_the_close_of_a_kept_connection_is_sent_aga
     replica.idle_connection = take_and_lose_the_race
     assert (await rig.call(data=b"body")).status == 200
     assert (len(lost), len(writers)) == (1, 2)
+
+
+@with_rig()
+async def test_no_connection_is_reused_with_a_replica_that_closes_them_unannounced(rig):
+    closing = asyncio.Event()
+
+    async def answer_once(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(OK)
+        await closing.wait()
+        writer.close()
+
+    [replica] = rig.route(await rig.raw_replica(answer_once)).replicas
+    assert [(await rig.call()).status for _ in range(3)] == [200] * 3
+    closing.set()
+    await until(lambda: not replica._idle[0].is_connected())
+    closing.clear()
+    replica.close_idle(math.inf)
+    assert [(await rig.call()).status for _ in range(3)] == [200] * 3
 
 
 @with_rig()

@@ -16,6 +16,7 @@ _SECTIONS: Final = {
     "Inspect machines": ("nodes", "gpus", "pools", "instances"),
     "Maintain nodes": ("cordon", "uncordon", "drain", "remove-node", "clear-gpu"),
     "Administer the cluster": ("token", "events", "check", "backup", "restore", "resume"),
+    "Move from Slurm": ("slurm",),
     "Try out a policy": ("simulate",),
 }
 

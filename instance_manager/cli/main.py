@@ -20,6 +20,7 @@ from instance_manager.cli.commands import (
     nodes,
     queue,
     simulate,
+    slurm,
     streams,
     tokens,
     workloads,
@@ -51,6 +52,7 @@ for group in (
     audit,
     backup,
     simulate,
+    slurm,
     tokens,
     keys,
 ):

@@ -1,0 +1,42 @@
+"""Writing the commands into a folder, as small scripts that run this installation of gim."""
+
+import os
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+from typing import Final
+
+from instance_manager import AlreadyExists
+from instance_manager.slurm import COMMANDS
+
+_HEAD: Final = b"#!/bin/sh\n# Written by `gim slurm install`, which may replace it.\n"
+
+
+def install(folder: Path) -> None:
+    """Write every command or, if one of their names is taken by another program, none."""
+    if taken := [name for name in COMMANDS if not _may_write(folder / name)]:
+        raise AlreadyExists(
+            f"{folder} already has another program's {', '.join(taken)}, so nothing was "
+            "written; choose another folder, and put it first on PATH"
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".gim-", dir=folder) as staging:
+        for name in COMMANDS:
+            Path(staging, name).write_bytes(_script(name))
+            Path(staging, name).chmod(0o755)
+        for name in COMMANDS:
+            Path(staging, name).replace(folder / name)
+
+
+def _may_write(path: Path) -> bool:
+    if path.is_symlink() or not path.is_file():
+        return not os.path.lexists(path)
+    with path.open("rb") as file:
+        return file.read(len(_HEAD)) == _HEAD
+
+
+def _script(command: str) -> bytes:
+    # -E and -P keep a job's PYTHONPATH, PYTHONHOME and folder from replacing gim's own modules.
+    words = [sys.executable, "-E", "-P", "-m", "instance_manager.slurm", command]
+    return _HEAD + os.fsencode(f'exec {shlex.join(words)} "$@"\n')

@@ -24,8 +24,10 @@ from instance_manager.common import channels
 from instance_manager.common.capabilities import NAMED_RESOURCES, STORED_LOGS
 from instance_manager.common.credentials import Credentials, load_credentials
 from instance_manager.common.errors import GimError
+from instance_manager.common.job_variables import JOB_CREDENTIALS
 from instance_manager.v1.agent_pb2 import (
     AgentMessage,
+    Assignments,
     Heartbeat,
     Hello,
     LogRequest,
@@ -170,6 +172,7 @@ class ServerConnection:
                     message = await _read(call)
                     if message.HasField("assignments"):
                         self._monitor.set_quarantined(message.assignments.quarantined_gpus)
+                        _add_job_credentials(message.assignments, credentials)
                         await self._attempts.apply(message.assignments)
                         if logs:
                             logs.assign(message.assignments)
@@ -248,6 +251,15 @@ class ServerConnection:
                 await send_log(call, request, self._attempts)
         except OSError as error:
             _log.warning("cannot read the output of %s: %s", request.attempt_id, error)
+
+
+def _add_job_credentials(assignments: Assignments, agents: Credentials) -> None:
+    """A job reaches the servers as its node's agent does, but with its own token."""
+    for each in assignments.assignments:
+        if each.job_token:
+            own = Credentials(agents.addresses, each.job_token, agents.ca, each.workload_id)
+            each.environment.variables[JOB_CREDENTIALS] = own.to_variable()
+            each.own_variables.append(JOB_CREDENTIALS)
 
 
 def read_credentials(settings: AgentSettings) -> Credentials:

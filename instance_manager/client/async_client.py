@@ -14,7 +14,7 @@ from instance_manager.client.calls.every import AllCalls
 from instance_manager.client.connection import Connection
 from instance_manager.client.gateway_link import GatewayLink
 from instance_manager.client.options import WorkloadOptions
-from instance_manager.common.credentials import load_credentials
+from instance_manager.common.credentials import client_credentials
 from instance_manager.v1.gateway_service_pb2 import GatewayReport, RoutesUpdate
 
 
@@ -38,8 +38,8 @@ class AsyncClient(AllCalls):
     """
 
     def __init__(self, credentials: str | os.PathLike[str] | None = None) -> None:
-        loaded = load_credentials(credentials)
-        super().__init__(Connection(loaded, AsyncDriver(loaded)))
+        loaded = client_credentials(credentials)
+        super().__init__(Connection(AsyncDriver(*loaded), *loaded))
 
     async def close(self) -> None:
         await self._driver.close()

@@ -19,8 +19,8 @@ _CLOSED: Final = "the client is closed"
 class AsyncDriver:
     """The `ClientDriver` of `AsyncClient`. It belongs to the event loop of its first call."""
 
-    def __init__(self, credentials: Credentials) -> None:
-        self._credentials = credentials
+    def __init__(self, *credentials: Credentials) -> None:
+        self._credentials = {address: each for each in credentials for address in each.addresses}
         # A channel is tied to the loop that opens it, and none may be running yet.
         self._loop: asyncio.AbstractEventLoop | None = None
         self._channels: dict[str, grpc.aio.Channel] = {}
@@ -36,7 +36,7 @@ class AsyncDriver:
         if self._loop is not asyncio.get_running_loop():
             raise RuntimeError("this AsyncClient belongs to another event loop; make one for each")
         if address not in self._channels:
-            self._channels[address] = open_channel(grpc.aio, self._credentials, address)
+            self._channels[address] = open_channel(grpc.aio, self._credentials[address], address)
         return self._channels[address]
 
     async def close(self) -> None:

@@ -19,7 +19,7 @@ from instance_manager.client.driver import BlockingDriver, finish
 from instance_manager.client.lease import Lease
 from instance_manager.client.options import Reference, WorkloadOptions
 from instance_manager.client.stream import Stream
-from instance_manager.common.credentials import load_credentials
+from instance_manager.common.credentials import client_credentials
 from instance_manager.v1 import queue_service_pb2 as queue_api
 from instance_manager.v1.workload_pb2 import Workload
 
@@ -105,9 +105,9 @@ class Client:
     """
 
     def __init__(self, credentials: str | os.PathLike[str] | None = None) -> None:
-        loaded = load_credentials(credentials)
-        self._driver = BlockingDriver(loaded)
-        self._calls = _CallsOfClient(Connection(loaded, self._driver), self)
+        loaded = client_credentials(credentials)
+        self._driver = BlockingDriver(*loaded)
+        self._calls = _CallsOfClient(Connection(self._driver, *loaded), self)
 
     def close(self) -> None:
         finish(self._driver.close())

@@ -29,6 +29,7 @@ _REPEAT_SECONDS: Final = 30.0
 _FAILOVER_SECONDS: Final = 15.0
 _LONGEST_PAUSE_SECONDS: Final = 2.0
 _MAY_BE_STORED: Final = "a change may or may not have been stored, so look before you try again"
+_JOBS_CALLS: Final = frozenset({"CancelWorkload", "GetWorkload", "RequeueWorkload", "SendSignal"})
 _ERRORS: Final = {code: kind for kind, code in CODES.items()}
 # gRPC's messages for a call that never left this machine start with one of these. No status code
 # tells such a call from one that may have arrived.
@@ -67,16 +68,25 @@ class HistoryGone(GimError):
 class Connection:
     """A client's calls to a cluster's servers. It finds the leader and follows a failover."""
 
-    def __init__(self, credentials: Credentials, driver: ClientDriver) -> None:
+    def __init__(
+        self, driver: ClientDriver, credentials: Credentials, jobs: Credentials | None = None
+    ) -> None:
+        """`jobs` is a job's own credential, which is used for all that it allows."""
         self.driver = driver
+        self._by_job = {jobs.job: Connection(driver, jobs)} if jobs else {}
         self._addresses = credentials.addresses
         self._where = " or ".join(credentials.addresses)
         self._metadata = call_metadata(credentials)
         self._leader: str | None = None
         self._methods: dict[tuple[str, Rpc], Any] = {}
 
+    def for_exec_in(self, workload: str) -> "Connection":
+        return self._by_job.get(workload, self)
+
     async def call(self, rpc: Rpc, request: Any, timeout: float | None = CALL_SECONDS) -> Any:
         """Make one unary call. If its reply is lost, only a call that reads is sent again."""
+        if rpc.name in _JOBS_CALLS and (own := self._by_job.get(request.workload)):
+            return await own.call(rpc, request, timeout)
 
         async def attempt(address: str) -> Any:
             await self._check_capabilities(address, request)

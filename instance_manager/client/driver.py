@@ -84,8 +84,9 @@ def finish(work: Coroutine[Any, Any, T]) -> T:
 class BlockingDriver:
     """The driver of `Client`. It blocks the calling thread, and is safe from any."""
 
-    def __init__(self, credentials: Credentials) -> None:
-        self._channels = {a: open_channel(grpc, credentials, a) for a in set(credentials.addresses)}
+    def __init__(self, *credentials: Credentials) -> None:
+        trusting = {address: each for each in credentials for address in each.addresses}
+        self._channels = {a: open_channel(grpc, each, a) for a, each in trusting.items()}
 
     def channel(self, address: str) -> Any:
         return self._channels[address]

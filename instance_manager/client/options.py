@@ -64,6 +64,7 @@ class RunOptions(TypedDict, total=False):
     autoscale: Mapping[str, _Amount] | None
     gpu_indexes: bool | None
     rendezvous_port: bool | None
+    job_token: bool | None
     image: str | None
     mount: Sequence[str] | None
     upload: str | Path | None

@@ -282,6 +282,7 @@ class WorkloadRequest(StrictModel):
     autoscale: AutoscaleRequest | None = None
     gpu_indexes: bool = False
     rendezvous_port: bool = False
+    job_token: bool = False
     image: Annotated[str, AfterValidator(_image)] = ""
     mount: Annotated[tuple[Mount, ...], PlainValidator(_mounts)] = ()
     upload: Annotated[Path | None, BeforeValidator(_folder)] = None
@@ -379,6 +380,7 @@ class WorkloadRequest(StrictModel):
             autoscale=self.autoscale.to_message() if self.autoscale else None,
             gpu_indexes=self.gpu_indexes,
             rendezvous_port=self.rendezvous_port,
+            job_token=self.job_token,
             image=self.image,
             mounts=self.mount,
             # `store_uploads` puts the snapshot's id in place of the folder.

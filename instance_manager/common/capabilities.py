@@ -37,6 +37,8 @@ LEAD_ONLY: Final = "lead-only"
 STREAMS: Final = "streams"
 # The server routes gateways to services, and scales those by their requests.
 SERVING: Final = "serving"
+# The server derives a job's own token, and the agent hands it over. Both know durable tasks.
+JOB_TOKEN: Final = "job-token"
 
 # Each capability of this release's agent, with a test of whether a workload needs it. The
 # scheduler places such work only on the nodes whose inventory lists the capability.
@@ -46,6 +48,7 @@ AGENT_CAPABILITIES: Final[Mapping[str, Callable[[WorkloadSpec], object]]] = {
     CONTAINERS: lambda spec: spec.image,
     UPLOAD: lambda spec: spec.upload,
     KEEP: lambda spec: spec.keep,
+    JOB_TOKEN: lambda spec: spec.job_token,
     LEAD_ONLY: lambda spec: spec.lead_only and spec.nodes > 1,
     OUTPUT_FILE: lambda spec: spec.output,
     STREAMS: lambda spec: spec.HasField("interactive"),
@@ -75,6 +78,7 @@ NEWER_REQUEST_FIELDS: Final[Mapping[str, str]] = {
     "gim.v1.WorkloadSpec.mounts": CONTAINERS,
     "gim.v1.WorkloadSpec.upload": UPLOAD,
     "gim.v1.WorkloadSpec.keep": KEEP,
+    "gim.v1.WorkloadSpec.job_token": JOB_TOKEN,
     "gim.v1.Dependency.failure": "after-failure",
     "gim.v1.WorkloadSpec.singleton": "singleton",
     "gim.v1.WorkloadSpec.exclusive": "exclusive",

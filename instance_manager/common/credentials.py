@@ -1,5 +1,7 @@
 """The credentials file: where the servers are, how to trust them, and the caller's token."""
 
+import base64
+import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from instance_manager.common.errors import InvalidInput
+from instance_manager.common.job_variables import JOB_CREDENTIALS
 from instance_manager.common.paths import data_folder
 
 CREDENTIALS_VARIABLE = "GIM_CREDENTIALS"
@@ -20,10 +23,33 @@ class Credentials:
     token: str = field(repr=False)
     # The certificate authority in PEM; empty for a server on loopback, which needs no TLS.
     ca: str = ""
+    # For a job's own credential: that job's id.
+    job: str = ""
 
     def to_yaml(self) -> str:
         content = {"addresses": list(self.addresses), "token": self.token, "ca": self.ca}
         return yaml.safe_dump({key: value for key, value in content.items() if value})
+
+    def to_variable(self) -> str:
+        """One word, so that it survives scripts that copy the environment carelessly."""
+        content = json.dumps([self.addresses, self.token, self.ca, self.job])
+        return base64.urlsafe_b64encode(content.encode()).decode()
+
+
+def client_credentials(path: str | os.PathLike[str] | None) -> tuple[Credentials, ...]:
+    """The user's credentials, and inside a job that has its own, those after them. The job's stand
+    alone if the user's cannot be read. A file that is given always stands alone."""
+    if path or not (text := os.environ.get(JOB_CREDENTIALS)):
+        return (load_credentials(path),)
+    try:
+        addresses, token, ca, job = json.loads(base64.urlsafe_b64decode(text))
+        own = Credentials(tuple(addresses), token, ca, job)
+    except (ValueError, TypeError):
+        raise InvalidInput(f"{JOB_CREDENTIALS} is not as gim set it; unset it") from None
+    try:
+        return load_credentials(), own
+    except InvalidInput:
+        return (own,)
 
 
 def load_credentials(

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Mapping
 from typing import Final
 
 OWN_VARIABLES: Final = "GIM_OWN_VARIABLES"
+# It is never passed on, even if the job has changed it or has dropped the list.
+JOB_CREDENTIALS: Final = "GIM_JOB_CREDENTIALS"
 
 _FIRST_RELEASE: Final = (
     "CUDA_VISIBLE_DEVICES",
@@ -38,7 +40,7 @@ def users_variables(variables: Mapping[str, str]) -> dict[str, str]:
     own = {name for name in variables if entries and _entry(name, variables[name]) in entries}
     if "GIM_ATTEMPT_ID" in variables and "GIM_ATTEMPT_ID" not in own:
         own |= _set_by_first_release(variables)
-    own.add(OWN_VARIABLES)
+    own |= {OWN_VARIABLES, JOB_CREDENTIALS}
     return {name: value for name, value in variables.items() if name not in own}
 
 

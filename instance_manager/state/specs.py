@@ -97,6 +97,10 @@ _RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
         "two mounts have the same target; give each its own",
     ),
     (
+        lambda s: s.job_token and s.kind != WorkloadSpec.JOB,
+        "only a job can have a token for itself; leave out `job_token`",
+    ),
+    (
         lambda s: s.kind == WorkloadSpec.LEASE and s.rendezvous_port,
         "a lease runs nothing, so it has no rendezvous port",
     ),

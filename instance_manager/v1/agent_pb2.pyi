@@ -266,6 +266,7 @@ class Assignment(google.protobuf.message.Message):
     RANK_FIELD_NUMBER: builtins.int
     OUTPUT_FIELD_NUMBER: builtins.int
     INTERACTIVE_FIELD_NUMBER: builtins.int
+    JOB_TOKEN_FIELD_NUMBER: builtins.int
     attempt_id: builtins.str
     action: global___Assignment.Action.ValueType
     workload_id: builtins.str
@@ -306,6 +307,8 @@ class Assignment(google.protobuf.message.Message):
     rank: builtins.int
     output: builtins.str
     """Append the output to this file too. An agent that does states the capability `output-file`."""
+    job_token: builtins.str
+    """The attempt's own token. An agent that hands it to the job states the capability `job-token`."""
     @property
     def claim(self) -> instance_manager.v1.workload_pb2.Claim: ...
     @property
@@ -378,9 +381,10 @@ class Assignment(google.protobuf.message.Message):
         rank: builtins.int = ...,
         output: builtins.str = ...,
         interactive: instance_manager.v1.workload_pb2.Interactive | None = ...,
+        job_token: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "claim", b"claim", "environment", b"environment", "interactive", b"interactive", "max_grace_seconds", b"max_grace_seconds", "readiness", b"readiness"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "action", b"action", "attempt_id", b"attempt_id", "claim", b"claim", "command", b"command", "environment", b"environment", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "image", b"image", "image_digest", b"image_digest", "interactive", b"interactive", "keep", b"keep", "kept_trees", b"kept_trees", "linger_seconds", b"linger_seconds", "max_grace_seconds", b"max_grace_seconds", "mounts", b"mounts", "offloaded_bytes", b"offloaded_bytes", "output", b"output", "own_variables", b"own_variables", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "port_variables", b"port_variables", "rank", b"rank", "readiness", b"readiness", "stop_over_claim", b"stop_over_claim", "time_limit_changed", b"time_limit_changed", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "workload_id", b"workload_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "action", b"action", "attempt_id", b"attempt_id", "claim", b"claim", "command", b"command", "environment", b"environment", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "image", b"image", "image_digest", b"image_digest", "interactive", b"interactive", "job_token", b"job_token", "keep", b"keep", "kept_trees", b"kept_trees", "linger_seconds", b"linger_seconds", "max_grace_seconds", b"max_grace_seconds", "mounts", b"mounts", "offloaded_bytes", b"offloaded_bytes", "output", b"output", "own_variables", b"own_variables", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "port_variables", b"port_variables", "rank", b"rank", "readiness", b"readiness", "stop_over_claim", b"stop_over_claim", "time_limit_changed", b"time_limit_changed", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "workload_id", b"workload_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_grace_seconds", b"_max_grace_seconds"]) -> typing.Literal["max_grace_seconds"] | None: ...
 
 global___Assignment = Assignment

@@ -163,6 +163,8 @@ class Token(google.protobuf.message.Message):
         GATEWAY: Token._Role.ValueType  # 5
         API_KEY: Token._Role.ValueType  # 6
         """Calls services through a gateway, and nothing else."""
+        JOB: Token._Role.ValueType  # 7
+        """A job's token for itself, which is derived and cannot be created."""
 
     class Role(_Role, metaclass=_RoleEnumTypeWrapper): ...
     ROLE_UNSPECIFIED: Token.Role.ValueType  # 0
@@ -173,6 +175,8 @@ class Token(google.protobuf.message.Message):
     GATEWAY: Token.Role.ValueType  # 5
     API_KEY: Token.Role.ValueType  # 6
     """Calls services through a gateway, and nothing else."""
+    JOB: Token.Role.ValueType  # 7
+    """A job's token for itself, which is derived and cannot be created."""
 
     NAME_FIELD_NUMBER: builtins.int
     ROLE_FIELD_NUMBER: builtins.int
@@ -181,6 +185,7 @@ class Token(google.protobuf.message.Message):
     NODE_FIELD_NUMBER: builtins.int
     ID_FIELD_NUMBER: builtins.int
     OF_ADMIN_FIELD_NUMBER: builtins.int
+    WORKLOAD_ID_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The account that the token's work runs as."""
     role: global___Token.Role.ValueType
@@ -193,6 +198,8 @@ class Token(google.protobuf.message.Message):
     """The start of the secret's hash. Filled in on reading."""
     of_admin: builtins.bool
     """For an API key: an admin made it for themselves, so a user of the same name does not own it."""
+    workload_id: builtins.str
+    """For a job's token: the only workload that it reaches."""
     def __init__(
         self,
         *,
@@ -203,8 +210,9 @@ class Token(google.protobuf.message.Message):
         node: builtins.str = ...,
         id: builtins.str = ...,
         of_admin: builtins.bool = ...,
+        workload_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["created_at", b"created_at", "id", b"id", "instance_id", b"instance_id", "name", b"name", "node", b"node", "of_admin", b"of_admin", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["created_at", b"created_at", "id", b"id", "instance_id", b"instance_id", "name", b"name", "node", b"node", "of_admin", b"of_admin", "role", b"role", "workload_id", b"workload_id"]) -> None: ...
 
 global___Token = Token
 

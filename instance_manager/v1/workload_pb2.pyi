@@ -297,6 +297,7 @@ class WorkloadSpec(google.protobuf.message.Message):
     SINGLETON_FIELD_NUMBER: builtins.int
     EXCLUSIVE_FIELD_NUMBER: builtins.int
     LEAD_ONLY_FIELD_NUMBER: builtins.int
+    JOB_TOKEN_FIELD_NUMBER: builtins.int
     SERVES_FIELD_NUMBER: builtins.int
     CALLERS_FIELD_NUMBER: builtins.int
     PUBLIC_FIELD_NUMBER: builtins.int
@@ -371,6 +372,8 @@ class WorkloadSpec(google.protobuf.message.Message):
     """For a job: the command runs on the lead part alone, and its exit ends the replica. The other
     parts start first, and hold their claims for tasks.
     """
+    job_token: builtins.bool
+    """Give each attempt a token that allows exec, show, signal, requeue and cancel on this job alone."""
     public: builtins.bool
     drain_seconds: builtins.float
     """The longest that a leaving replica waits for its requests to end. Default 60."""
@@ -484,6 +487,7 @@ class WorkloadSpec(google.protobuf.message.Message):
         singleton: builtins.bool = ...,
         exclusive: builtins.bool = ...,
         lead_only: builtins.bool = ...,
+        job_token: builtins.bool = ...,
         serves: collections.abc.Iterable[builtins.str] | None = ...,
         callers: collections.abc.Iterable[builtins.str] | None = ...,
         public: builtins.bool = ...,
@@ -491,7 +495,7 @@ class WorkloadSpec(google.protobuf.message.Message):
         autoscale: global___Autoscale | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_drain_seconds", b"_drain_seconds", "_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "autoscale", b"autoscale", "drain_seconds", b"drain_seconds", "grace_seconds", b"grace_seconds", "interactive", b"interactive", "min_gpu_layers", b"min_gpu_layers", "readiness", b"readiness", "replicas", b"replicas", "resources", b"resources", "site", b"site"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_drain_seconds", b"_drain_seconds", "_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "array", b"array", "array_limit", b"array_limit", "artifact", b"artifact", "autoscale", b"autoscale", "callers", b"callers", "command", b"command", "dependencies", b"dependencies", "draft_artifact", b"draft_artifact", "drain_seconds", b"drain_seconds", "excluded_nodes", b"excluded_nodes", "exclusive", b"exclusive", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "hold", b"hold", "image", b"image", "interactive", b"interactive", "keep", b"keep", "kind", b"kind", "labels", b"labels", "layers", b"layers", "lead_only", b"lead_only", "lease_seconds", b"lease_seconds", "max_replicas_per_node", b"max_replicas_per_node", "min_gpu_layers", b"min_gpu_layers", "min_replicas", b"min_replicas", "mounts", b"mounts", "name", b"name", "node_labels", b"node_labels", "node_names", b"node_names", "nodes", b"nodes", "output", b"output", "pool", b"pool", "port", b"port", "preemptible", b"preemptible", "priority", b"priority", "project", b"project", "public", b"public", "readiness", b"readiness", "rendezvous_port", b"rendezvous_port", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "serves", b"serves", "singleton", b"singleton", "site", b"site", "start_at", b"start_at", "strategy", b"strategy", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "wait_for_nodes", b"wait_for_nodes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_drain_seconds", b"_drain_seconds", "_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "array", b"array", "array_limit", b"array_limit", "artifact", b"artifact", "autoscale", b"autoscale", "callers", b"callers", "command", b"command", "dependencies", b"dependencies", "draft_artifact", b"draft_artifact", "drain_seconds", b"drain_seconds", "excluded_nodes", b"excluded_nodes", "exclusive", b"exclusive", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "hold", b"hold", "image", b"image", "interactive", b"interactive", "job_token", b"job_token", "keep", b"keep", "kind", b"kind", "labels", b"labels", "layers", b"layers", "lead_only", b"lead_only", "lease_seconds", b"lease_seconds", "max_replicas_per_node", b"max_replicas_per_node", "min_gpu_layers", b"min_gpu_layers", "min_replicas", b"min_replicas", "mounts", b"mounts", "name", b"name", "node_labels", b"node_labels", "node_names", b"node_names", "nodes", b"nodes", "output", b"output", "pool", b"pool", "port", b"port", "preemptible", b"preemptible", "priority", b"priority", "project", b"project", "public", b"public", "readiness", b"readiness", "rendezvous_port", b"rendezvous_port", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "serves", b"serves", "singleton", b"singleton", "site", b"site", "start_at", b"start_at", "strategy", b"strategy", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "wait_for_nodes", b"wait_for_nodes"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_drain_seconds", b"_drain_seconds"]) -> typing.Literal["drain_seconds"] | None: ...
     @typing.overload

@@ -148,6 +148,9 @@ def _run_or_submit(
     ] = None,
     strategy: Annotated[str | None, _option("NAME", "pack, spread or binpack.")] = None,
     port: Annotated[bool, Option("--port", help="Put a free TCP port in PORT.")] = False,
+    job_token: Annotated[
+        bool, Option("--job-token", help="Give the job a credential for itself.")
+    ] = False,
     gpu_indexes: Annotated[
         bool | None, Option(help="Name GPUs by index in CUDA_VISIBLE_DEVICES.", show_default=False)
     ] = None,

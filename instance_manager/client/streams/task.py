@@ -30,6 +30,8 @@ class TaskStream:
     def __init__(
         self, connection: Connection, request: OpenStream, output: Writer, error: Writer
     ) -> None:
+        if request.task.task_id:
+            connection = connection.for_exec_in(request.workload)
         self._connection, self._driver, self.request = connection, connection.driver, request
         self._output, self._error = output, error
         # Called when the stream opens, and with False when it breaks.

@@ -10,12 +10,14 @@ from instance_manager.common.isolate import WORKLOAD, Isolate, unisolated
 from instance_manager.common.nodes import joined, pool_of, quarantine_of
 from instance_manager.common.workloads.output_pattern import output_path
 from instance_manager.controller.agents.image_pins import ImagePins
+from instance_manager.controller.cluster import IDENTITY_KEY
+from instance_manager.controller.commands.job_tokens import job_token
 from instance_manager.reconciler.config import FleetConfig
 from instance_manager.scheduler.queue.turns import by_turns
 from instance_manager.state.draining import LINGER_SECONDS
 from instance_manager.state.snapshot import Snapshot, claims_on, is_frozen, owed_by
 from instance_manager.state.specs import needs_preparing, spec_at
-from instance_manager.state.tables import ENVIRONMENTS
+from instance_manager.state.tables import CLUSTER, ENVIRONMENTS
 from instance_manager.state.workload_lifecycle import environment_key_of, is_active, is_grace_capped
 from instance_manager.v1.agent_pb2 import Assignment, Assignments
 from instance_manager.v1.node_pb2 import Node
@@ -95,6 +97,8 @@ def assignments_for(
     # Jobs that were submitted together mostly have the same.
     decoded = functools.lru_cache(8)(ENVIRONMENTS.decode)
     pins = ImagePins(storage) if keys else None
+    needs_secret = any(workload.spec.job_token for _, workload, *_ in starting)
+    identity = CLUSTER.get(storage, IDENTITY_KEY) if needs_secret else None
 
     def start(
         key: str, assignment: Assignment, workload: Workload, replica: Replica, rank: int
@@ -104,6 +108,8 @@ def assignments_for(
         _add_launch(assignment, snapshot, workload, replica, rank, config.queue.max_grace)
         if pins and assignment.image:
             assignment.image_digest = pins.digest_for(workload, replica)
+        if identity and workload.spec.job_token:
+            assignment.job_token = job_token(identity.value.secret, workload, replica.attempt_id)
         return assignment.ByteSize()
 
     for key, (assignment, workload, replica, rank, node) in zip(keys, starting, strict=True):

@@ -15,17 +15,27 @@ class Caller(NamedTuple):
     instance_id: str = ""  # set if the caller is a launched machine
     node: str = ""  # set if its token is good for only this node
     is_agent: bool = False
+    job: str = ""  # set if its token is a job's own, and reaches only that job
 
 
 def caller_of(token: Token) -> Caller:
     is_admin, is_agent = token.role == Token.ADMIN, token.role == Token.AGENT
-    return Caller(token.name, is_admin, token.instance_id, token.node, is_agent)
+    return Caller(token.name, is_admin, token.instance_id, token.node, is_agent, token.workload_id)
 
 
 def is_owner(caller: Caller, workload: Workload) -> bool:
     """Whether the caller may act as the workload's owner, as any admin may."""
+    if caller.job:
+        return caller.job == workload.id
     # A user's token may bear an admin's name, and must not reach work that runs as root.
     return caller.is_admin or (caller.name == workload.owner and not workload.owner_is_admin)
+
+
+def beyond_job(job: str) -> PermissionDenied:
+    return PermissionDenied(
+        f"a job's own credential allows only exec, show, signal, requeue and cancel on job {job}, "
+        "by its id; for anything else, point GIM_CREDENTIALS at your credentials file"
+    )
 
 
 def check_owner(caller: Caller, workload: Workload) -> None:

@@ -9,6 +9,7 @@ from typing import Final
 from instance_manager.common.errors import InvalidInput, NotFound, WrongState
 from instance_manager.controller.cluster import Cluster
 from instance_manager.controller.commands.auth import Caller
+from instance_manager.controller.commands.job_tokens import JOB_PREFIX, find_job_token
 from instance_manager.state.events import SYSTEM, event
 from instance_manager.state.instances.lifecycle import FINAL
 from instance_manager.state.snapshot import Snapshot, tokens_of
@@ -31,7 +32,7 @@ def digest(secret: str) -> bytes:
 
 
 def checked_token(name: str, role: Token.Role.ValueType) -> Token:
-    if role not in Token.Role.values() or not role:
+    if role not in Token.Role.values() or role in (Token.ROLE_UNSPECIFIED, Token.JOB):
         raise InvalidInput("the role must be user, viewer, admin, agent, gateway or api_key")
     if not is_token_name(name):
         raise InvalidInput(
@@ -126,6 +127,8 @@ def instance_token(cluster: Cluster, instance_id: str) -> str:
 
 def find_token(cluster: Cluster, snapshot: Snapshot, secret: str) -> Token | None:
     """A launched machine's token is good only while its instance lives."""
+    if secret.startswith(JOB_PREFIX):
+        return find_job_token(cluster.secret, snapshot, secret)
     instance_id = secret.removeprefix("gim.").rpartition(".")[0]
     if not (record := snapshot.instances.get(instance_id)):
         stored = tokens_of(snapshot).get(digest(secret).hex())

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from typing import Final
 
 from instance_manager.common.errors import GimError, PermissionDenied, Unauthenticated
-from instance_manager.controller.commands.auth import Caller, caller_of
+from instance_manager.controller.commands.auth import Caller, beyond_job, caller_of
+from instance_manager.controller.commands.job_tokens import JOB_PREFIX
 from instance_manager.server.auth.roles import Roles
 from instance_manager.server.lanes import Lanes, Traffic
 from instance_manager.v1.cluster_pb2 import Token
 
-# For one name. `gim run` keeps up to 64 open. Agents have one to a node, and one for each log.
+# For one name, or one job's own token. `gim run` keeps up to 64 open. Agents have one to a node, and one for each log.
 MAX_OPEN_CALLS: Final = 2_000
 _NOBODY: Final = Caller("", is_admin=False)
 _TRAFFIC: Final = {
@@ -97,13 +98,21 @@ class Authorizer:
                 call.ended_with = error
                 call.scope.reschedule(0)
 
+    def job_secrets(self) -> set[str]:
+        """The jobs' own tokens that have a call open."""
+        return {call.secret for call in self._calls if call.secret.startswith(JOB_PREFIX)}
+
     async def _checked(self, secret: str, roles: Roles) -> Token:
         with self._lanes.use(Traffic.TOKEN_LOOKUPS):
             token = await self._lookup(secret)
         if not token:
-            raise unknown_token()
+            raise attempt_ended() if secret.startswith(JOB_PREFIX) else unknown_token()
         if token.role not in roles:
-            allowed = " or ".join(Token.Role.Name(role).lower() for role in sorted(roles))
+            if token.role == Token.JOB:
+                raise beyond_job(token.workload_id)
+            allowed = " or ".join(
+                Token.Role.Name(role).lower() for role in sorted(roles - {Token.JOB})
+            )
             raise PermissionDenied(
                 f"this token's role is {Token.Role.Name(token.role).lower()}; "
                 f"use credentials with the role {allowed}"
@@ -122,6 +131,8 @@ class Authorizer:
             yield
             return
         name = token.name if token else ""
+        if token and token.workload_id:
+            name = f"job {token.workload_id}"  # No token's name has a space.
         if self._counts[name] >= MAX_OPEN_CALLS:
             raise TooManyCalls(f"you have {MAX_OPEN_CALLS:,} calls open already; close some")
         self._counts[name] += 1
@@ -129,6 +140,12 @@ class Authorizer:
             yield
         finally:
             self._counts[name] -= 1
+            if not self._counts[name]:
+                del self._counts[name]
+
+
+def attempt_ended() -> Unauthenticated:
+    return Unauthenticated("this is a job's own credential, and its attempt has ended")
 
 
 def unknown_token() -> Unauthenticated:

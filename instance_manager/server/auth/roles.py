@@ -13,6 +13,8 @@ _AGENTS: Final = frozenset({Token.AGENT})
 _GATEWAYS: Final = frozenset({Token.GATEWAY})
 _ADMINS: Final = frozenset({Token.ADMIN})
 _USERS: Final = _ADMINS | {Token.USER}
+# A job's own token may make these calls only about that job.
+_JOBS: Final = frozenset({Token.JOB})
 READERS: Final = _USERS | {Token.VIEWER}
 
 ROLES: Final[Mapping[str, Roles]] = {
@@ -23,7 +25,7 @@ ROLES: Final[Mapping[str, Roles]] = {
     "ClusterService.Check": _ADMINS,
     "ClusterService.CreateApiKey": _USERS,
     "ClusterService.CreateToken": _ADMINS,
-    "ClusterService.GetCapabilities": READERS | _AGENTS | _GATEWAYS,
+    "ClusterService.GetCapabilities": READERS | _AGENTS | _GATEWAYS | _JOBS,
     "ClusterService.ListApiKeys": _USERS,
     "ClusterService.ListEvents": READERS,
     "ClusterService.ListTokens": _ADMINS,
@@ -61,15 +63,15 @@ ROLES: Final[Mapping[str, Roles]] = {
     "QueueService.ListHistory": READERS,
     "QueueService.ListReservations": READERS,
     "ServerReflection.ServerReflectionInfo": READERS | _AGENTS | _GATEWAYS,
-    "StreamService.Open": _USERS,
-    "WorkloadService.CancelWorkload": _USERS,
+    "StreamService.Open": _USERS | _JOBS,
+    "WorkloadService.CancelWorkload": _USERS | _JOBS,
     "WorkloadService.CancelWorkloads": _USERS,
-    "WorkloadService.GetWorkload": READERS,
+    "WorkloadService.GetWorkload": READERS | _JOBS,
     "WorkloadService.ListWorkloads": READERS,
     "WorkloadService.ReadLog": _USERS,
     "WorkloadService.ReleaseLease": _USERS,
     "WorkloadService.RenewLease": _USERS,
-    "WorkloadService.RequeueWorkload": _USERS,
+    "WorkloadService.RequeueWorkload": _USERS | _JOBS,
     "WorkloadService.RestartWorkload": _USERS,
     "WorkloadService.RollBackWorkload": _USERS,
     "WorkloadService.Resubmit": _USERS,

@@ -6,12 +6,14 @@ import functools
 import math
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
+from gim_storage import StorageError
 from instance_manager.common.clock import Clock
 from instance_manager.common.credentials import Credentials
 from instance_manager.common.tasks import first_of
 from instance_manager.controller.commands.feasibility import SubmitFeasibility
+from instance_manager.controller.commands.job_tokens import running_attempt
 from instance_manager.controller.commands.tokens import find_token
 from instance_manager.controller.election import FencedStorage
 from instance_manager.controller.loop import PASS_SIZE, ControlLoop
@@ -20,7 +22,7 @@ from instance_manager.providers.registry import make_provider
 from instance_manager.server.agents.log_relay import LogRelay
 from instance_manager.server.agents.sessions import Sessions
 from instance_manager.server.agents.stream_relay import StreamRelay
-from instance_manager.server.auth.authorizer import Authorizer, unknown_token
+from instance_manager.server.auth.authorizer import Authorizer, attempt_ended, unknown_token
 from instance_manager.server.config.plugins import Plugins
 from instance_manager.server.config.reload import Reloader
 from instance_manager.server.files.audit import file_findings
@@ -52,6 +54,9 @@ from instance_manager.server.threads import in_thread
 from instance_manager.server.transport.watch import Watches
 from instance_manager.state.snapshot import tokens_of
 from instance_manager.v1.cluster_pb2 import Token
+
+# Open calls are checked against ended attempts at most this often, however busy the store is.
+_JOB_CHECK_SECONDS: Final = 0.25
 
 
 class LeaderDependencies(NamedTuple):
@@ -156,6 +161,7 @@ class Leader:
                 self._watches.read_forever(),
                 self._publisher.run_forever(),
                 self._end_revoked_calls(authorizer),
+                self._end_calls_of_ended_attempts(authorizer),
             )
             task = asyncio.create_task(background)
             try:
@@ -163,6 +169,19 @@ class Leader:
             finally:
                 task.cancel()
                 await asyncio.wait([task])
+
+    async def _end_calls_of_ended_attempts(self, authorizer: Authorizer) -> None:
+        while True:
+            snapshot = self.watcher.latest
+            ended = {s for s in authorizer.job_secrets() if not running_attempt(snapshot, s)}
+            if ended:
+                # An attempt may be newer than the snapshot.
+                with contextlib.suppress(StorageError):
+                    fresh = await self.watcher.fresh()
+                    ended = {secret for secret in ended if not running_attempt(fresh, secret)}
+                    authorizer.end_calls(attempt_ended(), ended.__contains__)
+            await asyncio.sleep(_JOB_CHECK_SECONDS)
+            await self.watcher.after(snapshot.version)
 
     async def _end_revoked_calls(self, authorizer: Authorizer) -> None:
         def is_revoked(secret: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Final, TypeVar
 from instance_manager.common.errors import GimError, InvalidInput, Unavailable, WrongState
 from instance_manager.controller.cluster import Cluster
 from instance_manager.controller.commands import streams
-from instance_manager.controller.commands.auth import Caller, check_owner
+from instance_manager.controller.commands.auth import Caller, beyond_job, check_owner
 from instance_manager.controller.commands.lookup import find
 from instance_manager.controller.commands.streams import Place
 from instance_manager.server.agents.stream_relay import NodeStream, StreamRelay
@@ -58,6 +58,8 @@ class StreamService:
             if not first.HasField("open"):
                 raise InvalidInput("the stream must start with `open`")
             streams.check_target(request := first.open)
+            if caller.job and not (request.workload == caller.job and request.task.task_id):
+                raise beyond_job(caller.job)
             record, place = await self._find_running(request, caller)
             streams.check_agent(self._watcher.latest, place.node)
             await self._relay.session_of(place.node)

@@ -22,6 +22,7 @@ from gim_storage import (
 from instance_manager.common.errors import GimError
 from instance_manager.common.grpc_status import CODES, OWN_ERROR, STANDBY, STORE_DOWN
 from instance_manager.controller.agent_connections import DuplicateAgent
+from instance_manager.controller.commands.auth import beyond_job
 from instance_manager.controller.commands.feasibility import ShapeAwaited
 from instance_manager.controller.election import NotLeader
 from instance_manager.server.auth.authorizer import Authorizer, TooManyCalls
@@ -108,6 +109,8 @@ def _guarded(
                 # Ray's messages have no field for it.
                 if getattr(request, "cluster_id", None) == "":
                     request.cluster_id = metadata.get("gim-cluster-id", "")
+                if caller.job and getattr(request, "workload", caller.job) != caller.job:
+                    raise beyond_job(caller.job)
                 request = await limited(request)
                 if not streams:
                     return await serve(request, caller)

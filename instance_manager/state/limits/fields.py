@@ -163,6 +163,7 @@ _WORKLOADS: Final[_Limits] = {
         "singleton": FLAG,
         "exclusive": FLAG,
         "lead_only": FLAG,
+        "job_token": FLAG,
         "node_names": _NODES,
         "excluded_nodes": _NODES,
         "rendezvous_port": FLAG,

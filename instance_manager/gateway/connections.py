@@ -134,8 +134,14 @@ class CallerConnection(web.RequestHandler):
     @property
     def is_busy(self) -> bool:
         """Whether closing it now would lose a request or a part of a reply."""
-        is_answering = self.deadline == math.inf
-        return is_answering or bool(self._head_bytes or self._wire.get_write_buffer_size())
+        if self.deadline == math.inf or self._is_ending_tls:
+            return True
+        return bool(self._head_bytes or self._wire.get_write_buffer_size())
+
+    @property
+    def _is_ending_tls(self) -> bool:
+        """asyncio puts its own limit on this, and meanwhile the transport's methods can raise."""
+        return self.is_tls and self._wire.is_closing()
 
     def begin_request(self) -> None:
         self._head_bytes, self.deadline = None, math.inf
@@ -146,6 +152,8 @@ class CallerConnection(web.RequestHandler):
         self.deadline = time.monotonic() + seconds
 
     def expire(self) -> None:
+        if self._is_ending_tls:
+            return
         if self._head_bytes:
             self._refuse(Refusal("slow_caller", "the request's headers came too slowly"))
         else:
@@ -153,6 +161,8 @@ class CallerConnection(web.RequestHandler):
 
     def break_off(self) -> None:
         """Reset the connection. After a plain close, a reply with no length would look whole."""
+        if self._is_ending_tls:
+            return
         if not self._wire.is_closing():
             at_once = struct.pack("ii", 1, 0)
             sock = self._wire.get_extra_info("socket")
@@ -161,7 +171,8 @@ class CallerConnection(web.RequestHandler):
 
     def _refuse(self, refusal: Refusal) -> None:
         self._count(refusal)
-        self._wire.write(refusal.last_reply())
+        if not self._wire.is_closing():
+            self._wire.write(refusal.last_reply())
         # Closing now, with the request unread, would reset the connection and lose the reply. So
         # ignore what comes, until the caller closes or the next sweep does.
         self._is_refused = True

@@ -66,24 +66,24 @@ class Rig:
         self.connections = Connections(
             self.router.handle, self.limits, proxies, self.router.unrouted
         )
-        self.address = await self._listen(self.connections)
+        self.address = await self.listen(self.connections)
         self.router.apply(RoutesUpdate(whole=True, callers=CALLERS))
         session = aiohttp.ClientSession(auto_decompress=False, cookie_jar=aiohttp.DummyCookieJar())
         self.session = await self.stack.enter_async_context(session)
 
-    async def _listen(self, protocol):
-        server = await asyncio.get_running_loop().create_server(protocol, "127.0.0.1", 0)
+    async def listen(self, protocol, tls=None):
+        server = await asyncio.get_running_loop().create_server(protocol, "127.0.0.1", 0, ssl=tls)
         self.stack.callback(server.close)
         return f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
 
     async def replica(self, handler):
-        return await self._listen(
+        return await self.listen(
             web.Server(handler, handler_cancellation=True, auto_decompress=False)
         )
 
     async def raw_replica(self, handler):
         """`handler` takes a stream's reader and writer."""
-        return await self._listen(
+        return await self.listen(
             lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader(), handler)
         )
 

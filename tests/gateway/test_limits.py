@@ -2,11 +2,16 @@
 
 import asyncio
 import math
+import ssl
 import time
 
 import pytest
 from aiohttp import web
 
+from gim_storage import InMemoryStorage
+from instance_manager.controller.cluster import Cluster
+from instance_manager.gateway.tls import tls_context
+from instance_manager.server.auth.tls import identity_from_cluster
 from tests.gateway.rig import Held, echo, head, until, with_rig
 
 POST = "POST /services/chat/ HTTP/1.1"
@@ -100,3 +105,22 @@ async def test_one_address_gets_half_of_the_connections(rig):
     rig.connections.close_overdue(math.inf)
     await until(lambda: not rig.connections.open)
     assert await rig.status_of(health) == 200
+
+
+@with_rig()
+async def test_the_sweep_survives_a_tls_connection_that_is_slow_to_close(rig, tmp_path):
+    identity = identity_from_cluster(Cluster(InMemoryStorage()), ["127.0.0.1"])
+    (pem := tmp_path / "tls.pem").write_bytes(identity.certificate + identity.key)
+    address = await rig.listen(rig.connections, tls_context(pem, pem))
+    trusting = ssl.create_default_context(cadata=identity.ca.decode())
+    _, writer = await asyncio.open_connection(*address.split(":"), ssl=trusting)
+    writer.transport.pause_reading()
+    await until(lambda: rig.connections.open)
+    [connection] = rig.connections.open
+    # asyncio's transport is unusable after a second close, which aiohttp can make.
+    connection.transport.close()
+    connection.force_close()
+    rig.connections.close_overdue(math.inf)
+    assert connection.is_busy
+    writer.transport.abort()
+    await until(lambda: not rig.connections.open)

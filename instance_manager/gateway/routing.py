@@ -10,6 +10,7 @@ from urllib.parse import unquote
 from aiohttp import web
 from prometheus_client import generate_latest
 
+from instance_manager.gateway import discovery
 from instance_manager.gateway.balancing import Service
 from instance_manager.gateway.bodies import RequestBody
 from instance_manager.gateway.connections import headers_too_large, response_to
@@ -129,6 +130,8 @@ class Router:
             await self._forward(exchange, f"/{rest}", prefix)
         elif path == "/metrics":
             return self._metrics(exchange.caller)
+        elif path in discovery.FORMATS:
+            return self._endpoints(path, exchange.caller)
         elif not path.startswith("/v1/"):
             raise Refusal("not_found", "use /services/NAME/PATH, or OpenAI's API under /v1/")
         elif not (exchange.caller or self._table.has_public_models):
@@ -183,6 +186,13 @@ class Router:
             ]
             found = {"object": "list", "data": listed}
         return web.Response(body=json.dumps(found).encode(), content_type="application/json")
+
+    def _endpoints(self, path: str, caller: Caller | None) -> web.Response:
+        if caller is None:
+            raise unknown_token()
+        routes = {key: service.route for key, service in self._table.services.items()}
+        body = json.dumps(discovery.FORMATS[path](routes, caller), sort_keys=True).encode()
+        return web.Response(body=body, content_type="application/json")
 
     def _metrics(self, caller: Caller | None) -> web.Response:
         if caller is None:

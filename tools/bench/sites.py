@@ -15,7 +15,8 @@ from tests.support.redis import DURABLE, RedisServer
 def scratch_site(store="sqlite"):
     """On Redis, each commit is flushed to disk, as on SQLite."""
     with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        # A supervisor may still be recording an exit when its folder is removed.
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         site = stack.enter_context(contextlib.closing(Site(folder)))
         if store == "redis":
             site.redis = RedisServer(folder / "redis", *DURABLE)

@@ -19,6 +19,7 @@ NAMES = (
     "cordon",
     "many_agents",
     "agent",
+    "slurm_commands",
     "keystrokes",
     "gateway",
     "gateway_changes",

@@ -20,6 +20,8 @@ from pathlib import Path
 NODES = ("n1", "n2")
 PARTITION = "main"
 CPUS, MEMORY_MIB = 16, 65536
+# Large enough that an id in a job's output is not mistaken for a count or an exit code.
+FIRST_JOB_ID = 301
 
 # The settings that most shorten Slurm's waits between small jobs.
 TUNED = (
@@ -32,8 +34,10 @@ ClusterName=reference
 SlurmctldHost={host}({address})
 SlurmctldPort={port}
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
-AuthInfo=socket={folder}/munge.socket
+# A requeued job waits for its credential to expire, which takes two minutes by default.
+AuthInfo=socket={folder}/munge.socket,cred_expire=20
 SlurmUser=root
+FirstJobId={first_id}
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
@@ -70,6 +74,12 @@ def missing():
     return None
 
 
+def outside_slurm(env):
+    """The environment without what a site or an enclosing job tells Slurm's commands."""
+    prefixes = ("SLURM", "SBATCH_", "SRUN_", "SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_")
+    return {name: value for name, value in env.items() if not name.startswith(prefixes)}
+
+
 @contextlib.contextmanager
 def real_slurm(gpus=4):
     """Start two nodes with so many GPUs each, and yield the environment for Slurm's commands."""
@@ -79,8 +89,7 @@ def real_slurm(gpus=4):
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
         folder.chmod(0o755)  # munged insists that everyone can reach its socket.
         _write_config(folder, gpus)
-        env = {k: v for k, v in os.environ.items() if not k.startswith(("SLURM", "SBATCH_"))}
-        env["SLURM_CONF"] = str(folder / "slurm.conf")
+        env = {**outside_slurm(os.environ), "SLURM_CONF": str(folder / "slurm.conf")}
         log = stack.enter_context((folder / "daemons.log").open("w"))
 
         def start(*command):
@@ -127,7 +136,8 @@ def _write_config(folder, gpus):
         for node, node_port in zip(NODES, node_ports, strict=True)
     )
     values = {"host": host, "address": address, "port": port, "nodes": nodes, "folder": folder}
-    (folder / "slurm.conf").write_text(CONFIG.format(partition=PARTITION, tuned=TUNED, **values))
+    config = CONFIG.format(partition=PARTITION, tuned=TUNED, first_id=FIRST_JOB_ID, **values)
+    (folder / "slurm.conf").write_text(config)
     # Slurm only checks that each GPU is a device file, so copies of /dev/null will do.
     for index in range(gpus):
         os.mknod(folder / f"gpu{index}", stat.S_IFCHR | 0o600, os.makedev(1, 3))

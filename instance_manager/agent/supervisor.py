@@ -37,7 +37,9 @@ def _supervise(spec_file: int, control: int, started: int) -> None:
         with os.fdopen(spec_file, "rb") as file:
             spec = ExecSpec(**json.load(file))
         if spec.output_file:
-            spec = output_file.start_writer(spec)
+            spec = spec._replace(output_ends=output_file.start_writer(spec))
+        if spec.error_file:
+            spec = spec._replace(error_ends=output_file.start_writer(spec))
         _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         supervisor = Supervisor(spec, control)
         began = supervisor.start()

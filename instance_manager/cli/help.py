@@ -9,7 +9,7 @@ from typer.core import TyperGroup
 _SECTIONS: Final = {
     "Start a fleet": ("up", "server", "agent", "gateway", "doctor"),
     "Run work": ("run", "submit", "wait", "logs", "download", "cancel", "requeue", "resubmit"),
-    "Reach into work": ("exec", "attach", "forward"),
+    "Reach into work": ("exec", "attach", "forward", "signal"),
     "Run files and services": ("apply", "scale", "restart", "rollback", "prune", "key"),
     "Inspect work": ("queue", "show", "why", "pressure", "history", "usage"),
     "Manage the queue": ("hold", "release", "update", "reserve", "reservations", "unreserve"),

@@ -154,6 +154,7 @@ class Client:
     logs = _iterating(AllCalls.logs)
     download = _blocking(AllCalls.download)
     exec = _blocking(AllCalls.exec)
+    signal = _blocking(AllCalls.signal)
     queue = _blocking(AllCalls.queue)
     watch_workloads = _iterating(AllCalls.watch_workloads)
     hold = _blocking(AllCalls.hold)

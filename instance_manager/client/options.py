@@ -40,6 +40,7 @@ class RunOptions(TypedDict, total=False):
     artifact: str | None
     draft_artifact: str | None
     time: _Amount | None
+    warn_signal: str | None
     grace: _Amount | None
     retries: int | None
     priority: int | None
@@ -73,6 +74,8 @@ class RunOptions(TypedDict, total=False):
     tty: bool | None
     detach_timeout: _Amount | None
     working_dir: str | Path | None
+    error: str | Path | None
+    truncate: bool | None
     env: Mapping[str, str | None] | Sequence[str] | None
     inherit_env: bool | None
 

@@ -20,6 +20,7 @@ from instance_manager.common.job_variables import users_variables
 from instance_manager.common.paths import full_path
 from instance_manager.common.trees.kept_paths import kept_paths
 from instance_manager.common.units import parse_milli, parse_moment
+from instance_manager.common.workloads.signals import parse_warn_signal
 from instance_manager.common.yaml_files import (
     Duration,
     Milli,
@@ -37,6 +38,7 @@ from instance_manager.v1.workload_pb2 import (
     Readiness,
     Resources,
     TerminalSize,
+    WarnSignal,
     WorkloadSpec,
 )
 from instance_manager.v1.workload_service_pb2 import Submission
@@ -258,6 +260,7 @@ class WorkloadRequest(StrictModel):
     artifact: str = ""
     draft_artifact: str = ""
     time: Duration = 0
+    warn_signal: Annotated[WarnSignal | None, PlainValidator(parse_warn_signal)] = None
     grace: Duration | None = None
     retries: _Count = 0
     priority: Annotated[int, Field(gt=-(2**31), lt=2**31)] = 0
@@ -292,6 +295,8 @@ class WorkloadRequest(StrictModel):
     detach_timeout: Duration = 3600
     working_dir: Path | None = None
     output: Path | None = None
+    error: Path | None = None
+    truncate: bool = False
     env: Annotated[Mapping[str, str], BeforeValidator(_variables)] = {}
     inherit_env: bool = True
 
@@ -386,6 +391,9 @@ class WorkloadRequest(StrictModel):
             # `store_uploads` puts the snapshot's id in place of the folder.
             upload=str(full_path(self.upload)) if self.upload else "",
             output=str(self.output or ""),
+            error=str(self.error or ""),
+            truncate=self.truncate,
+            warn_signal=self.warn_signal,
             keep=self.keep,
             interactive=self._interactive(),
             layers=self.layers,

@@ -31,6 +31,11 @@ KEEP: Final = "keep"
 STORED_LOGS: Final = "stored-logs"
 # The server stores a spec's `output`, and the agent writes that file.
 OUTPUT_FILE: Final = "output-file"
+# The same for `error` and `truncate`.
+ERROR_FILE: Final = "error-file"
+# Both pass signals on to attempts, and the agent sends one before a time limit.
+SIGNALS: Final = "signals"
+SIGNALS_SUPERVISOR: Final = 3
 # The server ends a replica with its lead part, and the agent runs parts that have no command.
 LEAD_ONLY: Final = "lead-only"
 # Both pass streams into attempts, and the agent gives a job its input or a terminal.
@@ -51,6 +56,8 @@ AGENT_CAPABILITIES: Final[Mapping[str, Callable[[WorkloadSpec], object]]] = {
     JOB_TOKEN: lambda spec: spec.job_token,
     LEAD_ONLY: lambda spec: spec.lead_only and spec.nodes > 1,
     OUTPUT_FILE: lambda spec: spec.output,
+    ERROR_FILE: lambda spec: spec.error or spec.truncate,
+    SIGNALS: lambda spec: spec.HasField("warn_signal"),
     STREAMS: lambda spec: spec.HasField("interactive"),
 }
 
@@ -72,6 +79,9 @@ NEWER_REQUEST_FIELDS: Final[Mapping[str, str]] = {
     "gim.v1.WatchWorkloadsRequest.labels": "workload-labels",
     "gim.v1.ListHistoryRequest.labels": "workload-labels",
     "gim.v1.WorkloadSpec.output": OUTPUT_FILE,
+    "gim.v1.WorkloadSpec.error": ERROR_FILE,
+    "gim.v1.WorkloadSpec.truncate": ERROR_FILE,
+    "gim.v1.WorkloadSpec.warn_signal": SIGNALS,
     "gim.v1.ReadLogRequest.attempt": STORED_LOGS,
     "gim.v1.ReadLogRequest.tail_lines": STORED_LOGS,
     "gim.v1.WorkloadSpec.image": CONTAINERS,

@@ -6,7 +6,6 @@ Supervisors load this module, so it uses only the standard library, which keeps 
 import contextlib
 import os
 import re
-import signal
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -121,8 +120,8 @@ def has_variable(pid: int, name: str, value: str) -> bool:
     return os.fsencode(f"{name}={value}") in entries
 
 
-def send_signals(process: ProcessId, *signals: signal.Signals) -> None:
-    """Signal the process if it is still there. A later process with its PID is left alone."""
+def send_signals(process: ProcessId, *signals: int) -> bool:
+    """Signal the process, and tell whether it got them. A later one with its PID is left alone."""
     with contextlib.suppress(ProcessLookupError, PermissionError), contextlib.ExitStack() as stack:
         try:
             handle = syscalls.pidfd_open(process.pid)
@@ -131,9 +130,11 @@ def send_signals(process: ProcessId, *signals: signal.Signals) -> None:
             handle = None  # Before Linux 5.3, the check below is the only guard.
         current = find(process.pid)
         if current is None or current.id != process:
-            return
+            return False
         for number in signals:
             if handle is None:
                 os.kill(process.pid, number)
             else:
                 syscalls.pidfd_send_signal(handle, number)
+        return True
+    return False

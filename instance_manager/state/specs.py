@@ -10,6 +10,7 @@ from instance_manager.common.errors import InvalidInput
 from instance_manager.common.images.reference import parse_image
 from instance_manager.common.trees.kept_paths import kept_paths
 from instance_manager.common.workloads.output_pattern import check_output_pattern
+from instance_manager.common.workloads.signals import check_signal
 from instance_manager.state.limits.check import within_limits
 from instance_manager.state.limits.fields import (
     MAX_ENVIRONMENT_BYTES,
@@ -76,8 +77,20 @@ _RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
         "`upload` must be the id of a stored tree, as FileService.PutTree gives it",
     ),
     (
-        lambda s: s.output and s.kind == WorkloadSpec.LEASE,
+        lambda s: s.kind == WorkloadSpec.LEASE and (s.output or s.error),
         "a lease runs nothing, so it has no output",
+    ),
+    (
+        lambda s: s.kind == WorkloadSpec.LEASE and s.HasField("warn_signal"),
+        "a lease runs nothing, so it gets no signal",
+    ),
+    (
+        lambda s: s.truncate and not (s.output or s.error),
+        "`truncate` empties the files `output` and `error`; set one of them",
+    ),
+    (
+        lambda s: s.error and s.interactive.tty,
+        "a terminal does not keep standard error apart; leave out -t or `error`",
     ),
     (
         # A service's new replica starts before the old one has stopped, so nothing could follow it.
@@ -269,6 +282,10 @@ def checked_spec(given: WorkloadSpec) -> WorkloadSpec:
         parse_image(spec.image)
     if spec.output:
         check_output_pattern(spec.output)
+    if spec.error:
+        check_output_pattern(spec.error, "error")
+    if spec.HasField("warn_signal"):
+        check_signal(spec.warn_signal.signal)
     if spec.HasField("autoscale"):
         spec.replicas = bounded_replicas(spec, spec.replicas)
         if not spec.autoscale.HasField("idle_after_seconds"):

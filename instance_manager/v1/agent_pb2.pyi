@@ -265,6 +265,9 @@ class Assignment(google.protobuf.message.Message):
     KEPT_TREES_FIELD_NUMBER: builtins.int
     RANK_FIELD_NUMBER: builtins.int
     OUTPUT_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    TRUNCATE_FIELD_NUMBER: builtins.int
+    WARN_SIGNAL_FIELD_NUMBER: builtins.int
     INTERACTIVE_FIELD_NUMBER: builtins.int
     JOB_TOKEN_FIELD_NUMBER: builtins.int
     attempt_id: builtins.str
@@ -307,6 +310,9 @@ class Assignment(google.protobuf.message.Message):
     rank: builtins.int
     output: builtins.str
     """Append the output to this file too. An agent that does states the capability `output-file`."""
+    error: builtins.str
+    """As in WorkloadSpec. An agent that honours these two states the capability `error-file`."""
+    truncate: builtins.bool
     job_token: builtins.str
     """The attempt's own token. An agent that hands it to the job states the capability `job-token`."""
     @property
@@ -347,6 +353,10 @@ class Assignment(google.protobuf.message.Message):
     @property
     def kept_trees(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
+    def warn_signal(self) -> instance_manager.v1.workload_pb2.WarnSignal:
+        """An agent that honours this states the capability `signals`."""
+
+    @property
     def interactive(self) -> instance_manager.v1.workload_pb2.Interactive:
         """An agent that honours this states the capability `streams`."""
 
@@ -380,11 +390,14 @@ class Assignment(google.protobuf.message.Message):
         kept_trees: collections.abc.Iterable[builtins.str] | None = ...,
         rank: builtins.int = ...,
         output: builtins.str = ...,
+        error: builtins.str = ...,
+        truncate: builtins.bool = ...,
+        warn_signal: instance_manager.v1.workload_pb2.WarnSignal | None = ...,
         interactive: instance_manager.v1.workload_pb2.Interactive | None = ...,
         job_token: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "claim", b"claim", "environment", b"environment", "interactive", b"interactive", "max_grace_seconds", b"max_grace_seconds", "readiness", b"readiness"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "action", b"action", "attempt_id", b"attempt_id", "claim", b"claim", "command", b"command", "environment", b"environment", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "image", b"image", "image_digest", b"image_digest", "interactive", b"interactive", "job_token", b"job_token", "keep", b"keep", "kept_trees", b"kept_trees", "linger_seconds", b"linger_seconds", "max_grace_seconds", b"max_grace_seconds", "mounts", b"mounts", "offloaded_bytes", b"offloaded_bytes", "output", b"output", "own_variables", b"own_variables", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "port_variables", b"port_variables", "rank", b"rank", "readiness", b"readiness", "stop_over_claim", b"stop_over_claim", "time_limit_changed", b"time_limit_changed", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "workload_id", b"workload_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "claim", b"claim", "environment", b"environment", "interactive", b"interactive", "max_grace_seconds", b"max_grace_seconds", "readiness", b"readiness", "warn_signal", b"warn_signal"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "action", b"action", "attempt_id", b"attempt_id", "claim", b"claim", "command", b"command", "environment", b"environment", "error", b"error", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "image", b"image", "image_digest", b"image_digest", "interactive", b"interactive", "job_token", b"job_token", "keep", b"keep", "kept_trees", b"kept_trees", "linger_seconds", b"linger_seconds", "max_grace_seconds", b"max_grace_seconds", "mounts", b"mounts", "offloaded_bytes", b"offloaded_bytes", "output", b"output", "own_variables", b"own_variables", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "port_variables", b"port_variables", "rank", b"rank", "readiness", b"readiness", "stop_over_claim", b"stop_over_claim", "time_limit_changed", b"time_limit_changed", "time_limit_seconds", b"time_limit_seconds", "truncate", b"truncate", "upload", b"upload", "warn_signal", b"warn_signal", "workload_id", b"workload_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_grace_seconds", b"_max_grace_seconds"]) -> typing.Literal["max_grace_seconds"] | None: ...
 
 global___Assignment = Assignment
@@ -712,6 +725,27 @@ class StoreLogsReply(google.protobuf.message.Message):
 global___StoreLogsReply = StoreLogsReply
 
 @typing.final
+class SignalTarget(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SIGNAL_FIELD_NUMBER: builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: builtins.int
+    idempotency_key: builtins.str
+    """As in SendSignalRequest."""
+    @property
+    def signal(self) -> instance_manager.v1.workload_pb2.Signal: ...
+    def __init__(
+        self,
+        *,
+        signal: instance_manager.v1.workload_pb2.Signal | None = ...,
+        idempotency_key: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["signal", b"signal"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["idempotency_key", b"idempotency_key", "signal", b"signal"]) -> None: ...
+
+global___SignalTarget = SignalTarget
+
+@typing.final
 class StreamRequest(google.protobuf.message.Message):
     """Sent only to an agent that states the capability `streams`."""
 
@@ -721,6 +755,7 @@ class StreamRequest(google.protobuf.message.Message):
     ATTEMPT_ID_FIELD_NUMBER: builtins.int
     TASK_FIELD_NUMBER: builtins.int
     PORT_FIELD_NUMBER: builtins.int
+    SIGNAL_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """A secret that names this request in Stream."""
     attempt_id: builtins.str
@@ -728,6 +763,10 @@ class StreamRequest(google.protobuf.message.Message):
     def task(self) -> instance_manager.v1.stream_service_pb2.TaskTarget: ...
     @property
     def port(self) -> instance_manager.v1.stream_service_pb2.PortTarget: ...
+    @property
+    def signal(self) -> global___SignalTarget:
+        """Only to an agent that states the capability `signals`."""
+
     def __init__(
         self,
         *,
@@ -735,9 +774,10 @@ class StreamRequest(google.protobuf.message.Message):
         attempt_id: builtins.str = ...,
         task: instance_manager.v1.stream_service_pb2.TaskTarget | None = ...,
         port: instance_manager.v1.stream_service_pb2.PortTarget | None = ...,
+        signal: global___SignalTarget | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["port", b"port", "target", b"target", "task", b"task"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "port", b"port", "request_id", b"request_id", "target", b"target", "task", b"task"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["target", b"target"]) -> typing.Literal["task", "port"] | None: ...
+    def HasField(self, field_name: typing.Literal["port", b"port", "signal", b"signal", "target", b"target", "task", b"task"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "port", b"port", "request_id", b"request_id", "signal", b"signal", "target", b"target", "task", b"task"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["target", b"target"]) -> typing.Literal["task", "port", "signal"] | None: ...
 
 global___StreamRequest = StreamRequest

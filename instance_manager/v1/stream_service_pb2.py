@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from instance_manager.v1 import workload_pb2 as instance__manager_dot_v1_dot_workload__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(instance_manager/v1/stream_service.proto\x12\x06gim.v1\x1a\"instance_manager/v1/workload.proto\"\xe9\x02\n\x05\x46rame\x12\"\n\x04open\x18\x01 \x01(\x0b\x32\x12.gim.v1.OpenStreamH\x00\x12\x14\n\nrequest_id\x18\x02 \x01(\tH\x00\x12 \n\x06opened\x18\x03 \x01(\x0b\x32\x0e.gim.v1.OpenedH\x00\x12\"\n\x07refusal\x18\x04 \x01(\x0b\x32\x0f.gim.v1.RefusalH\x00\x12\x1c\n\x04\x64\x61ta\x18\x05 \x01(\x0b\x32\x0c.gim.v1.DataH\x00\x12\"\n\nerror_data\x18\x06 \x01(\x0b\x32\x0c.gim.v1.DataH\x00\x12\r\n\x03\x65nd\x18\x07 \x01(\x08H\x00\x12\x1e\n\x03\x61\x63k\x18\x08 \x01(\x0b\x32\x0f.gim.v1.OffsetsH\x00\x12&\n\x06resize\x18\t \x01(\x0b\x32\x14.gim.v1.TerminalSizeH\x00\x12\x10\n\x06signal\x18\n \x01(\rH\x00\x12\x1c\n\x04\x65xit\x18\x0b \x01(\x0b\x32\x0c.gim.v1.ExitH\x00\x12\x0e\n\x04kill\x18\x0c \x01(\x08H\x00\x42\x07\n\x05\x66rame\"\xa3\x01\n\nOpenStream\x12\x10\n\x08workload\x18\x01 \x01(\t\x12\x0f\n\x07replica\x18\x02 \x01(\r\x12\x0c\n\x04part\x18\x03 \x01(\r\x12\x12\n\nattempt_id\x18\x04 \x01(\t\x12\"\n\x04task\x18\x05 \x01(\x0b\x32\x12.gim.v1.TaskTargetH\x00\x12\"\n\x04port\x18\x06 \x01(\x0b\x32\x12.gim.v1.PortTargetH\x00\x42\x08\n\x06target\"\xe1\x01\n\nTaskTarget\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x03(\t\x12(\n\x0binteractive\x18\x03 \x01(\x0b\x32\x13.gim.v1.Interactive\x12\x34\n\tvariables\x18\x04 \x03(\x0b\x32!.gim.v1.TaskTarget.VariablesEntry\x12\x1f\n\x06resume\x18\x05 \x01(\x0b\x32\x0f.gim.v1.Offsets\x1a\x30\n\x0eVariablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"(\n\nPortTarget\x12\x0c\n\x04port\x18\x01 \x01(\r\x12\x0c\n\x04hold\x18\x02 \x01(\x08\"q\n\x06Opened\x12\x13\n\x0bworkload_id\x18\x01 \x01(\t\x12\x12\n\nattempt_id\x18\x02 \x01(\t\x12(\n\x0binteractive\x18\x03 \x01(\x0b\x32\x13.gim.v1.Interactive\x12\x14\n\x0cinput_offset\x18\x04 \x01(\x03\"-\n\x07Refusal\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x11\n\ttemporary\x18\x02 \x01(\x08\"$\n\x04\x44\x61ta\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\x03\"7\n\x07Offsets\x12\r\n\x05input\x18\x01 \x01(\x03\x12\x0e\n\x06output\x18\x02 \x01(\x03\x12\r\n\x05\x65rror\x18\x03 \x01(\x03\x32\x39\n\rStreamService\x12(\n\x04Open\x12\r.gim.v1.Frame\x1a\r.gim.v1.Frame(\x01\x30\x01\x42\x0eZ\x0cgim/v1;gimv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(instance_manager/v1/stream_service.proto\x12\x06gim.v1\x1a\"instance_manager/v1/workload.proto\"\x9c\x01\n\x11SendSignalRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\x12\x1e\n\x06signal\x18\x02 \x01(\x0b\x32\x0e.gim.v1.Signal\x12\x14\n\x07replica\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x11\n\x04part\x18\x04 \x01(\rH\x01\x88\x01\x01\x12\x17\n\x0fidempotency_key\x18\x05 \x01(\tB\n\n\x08_replicaB\x07\n\x05_part\"$\n\x0fSendSignalReply\x12\x11\n\tprocesses\x18\x01 \x01(\r\"\xfe\x02\n\x05\x46rame\x12\"\n\x04open\x18\x01 \x01(\x0b\x32\x12.gim.v1.OpenStreamH\x00\x12\x14\n\nrequest_id\x18\x02 \x01(\tH\x00\x12 \n\x06opened\x18\x03 \x01(\x0b\x32\x0e.gim.v1.OpenedH\x00\x12\"\n\x07refusal\x18\x04 \x01(\x0b\x32\x0f.gim.v1.RefusalH\x00\x12\x1c\n\x04\x64\x61ta\x18\x05 \x01(\x0b\x32\x0c.gim.v1.DataH\x00\x12\"\n\nerror_data\x18\x06 \x01(\x0b\x32\x0c.gim.v1.DataH\x00\x12\r\n\x03\x65nd\x18\x07 \x01(\x08H\x00\x12\x1e\n\x03\x61\x63k\x18\x08 \x01(\x0b\x32\x0f.gim.v1.OffsetsH\x00\x12&\n\x06resize\x18\t \x01(\x0b\x32\x14.gim.v1.TerminalSizeH\x00\x12\x10\n\x06signal\x18\n \x01(\rH\x00\x12\x1c\n\x04\x65xit\x18\x0b \x01(\x0b\x32\x0c.gim.v1.ExitH\x00\x12\x0e\n\x04kill\x18\x0c \x01(\x08H\x00\x12\x13\n\tsignalled\x18\x14 \x01(\rH\x00\x42\x07\n\x05\x66rame\"\xa3\x01\n\nOpenStream\x12\x10\n\x08workload\x18\x01 \x01(\t\x12\x0f\n\x07replica\x18\x02 \x01(\r\x12\x0c\n\x04part\x18\x03 \x01(\r\x12\x12\n\nattempt_id\x18\x04 \x01(\t\x12\"\n\x04task\x18\x05 \x01(\x0b\x32\x12.gim.v1.TaskTargetH\x00\x12\"\n\x04port\x18\x06 \x01(\x0b\x32\x12.gim.v1.PortTargetH\x00\x42\x08\n\x06target\"\xe1\x01\n\nTaskTarget\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x03(\t\x12(\n\x0binteractive\x18\x03 \x01(\x0b\x32\x13.gim.v1.Interactive\x12\x34\n\tvariables\x18\x04 \x03(\x0b\x32!.gim.v1.TaskTarget.VariablesEntry\x12\x1f\n\x06resume\x18\x05 \x01(\x0b\x32\x0f.gim.v1.Offsets\x1a\x30\n\x0eVariablesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"(\n\nPortTarget\x12\x0c\n\x04port\x18\x01 \x01(\r\x12\x0c\n\x04hold\x18\x02 \x01(\x08\"q\n\x06Opened\x12\x13\n\x0bworkload_id\x18\x01 \x01(\t\x12\x12\n\nattempt_id\x18\x02 \x01(\t\x12(\n\x0binteractive\x18\x03 \x01(\x0b\x32\x13.gim.v1.Interactive\x12\x14\n\x0cinput_offset\x18\x04 \x01(\x03\"-\n\x07Refusal\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x11\n\ttemporary\x18\x02 \x01(\x08\"$\n\x04\x44\x61ta\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\x03\"7\n\x07Offsets\x12\r\n\x05input\x18\x01 \x01(\x03\x12\x0e\n\x06output\x18\x02 \x01(\x03\x12\r\n\x05\x65rror\x18\x03 \x01(\x03\x32{\n\rStreamService\x12(\n\x04Open\x12\r.gim.v1.Frame\x1a\r.gim.v1.Frame(\x01\x30\x01\x12@\n\nSendSignal\x12\x19.gim.v1.SendSignalRequest\x1a\x17.gim.v1.SendSignalReplyB\x0eZ\x0cgim/v1;gimv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,24 +25,28 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['DESCRIPTOR']._serialized_options = b'Z\014gim/v1;gimv1'
   _globals['_TASKTARGET_VARIABLESENTRY']._options = None
   _globals['_TASKTARGET_VARIABLESENTRY']._serialized_options = b'8\001'
-  _globals['_FRAME']._serialized_start=89
-  _globals['_FRAME']._serialized_end=450
-  _globals['_OPENSTREAM']._serialized_start=453
-  _globals['_OPENSTREAM']._serialized_end=616
-  _globals['_TASKTARGET']._serialized_start=619
-  _globals['_TASKTARGET']._serialized_end=844
-  _globals['_TASKTARGET_VARIABLESENTRY']._serialized_start=796
-  _globals['_TASKTARGET_VARIABLESENTRY']._serialized_end=844
-  _globals['_PORTTARGET']._serialized_start=846
-  _globals['_PORTTARGET']._serialized_end=886
-  _globals['_OPENED']._serialized_start=888
-  _globals['_OPENED']._serialized_end=1001
-  _globals['_REFUSAL']._serialized_start=1003
-  _globals['_REFUSAL']._serialized_end=1048
-  _globals['_DATA']._serialized_start=1050
-  _globals['_DATA']._serialized_end=1086
-  _globals['_OFFSETS']._serialized_start=1088
-  _globals['_OFFSETS']._serialized_end=1143
-  _globals['_STREAMSERVICE']._serialized_start=1145
-  _globals['_STREAMSERVICE']._serialized_end=1202
+  _globals['_SENDSIGNALREQUEST']._serialized_start=89
+  _globals['_SENDSIGNALREQUEST']._serialized_end=245
+  _globals['_SENDSIGNALREPLY']._serialized_start=247
+  _globals['_SENDSIGNALREPLY']._serialized_end=283
+  _globals['_FRAME']._serialized_start=286
+  _globals['_FRAME']._serialized_end=668
+  _globals['_OPENSTREAM']._serialized_start=671
+  _globals['_OPENSTREAM']._serialized_end=834
+  _globals['_TASKTARGET']._serialized_start=837
+  _globals['_TASKTARGET']._serialized_end=1062
+  _globals['_TASKTARGET_VARIABLESENTRY']._serialized_start=1014
+  _globals['_TASKTARGET_VARIABLESENTRY']._serialized_end=1062
+  _globals['_PORTTARGET']._serialized_start=1064
+  _globals['_PORTTARGET']._serialized_end=1104
+  _globals['_OPENED']._serialized_start=1106
+  _globals['_OPENED']._serialized_end=1219
+  _globals['_REFUSAL']._serialized_start=1221
+  _globals['_REFUSAL']._serialized_end=1266
+  _globals['_DATA']._serialized_start=1268
+  _globals['_DATA']._serialized_end=1304
+  _globals['_OFFSETS']._serialized_start=1306
+  _globals['_OFFSETS']._serialized_end=1361
+  _globals['_STREAMSERVICE']._serialized_start=1363
+  _globals['_STREAMSERVICE']._serialized_end=1486
 # @@protoc_insertion_point(module_scope)

@@ -16,6 +16,58 @@ import typing
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
+class SendSignalRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKLOAD_FIELD_NUMBER: builtins.int
+    SIGNAL_FIELD_NUMBER: builtins.int
+    REPLICA_FIELD_NUMBER: builtins.int
+    PART_FIELD_NUMBER: builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: builtins.int
+    workload: builtins.str
+    """An id or a name. An array stands for its members."""
+    replica: builtins.int
+    """Only this replica, and only this part of a replica. The default is all of them."""
+    part: builtins.int
+    idempotency_key: builtins.str
+    """A part that has had one of its last 1,000 signals under this key does not get it again."""
+    @property
+    def signal(self) -> instance_manager.v1.workload_pb2.Signal: ...
+    def __init__(
+        self,
+        *,
+        workload: builtins.str = ...,
+        signal: instance_manager.v1.workload_pb2.Signal | None = ...,
+        replica: builtins.int | None = ...,
+        part: builtins.int | None = ...,
+        idempotency_key: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_part", b"_part", "_replica", b"_replica", "part", b"part", "replica", b"replica", "signal", b"signal"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_part", b"_part", "_replica", b"_replica", "idempotency_key", b"idempotency_key", "part", b"part", "replica", b"replica", "signal", b"signal", "workload", b"workload"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_part", b"_part"]) -> typing.Literal["part"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_replica", b"_replica"]) -> typing.Literal["replica"] | None: ...
+
+global___SendSignalRequest = SendSignalRequest
+
+@typing.final
+class SendSignalReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROCESSES_FIELD_NUMBER: builtins.int
+    processes: builtins.int
+    """How many got it. With the target TASKS there may be none."""
+    def __init__(
+        self,
+        *,
+        processes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["processes", b"processes"]) -> None: ...
+
+global___SendSignalReply = SendSignalReply
+
+@typing.final
 class Frame(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -31,6 +83,7 @@ class Frame(google.protobuf.message.Message):
     SIGNAL_FIELD_NUMBER: builtins.int
     EXIT_FIELD_NUMBER: builtins.int
     KILL_FIELD_NUMBER: builtins.int
+    SIGNALLED_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """The agent's first frame: the secret of the StreamRequest that it answers."""
     end: builtins.bool
@@ -43,6 +96,8 @@ class Frame(google.protobuf.message.Message):
     """From the client, or from the server when the token is revoked: kill all that an exec
     started. An attempt's own command is only detached.
     """
+    signalled: builtins.int
+    """From the node, as its only answer to a request for a signal: how many processes got it."""
     @property
     def open(self) -> global___OpenStream:
         """The client's first frame."""
@@ -90,10 +145,11 @@ class Frame(google.protobuf.message.Message):
         signal: builtins.int = ...,
         exit: instance_manager.v1.workload_pb2.Exit | None = ...,
         kill: builtins.bool = ...,
+        signalled: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ack", b"ack", "data", b"data", "end", b"end", "error_data", b"error_data", "exit", b"exit", "frame", b"frame", "kill", b"kill", "open", b"open", "opened", b"opened", "refusal", b"refusal", "request_id", b"request_id", "resize", b"resize", "signal", b"signal"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ack", b"ack", "data", b"data", "end", b"end", "error_data", b"error_data", "exit", b"exit", "frame", b"frame", "kill", b"kill", "open", b"open", "opened", b"opened", "refusal", b"refusal", "request_id", b"request_id", "resize", b"resize", "signal", b"signal"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["frame", b"frame"]) -> typing.Literal["open", "request_id", "opened", "refusal", "data", "error_data", "end", "ack", "resize", "signal", "exit", "kill"] | None: ...
+    def HasField(self, field_name: typing.Literal["ack", b"ack", "data", b"data", "end", b"end", "error_data", b"error_data", "exit", b"exit", "frame", b"frame", "kill", b"kill", "open", b"open", "opened", b"opened", "refusal", b"refusal", "request_id", b"request_id", "resize", b"resize", "signal", b"signal", "signalled", b"signalled"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ack", b"ack", "data", b"data", "end", b"end", "error_data", b"error_data", "exit", b"exit", "frame", b"frame", "kill", b"kill", "open", b"open", "opened", b"opened", "refusal", b"refusal", "request_id", b"request_id", "resize", b"resize", "signal", b"signal", "signalled", b"signalled"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["frame", b"frame"]) -> typing.Literal["open", "request_id", "opened", "refusal", "data", "error_data", "end", "ack", "resize", "signal", "exit", "kill", "signalled"] | None: ...
 
 global___Frame = Frame
 

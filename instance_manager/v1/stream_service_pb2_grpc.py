@@ -19,6 +19,11 @@ class StreamServiceStub(object):
                 request_serializer=instance__manager_dot_v1_dot_stream__service__pb2.Frame.SerializeToString,
                 response_deserializer=instance__manager_dot_v1_dot_stream__service__pb2.Frame.FromString,
                 )
+        self.SendSignal = channel.unary_unary(
+                '/gim.v1.StreamService/SendSignal',
+                request_serializer=instance__manager_dot_v1_dot_stream__service__pb2.SendSignalRequest.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_stream__service__pb2.SendSignalReply.FromString,
+                )
 
 
 class StreamServiceServicer(object):
@@ -32,6 +37,14 @@ class StreamServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SendSignal(self, request, context):
+        """Signals the parts that run, for the owner or an admin. A reply means that all of them got it.
+        FAILED_PRECONDITION means that none runs, or names the nodes where it was not delivered.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_StreamServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -39,6 +52,11 @@ def add_StreamServiceServicer_to_server(servicer, server):
                     servicer.Open,
                     request_deserializer=instance__manager_dot_v1_dot_stream__service__pb2.Frame.FromString,
                     response_serializer=instance__manager_dot_v1_dot_stream__service__pb2.Frame.SerializeToString,
+            ),
+            'SendSignal': grpc.unary_unary_rpc_method_handler(
+                    servicer.SendSignal,
+                    request_deserializer=instance__manager_dot_v1_dot_stream__service__pb2.SendSignalRequest.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_stream__service__pb2.SendSignalReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -64,5 +82,22 @@ class StreamService(object):
         return grpc.experimental.stream_stream(request_iterator, target, '/gim.v1.StreamService/Open',
             instance__manager_dot_v1_dot_stream__service__pb2.Frame.SerializeToString,
             instance__manager_dot_v1_dot_stream__service__pb2.Frame.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def SendSignal(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gim.v1.StreamService/SendSignal',
+            instance__manager_dot_v1_dot_stream__service__pb2.SendSignalRequest.SerializeToString,
+            instance__manager_dot_v1_dot_stream__service__pb2.SendSignalReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -29,6 +29,14 @@ class StreamServiceStub:
     an admin may call it. UNAVAILABLE means that the stream may be opened again.
     """
 
+    SendSignal: grpc.UnaryUnaryMultiCallable[
+        instance_manager.v1.stream_service_pb2.SendSignalRequest,
+        instance_manager.v1.stream_service_pb2.SendSignalReply,
+    ]
+    """Signals the parts that run, for the owner or an admin. A reply means that all of them got it.
+    FAILED_PRECONDITION means that none runs, or names the nodes where it was not delivered.
+    """
+
 class StreamServiceAsyncStub:
     Open: grpc.aio.StreamStreamMultiCallable[
         instance_manager.v1.stream_service_pb2.Frame,
@@ -36,6 +44,14 @@ class StreamServiceAsyncStub:
     ]
     """The client's first frame is `open`, and the server's is `opened`. Only the workload's owner or
     an admin may call it. UNAVAILABLE means that the stream may be opened again.
+    """
+
+    SendSignal: grpc.aio.UnaryUnaryMultiCallable[
+        instance_manager.v1.stream_service_pb2.SendSignalRequest,
+        instance_manager.v1.stream_service_pb2.SendSignalReply,
+    ]
+    """Signals the parts that run, for the owner or an admin. A reply means that all of them got it.
+    FAILED_PRECONDITION means that none runs, or names the nodes where it was not delivered.
     """
 
 class StreamServiceServicer(metaclass=abc.ABCMeta):
@@ -47,6 +63,16 @@ class StreamServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[collections.abc.Iterator[instance_manager.v1.stream_service_pb2.Frame], collections.abc.AsyncIterator[instance_manager.v1.stream_service_pb2.Frame]]:
         """The client's first frame is `open`, and the server's is `opened`. Only the workload's owner or
         an admin may call it. UNAVAILABLE means that the stream may be opened again.
+        """
+
+    @abc.abstractmethod
+    def SendSignal(
+        self,
+        request: instance_manager.v1.stream_service_pb2.SendSignalRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[instance_manager.v1.stream_service_pb2.SendSignalReply, collections.abc.Awaitable[instance_manager.v1.stream_service_pb2.SendSignalReply]]:
+        """Signals the parts that run, for the owner or an admin. A reply means that all of them got it.
+        FAILED_PRECONDITION means that none runs, or names the nodes where it was not delivered.
         """
 
 def add_StreamServiceServicer_to_server(servicer: StreamServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -293,6 +293,9 @@ class WorkloadSpec(google.protobuf.message.Message):
     UPLOAD_FIELD_NUMBER: builtins.int
     KEEP_FIELD_NUMBER: builtins.int
     OUTPUT_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    TRUNCATE_FIELD_NUMBER: builtins.int
+    WARN_SIGNAL_FIELD_NUMBER: builtins.int
     INTERACTIVE_FIELD_NUMBER: builtins.int
     SINGLETON_FIELD_NUMBER: builtins.int
     EXCLUSIVE_FIELD_NUMBER: builtins.int
@@ -364,6 +367,10 @@ class WorkloadSpec(google.protobuf.message.Message):
     """Append the output to this file on the node as well. A relative path starts from the job's
     folder, and patterns such as %j are filled in.
     """
+    error: builtins.str
+    """Standard error goes to this file, by the same rules, and then not to `output`."""
+    truncate: builtins.bool
+    """Each attempt empties `output` and `error` as it starts."""
     singleton: builtins.bool
     """For a named job: wait until its owner's earlier jobs of that name have finished."""
     exclusive: builtins.bool
@@ -424,6 +431,8 @@ class WorkloadSpec(google.protobuf.message.Message):
         """
 
     @property
+    def warn_signal(self) -> global___WarnSignal: ...
+    @property
     def interactive(self) -> global___Interactive:
         """For a job of one replica on one node: streams may attach to its command."""
 
@@ -483,6 +492,9 @@ class WorkloadSpec(google.protobuf.message.Message):
         upload: builtins.str = ...,
         keep: collections.abc.Iterable[builtins.str] | None = ...,
         output: builtins.str = ...,
+        error: builtins.str = ...,
+        truncate: builtins.bool = ...,
+        warn_signal: global___WarnSignal | None = ...,
         interactive: global___Interactive | None = ...,
         singleton: builtins.bool = ...,
         exclusive: builtins.bool = ...,
@@ -494,8 +506,8 @@ class WorkloadSpec(google.protobuf.message.Message):
         drain_seconds: builtins.float | None = ...,
         autoscale: global___Autoscale | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_drain_seconds", b"_drain_seconds", "_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "autoscale", b"autoscale", "drain_seconds", b"drain_seconds", "grace_seconds", b"grace_seconds", "interactive", b"interactive", "min_gpu_layers", b"min_gpu_layers", "readiness", b"readiness", "replicas", b"replicas", "resources", b"resources", "site", b"site"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_drain_seconds", b"_drain_seconds", "_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "array", b"array", "array_limit", b"array_limit", "artifact", b"artifact", "autoscale", b"autoscale", "callers", b"callers", "command", b"command", "dependencies", b"dependencies", "draft_artifact", b"draft_artifact", "drain_seconds", b"drain_seconds", "excluded_nodes", b"excluded_nodes", "exclusive", b"exclusive", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "hold", b"hold", "image", b"image", "interactive", b"interactive", "job_token", b"job_token", "keep", b"keep", "kind", b"kind", "labels", b"labels", "layers", b"layers", "lead_only", b"lead_only", "lease_seconds", b"lease_seconds", "max_replicas_per_node", b"max_replicas_per_node", "min_gpu_layers", b"min_gpu_layers", "min_replicas", b"min_replicas", "mounts", b"mounts", "name", b"name", "node_labels", b"node_labels", "node_names", b"node_names", "nodes", b"nodes", "output", b"output", "pool", b"pool", "port", b"port", "preemptible", b"preemptible", "priority", b"priority", "project", b"project", "public", b"public", "readiness", b"readiness", "rendezvous_port", b"rendezvous_port", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "serves", b"serves", "singleton", b"singleton", "site", b"site", "start_at", b"start_at", "strategy", b"strategy", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload", "wait_for_nodes", b"wait_for_nodes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_drain_seconds", b"_drain_seconds", "_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "autoscale", b"autoscale", "drain_seconds", b"drain_seconds", "grace_seconds", b"grace_seconds", "interactive", b"interactive", "min_gpu_layers", b"min_gpu_layers", "readiness", b"readiness", "replicas", b"replicas", "resources", b"resources", "site", b"site", "warn_signal", b"warn_signal"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_drain_seconds", b"_drain_seconds", "_grace_seconds", b"_grace_seconds", "_min_gpu_layers", b"_min_gpu_layers", "_replicas", b"_replicas", "array", b"array", "array_limit", b"array_limit", "artifact", b"artifact", "autoscale", b"autoscale", "callers", b"callers", "command", b"command", "dependencies", b"dependencies", "draft_artifact", b"draft_artifact", "drain_seconds", b"drain_seconds", "error", b"error", "excluded_nodes", b"excluded_nodes", "exclusive", b"exclusive", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "hold", b"hold", "image", b"image", "interactive", b"interactive", "job_token", b"job_token", "keep", b"keep", "kind", b"kind", "labels", b"labels", "layers", b"layers", "lead_only", b"lead_only", "lease_seconds", b"lease_seconds", "max_replicas_per_node", b"max_replicas_per_node", "min_gpu_layers", b"min_gpu_layers", "min_replicas", b"min_replicas", "mounts", b"mounts", "name", b"name", "node_labels", b"node_labels", "node_names", b"node_names", "nodes", b"nodes", "output", b"output", "pool", b"pool", "port", b"port", "preemptible", b"preemptible", "priority", b"priority", "project", b"project", "public", b"public", "readiness", b"readiness", "rendezvous_port", b"rendezvous_port", "replicas", b"replicas", "resources", b"resources", "retries", b"retries", "serves", b"serves", "singleton", b"singleton", "site", b"site", "start_at", b"start_at", "strategy", b"strategy", "time_limit_seconds", b"time_limit_seconds", "truncate", b"truncate", "upload", b"upload", "wait_for_nodes", b"wait_for_nodes", "warn_signal", b"warn_signal"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_drain_seconds", b"_drain_seconds"]) -> typing.Literal["drain_seconds"] | None: ...
     @typing.overload
@@ -506,6 +518,68 @@ class WorkloadSpec(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_replicas", b"_replicas"]) -> typing.Literal["replicas"] | None: ...
 
 global___WorkloadSpec = WorkloadSpec
+
+@typing.final
+class Signal(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Target:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _TargetEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Signal._Target.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        COMMAND: Signal._Target.ValueType  # 0
+        """The process of the attempt's command, but not its children."""
+        TASKS: Signal._Target.ValueType  # 1
+        """The process of each command that exec started, but not their children."""
+        ALL: Signal._Target.ValueType  # 2
+        """Every process of the attempt."""
+
+    class Target(_Target, metaclass=_TargetEnumTypeWrapper): ...
+    COMMAND: Signal.Target.ValueType  # 0
+    """The process of the attempt's command, but not its children."""
+    TASKS: Signal.Target.ValueType  # 1
+    """The process of each command that exec started, but not their children."""
+    ALL: Signal.Target.ValueType  # 2
+    """Every process of the attempt."""
+
+    NAME_FIELD_NUMBER: builtins.int
+    TO_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Its name on Linux, without "SIG": "USR1", or "RTMIN+2". Systems differ in their numbers."""
+    to: global___Signal.Target.ValueType
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        to: global___Signal.Target.ValueType = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "to", b"to"]) -> None: ...
+
+global___Signal = Signal
+
+@typing.final
+class WarnSignal(google.protobuf.message.Message):
+    """A signal that each part gets some time before the time limit."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SIGNAL_FIELD_NUMBER: builtins.int
+    LEAD_SECONDS_FIELD_NUMBER: builtins.int
+    lead_seconds: builtins.float
+    @property
+    def signal(self) -> global___Signal: ...
+    def __init__(
+        self,
+        *,
+        signal: global___Signal | None = ...,
+        lead_seconds: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["signal", b"signal"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["lead_seconds", b"lead_seconds", "signal", b"signal"]) -> None: ...
+
+global___WarnSignal = WarnSignal
 
 @typing.final
 class Autoscale(google.protobuf.message.Message):

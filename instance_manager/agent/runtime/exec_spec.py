@@ -12,10 +12,11 @@ from typing import Final
 from instance_manager.agent.isolation import limits
 from instance_manager.agent.isolation.shares import jax_variables
 from instance_manager.agent.runtime.state_dir import AttemptRecord
-from instance_manager.agent.runtime.supervisor_protocol import ExecSpec, Interactive
+from instance_manager.agent.runtime.supervisor_protocol import ExecSpec, Interactive, WarnSignal
 from instance_manager.agent.settings import AgentSettings
 from instance_manager.common.errors import PermissionDenied
 from instance_manager.common.job_variables import OWN_VARIABLES, listing, users_variables
+from instance_manager.common.workloads.signals import number_here, target_name
 from instance_manager.v1 import workload_pb2
 from instance_manager.v1.agent_pb2 import Assignment
 from instance_manager.v1.node_pb2 import Gpu
@@ -98,6 +99,10 @@ def build_exec_spec(
         umask=environment.umask if is_submitter and environment.HasField("umask") else None,
         fallbacks=fallbacks,
         output_file=assignment.output,
+        # One pipe keeps the order of what goes to one file.
+        error_file=assignment.error if assignment.error != assignment.output else "",
+        truncate=assignment.truncate,
+        warn_signal=_warn_signal_of(assignment) if assignment.HasField("warn_signal") else None,
         group=record.group,
         interactive=interactive_of(assignment.interactive)
         if assignment.HasField("interactive")
@@ -109,6 +114,11 @@ def build_exec_spec(
 def interactive_of(wanted: workload_pb2.Interactive) -> Interactive:
     size = wanted.size
     return Interactive(wanted.stdin, wanted.tty, size.rows, size.columns, wanted.detach_seconds)
+
+
+def _warn_signal_of(assignment: Assignment) -> WarnSignal:
+    signal, lead = assignment.warn_signal.signal, assignment.warn_signal.lead_seconds
+    return WarnSignal(number_here(signal.name), target_name(signal), lead)
 
 
 def folder_in_upload(assignment: Assignment) -> str:

@@ -103,9 +103,6 @@ class OutputWriter:
                 self._offset += written
                 data = data[written:]
 
-    def close(self) -> None:
-        """Called after the last write, and before the attempt's end is recorded."""
-
     def _start_segment(self) -> None:
         full = self._segment
         self._segment = (self._folder / f"output.{self._offset}").open("wb", buffering=0)

@@ -1,7 +1,7 @@
-"""Copying an attempt's output to the file that `--output` names.
+"""Copying an attempt's output to the files that `--output` and `--error` name.
 
-A process of its own, the writer, opens and writes the file as the job's account. It is outside the
-attempt's tree, so a file system that hangs holds up neither the supervisor nor the attempt's end.
+Each has a process of its own, the writer, which opens and writes it as the job's account. That is
+outside the attempt's tree, so a file system that hangs holds up neither the supervisor nor the end.
 The supervisor feeds it through a pipe. They also share a socket, the link, on which the command's
 process names the job's folder and the writer says what went wrong.
 """
@@ -14,6 +14,7 @@ import select
 import signal
 import socket
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Final, NoReturn
 
@@ -32,8 +33,8 @@ _LINGER_SECONDS: Final = 30.0
 _OPENED: Final = b"!"
 
 
-def start_writer(spec: ExecSpec) -> ExecSpec:
-    """Start the writer, and return the spec with the supervisor's ends of the pipe and the link.
+def start_writer(spec: ExecSpec) -> tuple[int, int]:
+    """Start a writer, and return the supervisor's ends of the pipe and the link.
     The caller must not be a subreaper yet, or it would inherit the writer."""
     source, pipe = os.pipe()
     with contextlib.suppress(PermissionError):
@@ -50,37 +51,58 @@ def start_writer(spec: ExecSpec) -> ExecSpec:
         os.wait()
     os.close(source)
     os.close(theirs)
-    return spec._replace(output_ends=(pipe, link))
+    return pipe, link
 
 
 def open_in(folder: str, spec: ExecSpec) -> None:
-    """Have the writer open the file, if there is one. Raises ValueError if it cannot."""
-    if spec.output_ends:
-        link, answer = spec.output_ends[1], f"no answer in {_OPEN_SECONDS:.0f} s".encode()
-        os.write(link, os.fsencode(path := str(Path(folder, spec.output_file))))
-        if select.select([link], [], [], _OPEN_SECONDS)[0]:
-            answer = os.read(link, _MESSAGE_BYTES)
-        if answer != _OPENED:
-            raise ValueError(f"cannot open its output file {path[-300:]!r} ({answer.decode()})")
+    """Have the writers open their files, if there are any. Raises ValueError if one cannot."""
+    for kind, name, ends in _files(spec):
+        if ends:
+            link, answer = ends[1], f"no answer in {_OPEN_SECONDS:.0f} s".encode()
+            os.write(link, os.fsencode(path := str(Path(folder, name))))
+            if select.select([link], [], [], _OPEN_SECONDS)[0]:
+                answer = os.read(link, _MESSAGE_BYTES)
+            if answer != _OPENED:
+                raise ValueError(f"cannot open its {kind} file {path[-300:]!r} ({answer.decode()})")
 
 
-def log_writer(spec: ExecSpec) -> OutputWriter:
-    if spec.output_ends:
-        return _CopyingWriter(spec)
-    return OutputWriter(Path(spec.folder), spec.log_cap_bytes)
+def _files(spec: ExecSpec) -> list[tuple[str, str, Sequence[int]]]:
+    return [
+        ("output", spec.output_file, spec.output_ends),
+        ("error", spec.error_file, spec.error_ends),
+    ]
 
 
-class _CopyingWriter(OutputWriter):
-    """The supervisor's writer of the log, for an attempt that also has an output file."""
+class Output:
+    """Where the supervisor puts what the command writes: the log, and the files that it has."""
 
     def __init__(self, spec: ExecSpec) -> None:
-        super().__init__(Path(spec.folder), spec.log_cap_bytes)
-        self._pipe, self._link = spec.output_ends
+        self._log = OutputWriter(Path(spec.folder), spec.log_cap_bytes)
+        self._copies = [
+            _Copy(kind, ends, self._log) if ends else None for kind, _, ends in _files(spec)
+        ]
+
+    def write(self, data: bytes, pipe: int) -> None:
+        """`pipe` is 1 for standard error where that is kept apart, and otherwise 0."""
+        self._log.write(data)
+        if copy := self._copies[pipe]:
+            copy.write(data)
+
+    def close(self) -> None:
+        for copy in filter(None, self._copies):
+            copy.close()
+
+
+class _Copy:
+    """Feeds one writer, and says in the log if its file misses something."""
+
+    def __init__(self, kind: str, ends: Sequence[int], log: OutputWriter) -> None:
+        self._kind, self._log = kind, log
+        self._pipe, self._link = ends
         self._backlog = bytearray()
         self._has_complained = False
 
     def write(self, data: bytes) -> None:
-        super().write(data)
         if is_stalled := len(self._backlog) >= _BACKLOG_BYTES:
             self._complain("it takes no more")
         else:
@@ -122,7 +144,8 @@ class _CopyingWriter(OutputWriter):
     def _complain(self, cause: str) -> None:
         if not self._has_complained:
             self._has_complained = True
-            super().write(f"\ngim: the output file is missing some output ({cause})\n".encode())
+            note = f"\ngim: the {self._kind} file is missing some output ({cause})\n"
+            self._log.write(note.encode())
 
 
 def _become_writer(spec: ExecSpec, source: int, link: int) -> NoReturn:
@@ -142,7 +165,7 @@ def _become_writer(spec: ExecSpec, source: int, link: int) -> NoReturn:
         try:
             # Without O_NONBLOCK, opening a FIFO that has no reader would wait for one.
             flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK | os.O_NOCTTY
-            file = os.open(path, flags, 0o666)
+            file = os.open(path, flags | os.O_TRUNC * spec.truncate, 0o666)
         except OSError as error:
             os.write(link, str(error.strerror).encode())
         else:

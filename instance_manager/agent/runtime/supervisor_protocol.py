@@ -17,7 +17,7 @@ NOT_FOUND: Final = 127
 # starting the command, it writes the error's number instead.
 BEGAN: Final = b"!"
 # It rises when supervisors learn a new order. The first release's is 0.
-SUPERVISOR_VERSION: Final = 2
+SUPERVISOR_VERSION: Final = 3
 # The first version that has tasks; see task_protocol.py.
 TASKS_VERSION: Final = 2
 # A line to the supervisor that starts with this gives a new time limit and grace period.
@@ -51,6 +51,16 @@ class Interactive(NamedTuple):
     rows: int = 0
     columns: int = 0
     detach_seconds: float = 0
+
+
+class WarnSignal(NamedTuple):
+    """A signal that is due some time before the limit. `to` is as in SignalRequest."""
+
+    number: int
+    to: str
+    lead_seconds: float
+    # How much later than its replica's lead this part starts. It is warned that much sooner.
+    late_seconds: float = 0
 
 
 class ExecSpec(NamedTuple):
@@ -89,6 +99,12 @@ class ExecSpec(NamedTuple):
     # The file that gets a copy of the output. The supervisor adds its descriptors for the writer.
     output_file: str = ""
     output_ends: Sequence[int] = ()
+    # The same for standard error, which then has a pipe of its own.
+    error_file: str = ""
+    error_ends: Sequence[int] = ()
+    truncate: bool = False
+    # It too arrives as a list.
+    warn_signal: WarnSignal | None = None
 
 
 class StartRecord(NamedTuple):

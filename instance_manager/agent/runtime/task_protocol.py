@@ -36,6 +36,9 @@ class Kind(enum.IntEnum):
     SIGNAL = 10  # Its number.
     EXIT = 11  # The code, and a reason.
     KILL = 12
+    DELIVER = 20  # A SignalRequest, in place of OPEN. One message answers it.
+    DELIVERED = 21  # How many processes got it.
+    NOT_YET = 22  # The container's command has yet to start.
 
 
 class Message(NamedTuple):
@@ -67,6 +70,21 @@ class TaskRequest(NamedTuple):
         request = cls(**{k: v for k, v in json.loads(data).items() if k in cls._fields})
         known = request.interactive[: len(Interactive._fields)]
         return request._replace(interactive=Interactive._make(known))
+
+
+class SignalRequest(NamedTuple):
+    """Asks for a signal to "command", "tasks" or "all", unless one was sent under this key."""
+
+    number: int
+    to: str
+    key: str
+
+    def message(self) -> Message:
+        return Message(Kind.DELIVER, data=json.dumps(self._asdict()).encode())
+
+    @classmethod
+    def parse(cls, data: bytes) -> "SignalRequest":
+        return cls(**{k: v for k, v in json.loads(data).items() if k in cls._fields})
 
 
 def take_message(received: bytearray) -> Message | None:

@@ -9,6 +9,7 @@ from instance_manager.agent.attempts.manager import AttemptManager
 from instance_manager.agent.attempts.runner import AttemptRunner
 from instance_manager.agent.streams.frames import Frames, StreamEnded
 from instance_manager.agent.streams.ports import serve_port
+from instance_manager.agent.streams.signals import serve_signal
 from instance_manager.agent.streams.tasks import serve_task
 from instance_manager.common.errors import GimError, Unavailable, WrongState
 from instance_manager.v1.agent_pb2 import StreamRequest
@@ -23,7 +24,11 @@ MAX_STREAMS: Final = 400
 # GimError, which is Unavailable if the client should try again.
 _Handler = Callable[[Frames, StreamRequest, AttemptRunner], Awaitable[None]]
 # By the name of the request's target.
-_HANDLERS: Final[Mapping[str | None, _Handler]] = {"port": serve_port, "task": serve_task}
+_HANDLERS: Final[Mapping[str | None, _Handler]] = {
+    "port": serve_port,
+    "signal": serve_signal,
+    "task": serve_task,
+}
 
 
 class Streams:

@@ -19,7 +19,7 @@ from instance_manager.agent.containers.stopping import ContainerStop
 from instance_manager.agent.isolation import cgroup, verdict
 from instance_manager.agent.runtime import supervisor_protocol
 from instance_manager.agent.runtime.exec import become_command
-from instance_manager.agent.runtime.output_file import log_writer
+from instance_manager.agent.runtime.output_file import Output
 from instance_manager.agent.runtime.supervisor_protocol import (
     NEW_LIMITS,
     SUPERVISOR_VERSION,
@@ -51,11 +51,12 @@ class Supervisor:
         self._control = control
         self._folder = AttemptFolder(Path(spec.folder))
         self._group = Path(spec.group) if spec.group else None
-        self._log = log_writer(spec)
+        self._log = Output(spec)
         self._interactive = Interactive(*spec.interactive or ())
-        self._wiring = Wiring(self._interactive, has_error_apart=False)
-        self._output = self._wiring.outputs[0]
-        self._tasks = Tasks(spec, self._folder)
+        self._wiring = Wiring(self._interactive, has_error_apart=bool(spec.error_file))
+        self._outputs = self._wiring.outputs
+        self._tasks = Tasks(spec, self._folder, self._tree)
+        self._user_signals = self._tasks.signals
         self._signals, signals_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(signals_end, warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, signal.SIGTERM):
@@ -88,9 +89,11 @@ class Supervisor:
             become_command(self._spec, self._wiring.stdio, go, failure_end)
         os.close(failure_end)
         self._wiring.after_fork()
-        self._tasks.command_pid = self._pid
+        self._tasks.command_pid = self._user_signals.child = self._pid
         if self._spec.interactive:
             self._tasks.own = OwnTask(self._pid, self._wiring, self._interactive, self._stop)
+            if self._spec.container:
+                self._tasks.own.signal_group = self._user_signals.send_to_group
         supervisor = next(procfs.lineage(os.getpid()))
         # Under a tiny limit on memory, the kernel may have killed the child already.
         command = child.id if (child := procfs.find(self._pid)) else (self._pid, 0)
@@ -106,22 +109,24 @@ class Supervisor:
             self._reason, self._node_fault = exit_record.reason, exit_record.node_fault
         self._started = time.monotonic()
         self._deadline = self._started + (self._spec.time_limit_seconds or math.inf)
+        self._user_signals.set_limit(self._started, self._spec.time_limit_seconds)
         return not refusal
 
     def watch(self) -> None:
         while (has_children := self._reap()) or self._group_has_processes():
             if self._code is not None:
                 self._stop()  # What the command left behind would go on holding its GPUs.
+            self._user_signals.advance()
             if time.monotonic() >= self._deadline:
                 self._pass_deadline()
-            wait = min(max(0, self._deadline - time.monotonic()), 3600)
+            deadline = min(self._deadline, self._user_signals.deadline)
+            wait = min(max(0, deadline - time.monotonic()), 3600)
             if not has_children:  # No signal tells when another's child has left the group.
                 wait = min(wait, _GROUP_POLL_SECONDS)
             if self._container_stop and self._code is None:
                 wait = min(wait, self._advance_stop(self._container_stop))
-            ready = self._tasks.wait([self._output, self._control, self._signals], wait)
-            if self._output in ready:
-                self._copy_output(_CHUNK_BYTES)
+            ready = self._tasks.wait([*self._outputs, self._control, self._signals], wait)
+            self._copy_output(ready, _CHUNK_BYTES)
             self._tasks.advance(ready)
             if self._signals in ready and signal.SIGTERM in os.read(self._signals, _READ_BYTES):
                 self._stop("its supervisor was told to terminate")
@@ -130,13 +135,14 @@ class Supervisor:
                 self._reap()  # A command that has just ended by itself was not stopped.
                 for order in orders.splitlines():
                     self._obey(order)
-        self._copy_output(_READ_BYTES)
+        self._copy_output(self._outputs, _READ_BYTES)
 
-    def _copy_output(self, limit: int) -> None:
-        if data := read_ready(self._output, limit):
-            self._log.write(data)
-            if self._tasks.own:
-                self._tasks.own.show(data)
+    def _copy_output(self, ready: Collection[int], limit: int) -> None:
+        for position, descriptor in enumerate(self._outputs):
+            if descriptor in ready and (data := read_ready(descriptor, limit)):
+                self._log.write(data, position)
+                if self._tasks.own:
+                    self._tasks.own.show(data)
 
     def finish(self) -> None:
         self._log.close()
@@ -181,6 +187,7 @@ class Supervisor:
             limit, grace = map(float, order.split()[1:])
             self._spec = self._spec._replace(time_limit_seconds=limit, grace_seconds=grace)
             self._deadline = self._started + (limit or math.inf)
+            self._user_signals.set_limit(self._started, limit)
 
     def _save(self, exit_record: ExitRecord) -> bool:
         """Try to save the record, and return whether that is done or no longer needed."""
@@ -198,6 +205,7 @@ class Supervisor:
                 code = code if code >= 0 else 128 - code
                 if child[0] == self._pid and self._code is None:
                     self._code, self._unprompted = code, not self._stopping
+                    self._user_signals.child = 0
                 else:
                     self._tasks.note_exit(child[0], code)
         except ChildProcessError:
@@ -207,6 +215,7 @@ class Supervisor:
     def _stop(self, reason: str = "") -> None:
         if not self._stopping:
             self._stopping = True
+            self._user_signals.stop_warning()
             self._reason = self._reason or reason
             self._deadline = time.monotonic() + self._spec.grace_seconds
             self._tasks.stop(f"its attempt {'was stopped' if self._code is None else 'ended'}")

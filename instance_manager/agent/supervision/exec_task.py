@@ -66,6 +66,10 @@ class ExecTask(Task):
         """Whether it is kept only for a client that may come back."""
         return bool(self.exit) and not self.link and self._kill_at == math.inf
 
+    @property
+    def is_running(self) -> bool:
+        return self._has_begun() and not self.exit
+
     def events(self) -> dict[int, int]:
         events = super().events()
         for descriptor, spool in zip(self._wiring.outputs, self._outputs, strict=False):

@@ -7,7 +7,7 @@ import os
 import select
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Final
 
 from instance_manager.agent.runtime.supervisor_protocol import Interactive
@@ -50,6 +50,7 @@ class Task(abc.ABC):
 
     def __init__(self, pid: int, wiring: Wiring, interactive: Interactive) -> None:
         self.pid = pid
+        self.signal_group: Callable[[int, int], None] = os.killpg
         self.link: TaskLink | None = None
         # The last message, once the command has ended.
         self.exit: Message | None = None
@@ -211,7 +212,7 @@ class Task(abc.ABC):
     def _signal(self, number: int) -> None:
         if self.exit is None:
             with contextlib.suppress(OSError, OverflowError):
-                os.killpg(self._wiring.foreground() or self.pid, number)
+                self.signal_group(self._wiring.foreground() or self.pid, number)
 
     def _redraw(self) -> None:
         """Many full-screen programs redraw only if the size has changed, so it is briefly wrong."""

@@ -4,20 +4,23 @@ import math
 import select
 import socket
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Final
 
 from instance_manager.agent.runtime.supervisor_protocol import AttemptFolder, ExecSpec
 from instance_manager.agent.runtime.task_protocol import (
     OWN_COMMAND,
     Kind,
+    SignalRequest,
     TaskRequest,
     short_address,
 )
 from instance_manager.agent.supervision.exec_task import ExecTask
 from instance_manager.agent.supervision.link import TaskLink
 from instance_manager.agent.supervision.own_task import OwnTask
+from instance_manager.agent.supervision.signals import Signals
 from instance_manager.agent.supervision.task import Task
+from instance_manager.common.procfs import ProcessInfo
 
 MAX_TASKS: Final = 64
 _MAX_LINKS: Final = 2 * MAX_TASKS
@@ -36,9 +39,15 @@ class _Refused(Exception):
 class Tasks:
     """Starts tasks and attaches clients to them. The supervisor does its waiting through `wait`."""
 
-    def __init__(self, spec: ExecSpec, folder: AttemptFolder) -> None:
+    def __init__(
+        self,
+        spec: ExecSpec,
+        folder: AttemptFolder,
+        list_tree: Callable[[], Collection[ProcessInfo]],
+    ) -> None:
         self.own: OwnTask | None = None
         self.command_pid = 0
+        self.signals = Signals(spec, list_tree, self._running_pids)
         self._spec, self._path = spec, folder.socket
         self._execs: dict[str, ExecTask] = {}
         self._forgotten: dict[str, None] = {}
@@ -129,10 +138,16 @@ class Tasks:
     def _all(self) -> list[Task]:
         return [*filter(None, [self.own]), *self._execs.values()]
 
+    def _running_pids(self) -> list[int]:
+        return [task.pid for task in self._execs.values() if task.is_running]
+
     def _greet(self, link: TaskLink) -> None:
         """The agent sends nothing more until it has had an answer."""
         if message := next(link.receive(), None):
             try:
+                if message.kind == Kind.DELIVER:
+                    link.end_with(self.signals.answer(SignalRequest.parse(message.data)))
+                    return
                 if message.kind != Kind.OPEN:
                     raise _Refused("its supervisor does not know this request")
                 request = TaskRequest.parse(message.data)

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import typer
 from typer import Argument, Option
@@ -59,6 +59,34 @@ def exec_command(
     if end.reason:
         say(end.reason)
     return end.code
+
+
+@app.command("signal")
+def signal_command(
+    workload: OneWorkload,
+    name: Annotated[str, Argument(metavar="SIGNAL", help="A name such as USR1, or a number.")],
+    to: Annotated[
+        str,
+        Option(
+            "--to", metavar="WHAT", help="Its command, the tasks of `gim exec`, or all processes."
+        ),
+    ] = "command",
+    replica: Annotated[
+        int | None, Option("--replica", min=0, max=2**31, metavar="N", help="Only this replica.")
+    ] = None,
+    part: Annotated[
+        int | None, Option("--part", min=0, max=2**31, metavar="N", help="Only this of its nodes.")
+    ] = None,
+) -> int:
+    """Send a signal to running work."""
+    from instance_manager.common.workloads.signals import parse_signal
+
+    sent, target = parse_signal(name, to).name, cast(Any, to)
+    with connect() as client:
+        found = look_up(client, workload)
+        count = client.signal(found, sent, to=target, replica=replica, part=part)
+    say(f"sent SIG{sent} to {count:,} process{'es' * (count != 1)} of workload {found.id}")
+    return int(not count)
 
 
 @app.command()

@@ -119,6 +119,9 @@ def _run_or_submit(
     artifact: Annotated[str | None, _option("NAME", "Prefer nodes that hold this model.")] = None,
     draft_artifact: Annotated[str | None, _option("NAME", "And this draft model.")] = None,
     time: Annotated[str | None, _option("DURATION", "Stop it after this long: 2h.")] = None,
+    warn_signal: Annotated[
+        str | None, _option("[TO:]SIGNAL@DURATION", "Signal it before the limit: USR1@90s.")
+    ] = None,
     grace: Annotated[str | None, _option("DURATION", "From SIGTERM to SIGKILL: 10s.")] = None,
     retries: Annotated[int | None, _option("N", "Try again this often after a failure.")] = None,
     priority: Annotated[int | None, _option("N", "Higher goes first; the default is 0.")] = None,
@@ -177,6 +180,12 @@ def _run_or_submit(
     output: Annotated[
         str | None, _option("FILE", "Also append the output to this file on the node: %j.out.")
     ] = None,
+    error: Annotated[
+        str | None, _option("FILE", "Append standard error to this file, not to --output.")
+    ] = None,
+    truncate: Annotated[
+        bool, Option("--truncate", help="Empty those files as each attempt starts.")
+    ] = False,
     env: Annotated[
         list[str] | None,
         _option("NAME[=VALUE]", "Set a variable, or pass this shell's; repeatable."),

@@ -1,4 +1,4 @@
-"""The patterns in the name of an `--output` file. The letters are Slurm's."""
+"""The patterns in the name of an `--output` or `--error` file. The letters are Slurm's."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -22,13 +22,13 @@ _LETTERS: Final[Mapping[str, Callable[[Workload, Replica, int], object]]] = {
 _PATTERN: Final = re.compile(r"%([0-9]{0,2})(.?)", re.DOTALL)
 
 
-def check_output_pattern(pattern: str) -> None:
+def check_output_pattern(pattern: str, key: str = "output") -> None:
     if "\0" in pattern or pattern.endswith("/"):
-        raise InvalidInput("`output` must be the path of a file, such as logs/%j.out")
+        raise InvalidInput(f"`{key}` must be the path of a file, such as logs/%j.out")
     for found in _PATTERN.finditer(pattern):
         if found[2] not in _LETTERS and found[0] != "%%":
             known = ", ".join(f"%{letter}" for letter in _LETTERS)
-            raise InvalidInput(f"`output` has the unknown pattern {found[0]!r}; use {known} or %%")
+            raise InvalidInput(f"`{key}` has the unknown pattern {found[0]!r}; use {known} or %%")
 
 
 def output_path(pattern: str, workload: Workload, replica: Replica, rank: int) -> str:

@@ -192,6 +192,11 @@ def _add_launch(
     _add_limits(assignment, spec, max_grace)
     if spec.output:
         assignment.output = output_path(spec.output, workload, replica, rank)
+    if spec.error:
+        assignment.error = output_path(spec.error, workload, replica, rank)
+    assignment.truncate = spec.truncate
+    if spec.HasField("warn_signal"):
+        assignment.warn_signal.CopyFrom(spec.warn_signal)
     assignment.gpu_indexes = spec.gpu_indexes
     if spec.port and not rank:
         assignment.port_variables.append("PORT")

@@ -64,6 +64,7 @@ ROLES: Final[Mapping[str, Roles]] = {
     "QueueService.ListReservations": READERS,
     "ServerReflection.ServerReflectionInfo": READERS | _AGENTS | _GATEWAYS,
     "StreamService.Open": _USERS | _JOBS,
+    "StreamService.SendSignal": _USERS | _JOBS,
     "WorkloadService.CancelWorkload": _USERS | _JOBS,
     "WorkloadService.CancelWorkloads": _USERS,
     "WorkloadService.GetWorkload": READERS | _JOBS,

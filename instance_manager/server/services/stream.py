@@ -12,6 +12,7 @@ from instance_manager.controller.commands import streams
 from instance_manager.controller.commands.auth import Caller, beyond_job, check_owner
 from instance_manager.controller.commands.lookup import find
 from instance_manager.controller.commands.streams import Place
+from instance_manager.server.agents.signal_relay import SignalRelay
 from instance_manager.server.agents.stream_relay import NodeStream, StreamRelay
 from instance_manager.server.auth.authorizer import TooManyCalls, was_revoked
 from instance_manager.server.lanes import in_lane
@@ -20,7 +21,14 @@ from instance_manager.state.events import event
 from instance_manager.state.limits.check import within_limits
 from instance_manager.state.tables import Record
 from instance_manager.v1.agent_pb2 import StreamRequest
-from instance_manager.v1.stream_service_pb2 import Frame, Opened, OpenStream, TaskTarget
+from instance_manager.v1.stream_service_pb2 import (
+    Frame,
+    Opened,
+    OpenStream,
+    SendSignalReply,
+    SendSignalRequest,
+    TaskTarget,
+)
 from instance_manager.v1.workload_pb2 import Workload
 
 K = TypeVar("K")
@@ -47,6 +55,10 @@ class StreamService:
         # The open streams of each use of a port that has its event.
         self._recorded: Counter[tuple[Caller, Place, int]] = Counter()
         self._kills: set[asyncio.Task[None]] = set()
+        self._signals = SignalRelay(cluster, watcher, relay)
+
+    async def SendSignal(self, request: SendSignalRequest, caller: Caller) -> SendSignalReply:
+        return await self._signals.send(request, caller)
 
     async def Open(self, frames: AsyncIterator[Frame], caller: Caller) -> AsyncGenerator[Frame]:
         if self._streams[caller.name] >= MAX_STREAMS:

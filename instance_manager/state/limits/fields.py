@@ -174,6 +174,9 @@ _WORKLOADS: Final[_Limits] = {
         "upload": _PATH,
         "keep": Many(64, _WORD),
         "output": _PATH,
+        "error": _PATH,
+        "truncate": FLAG,
+        "warn_signal": NESTED,
         "interactive": NESTED,
         "serves": Many(64, text(256)),
         "callers": Many(256, text(MAX_NAME_LENGTH)),
@@ -189,6 +192,8 @@ _WORKLOADS: Final[_Limits] = {
         "target": number(0, _MAX_REQUESTS),
         "idle_after_seconds": number(0, MAX_SECONDS),
     },
+    workload.Signal: {"name": _WORD, "to": one_of(workload.Signal.Target)},
+    workload.WarnSignal: {"signal": NESTED, "lead_seconds": number(0, MAX_SECONDS)},
     workload.Mount: {"source": _PATH, "target": _PATH, "read_only": FLAG},
     workload.SiteSettings: {
         "defaulted": _REPLACED,
@@ -315,6 +320,14 @@ _STREAMS: Final[_Limits] = {
         "signal": number(0, 64),
         "exit": NESTED,
         "kill": FLAG,
+        "signalled": _ANY_NUMBER,
+    },
+    stream.SendSignalRequest: {
+        "workload": _REFERENCE,
+        "signal": NESTED,
+        "replica": _ANY_NUMBER,
+        "part": _ANY_NUMBER,
+        "idempotency_key": _IDEMPOTENCY_KEY,
     },
     stream.OpenStream: {
         "workload": _REFERENCE,

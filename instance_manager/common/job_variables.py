@@ -2,7 +2,8 @@
 
 A job that submits work passes on its environment, and its own rank, ports and array index would
 mislead that work. So the agent lists what gim set in one more variable, each name with a checksum
-of its value. A variable that the job has changed since is the user's, and is passed on.
+of its value. A variable that the job has changed since is the user's, and is passed on. A job
+may add entries such as `PREFIX_*`, for variables that describe it and that it set itself.
 """
 
 import zlib
@@ -38,6 +39,8 @@ def users_variables(variables: Mapping[str, str]) -> dict[str, str]:
     """These variables, less any that gim set for the job that they come from."""
     entries = set(variables.get(OWN_VARIABLES, "").split())
     own = {name for name in variables if entries and _entry(name, variables[name]) in entries}
+    if prefixes := tuple(entry[:-1] for entry in entries if entry.endswith("*")):
+        own |= {name for name in variables if name.startswith(prefixes)}
     if "GIM_ATTEMPT_ID" in variables and "GIM_ATTEMPT_ID" not in own:
         own |= _set_by_first_release(variables)
     own |= {OWN_VARIABLES, JOB_CREDENTIALS}

@@ -1,12 +1,17 @@
 """From Slurm's resource options to what a workload claims, which is the same on each node."""
 
+import contextlib
+import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Final, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from instance_manager import InvalidInput
 from instance_manager.slurm import hostlist, units
 from instance_manager.slurm.options import honoured
+
+if TYPE_CHECKING:
+    from instance_manager import Client
 
 OPTIONS: Final = [
     *honoured("N|nodes=", "a range takes as many as are idle at submit"),
@@ -47,6 +52,8 @@ class Claim(NamedTuple):
     gpu_model: str
     resources: Mapping[str, int]
     exclusive: bool
+    # With `exclusive`: the CPUs of the smallest node that fits. The amounts above are the least.
+    whole_cpus: int = 0
 
     def keywords(self) -> dict[str, Any]:
         """For `Client.submit`."""
@@ -84,6 +91,37 @@ def placement(options: Mapping[str, str]) -> dict[str, Any]:
         "node": _node_names(options, "nodelist") or None,
         "exclude": _node_names(options, "exclude") or None,
     }
+
+
+def sizes_in(client: "Client", options: Mapping[str, str]) -> Sizes:
+    """The sizes of the fleet's nodes that these options allow."""
+    wanted = placement(options)
+
+    @functools.cache
+    def sizes(model: str) -> list[NodeSize]:
+        found, words = [], _words(model)
+        for status in client.nodes():
+            node, has = status.node, status.node.inventory
+            if (
+                node.state != node.LOST
+                and wanted["pool"] in (None, has.pool or "default")
+                and (wanted["node_labels"] or {}).items() <= dict(has.labels).items()
+                and node.name in (wanted["node"] or [node.name])
+                and node.name not in (wanted["exclude"] or ())
+            ):
+                is_idle = node.state == node.READY and not (node.cordoned or status.holders)
+                size = NodeSize(
+                    has.cpu_milli // 1000, has.memory_bytes >> 20, len(has.gpus), is_idle
+                )
+                found.append((size, any(words <= _words(gpu.model) for gpu in has.gpus)))
+        # The server knows more spellings of a model. For one of those, any node's size may count.
+        return [size for size, matches in found if model and matches] or [size for size, _ in found]
+
+    return sizes
+
+
+def _words(model: str) -> set[str]:
+    return set(re.findall("[a-z]+|[0-9]+", model.lower()))
 
 
 def _node_names(options: Mapping[str, str], option: str) -> list[str]:
@@ -149,30 +187,39 @@ class _Request:
                 self.resources[name] = units.count(rest, "gres", 0) if colon else 1
         return gpus
 
-    def on(self, nodes: int) -> Claim:
+    def on(self, nodes: int, *, round_up: bool = False) -> Claim:
         """The claim over this many nodes. Raises InvalidInput if they would not be alike."""
-        gpus = _share(self.gpus, nodes, "GPUs") or self.gpus_per_node
+
+        def each(total: int, what: str) -> int:
+            return -(-total // nodes) if round_up else _share(total, nodes, what)
+
+        gpus = each(self.gpus, "GPUs") or self.gpus_per_node
         if self.gpus_per_node not in (0, gpus):
             raise InvalidInput("--gpus is not the number of nodes times the GPUs for each node")
-        tasks = _share(self.tasks, nodes, "tasks") or self.tasks_per_node
-        if self.tasks_per_node and tasks > self.tasks_per_node:
+        # Slurm makes room for --ntasks-per-node on each node, unless the job has only one task.
+        tasks = (self.tasks != 1 and self.tasks_per_node) or each(self.tasks, "tasks")
+        if self.tasks > tasks * nodes:
             raise InvalidInput("--ntasks is more than --nodes times --ntasks-per-node")
         if self.tasks_per_gpu:
             gpus = gpus or _share(tasks, self.tasks_per_gpu, "tasks", "tasks for each GPU")
             if not gpus or tasks not in (0, gpus * self.tasks_per_gpu):
                 raise InvalidInput("--ntasks-per-gpu needs GPUs, and a count of tasks that agrees")
             tasks = gpus * self.tasks_per_gpu
-        if self.gpus_per_task:
-            tasks = tasks or _share(gpus, self.gpus_per_task, "GPUs", "GPUs for each task") or 1
-            if gpus not in (0, tasks * self.gpus_per_task):
-                raise InvalidInput("--gpus-per-task disagrees with the job's other count of GPUs")
-            gpus = tasks * self.gpus_per_task
         tasks = tasks or 1
+        if self.gpus_per_task:
+            needed = (each(self.tasks, "tasks") or tasks) * self.gpus_per_task
+            if gpus not in (0, needed):
+                raise InvalidInput(
+                    "--gpus-per-task times the tasks is not the job's other count of GPUs; "
+                    "leave out one of them"
+                )
+            gpus = needed
         cpus = (1 if self.overcommit else tasks) * (self.cpus_per_task or 1)
         cpus = max(cpus, self.min_cpus, gpus * self.cpus_per_gpu)
         times = {"mem": 1, "mem-per-cpu": cpus, "mem-per-gpu": gpus}
         memory = sum(size * times[name] for name, size in self.memory.items())
-        return Claim(nodes, tasks * nodes, cpus, memory, gpus, self.model, self.resources, False)
+        total = self.tasks or tasks * nodes
+        return Claim(nodes, total, cpus, memory, gpus, self.model, self.resources, False)
 
 
 def _share(total: int, among: int, what: str, of: str = "nodes") -> int:
@@ -208,8 +255,7 @@ def claim_for(options: Mapping[str, str], sizes: Sizes, warn: Callable[[str], No
         # The size of a machine that is yet to be launched is not known.
         return claim._replace(exclusive=True)
     if is_exclusive:
-        least = NodeSize(*map(min, zip(*fitting, strict=True)))
-        claim = claim._replace(exclusive=True, cpus=least.cpus, gpus=least.gpus)
+        claim = claim._replace(exclusive=True, whole_cpus=min(size.cpus for size in fitting))
     if takes_all_memory:
         memories = {size.memory_mib for size in fitting}
         claim = claim._replace(memory_mib=min(memories))
@@ -227,12 +273,12 @@ def _node_range(options: Mapping[str, str]) -> tuple[int, int]:
     least, most = units.count(first, "nodes"), units.count(last if dash else first, "nodes")
     if most < least:
         raise InvalidInput(f"Invalid node count specification '{options['nodes']}'")
-    if listed and not least <= listed <= most:
+    if 0 < listed < least:
         raise InvalidInput(
             f"--nodelist names {listed} of the job's nodes, and --nodes asks for "
             f"{options['nodes']}; name them all, or use --exclude"
         )
-    return listed or least, listed or most
+    return (min(listed, most),) * 2 if listed else (least, most)
 
 
 def _layout(
@@ -241,7 +287,8 @@ def _layout(
     least, most = _node_range(options)
     if 0 < request.tasks < least:
         warn(
-            f"can't run {request.tasks} processes on {least} nodes, setting nnodes to {request.tasks}"
+            f"can't run {request.tasks} processes on {least} nodes, "
+            f"setting nnodes to {request.tasks}"
         )
         return request.on(request.tasks)
     if least and least == most:
@@ -256,23 +303,22 @@ def _layout(
     )
     if most <= max(least, 1):
         return request.on(least or 1)
-    fleet = sizes(request.model)
-    claims = _even_claims(request, range(least or 1, min(most, _MAX_NODES) + 1))
+    fleet, counts = sizes(request.model), range(least or 1, min(most, _MAX_NODES) + 1)
     if least and "use-min-nodes" not in options:
-        for claim in reversed(claims):
+        for claim in _possible(request, reversed(counts), round_up=False):
             if sum(size.is_idle for size in _fitting(claim, fleet)) >= claim.nodes:
                 return claim
     # As few nodes as will hold it. If none will, the server says what is lacking.
-    fits = (claim for claim in claims if len(_fitting(claim, fleet)) >= claim.nodes)
-    could_fit = (claim for claim in claims if _fitting(claim, fleet))
-    return next(fits, None) or next(could_fit, None) or request.on(least or 1)
+    fewest = None
+    for claim in _possible(request, counts, round_up=True):
+        if fitting := _fitting(claim, fleet):
+            fewest = fewest or claim.nodes
+            if len(fitting) >= claim.nodes:
+                return request.on(claim.nodes)
+    return request.on(fewest or least or 1)
 
 
-def _even_claims(request: _Request, counts: range) -> list[Claim]:
-    claims = []
+def _possible(request: _Request, counts: Iterable[int], round_up: bool) -> Iterator[Claim]:
     for nodes in counts:
-        try:
-            claims.append(request.on(nodes))
-        except InvalidInput:
-            continue
-    return claims
+        with contextlib.suppress(InvalidInput):
+            yield request.on(nodes, round_up=round_up)

@@ -1,12 +1,14 @@
 """What `sbatch` and `srun` remember of a job for the other commands, in its workload's labels."""
 
 import itertools
+import re
 from collections.abc import Mapping
 from typing import Final, NamedTuple
 from urllib.parse import quote, unquote
 
 _PREFIX: Final = "slurm/"
 _MAX_VALUE: Final = 256
+_MAX_NAME: Final = 128
 
 
 class JobFacts(NamedTuple):
@@ -26,6 +28,11 @@ class JobFacts(NamedTuple):
     cpus_per_task: str = ""
     # "0" after --no-requeue.
     requeue: str = ""
+
+
+def workload_name(name: str) -> str:
+    """A job's name as gim can hold it: not too long, and not like an id."""
+    return (f"job-{name}" if re.fullmatch("[0-9]+(_[0-9]+)?", name) else name)[:_MAX_NAME]
 
 
 def to_labels(facts: JobFacts) -> dict[str, str]:

@@ -122,7 +122,11 @@ def accept(given: Given, warn: Callable[[str], None] = messages.warn) -> dict[st
             ignored.setdefault(option.note, {})[f"--{option.name}"] = None
     for why, names in ignored.items():
         warn(f"{' and '.join(names)} {'is' if len(names) == 1 else 'are'} ignored: {why}")
-    return {option.name: value for option, value in given}
+    values: dict[str, str] = {}
+    for option, value in given:
+        values.pop(option.name, None)  # Of two opposite options, the later then comes last.
+        values[option.name] = value
+    return values
 
 
 def parse(

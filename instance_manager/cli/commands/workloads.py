@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Final, Literal
 import typer
 from typer import Argument, Option
 
+from instance_manager.cli.commands.slurm import script_with_directives
 from instance_manager.cli.connect import connect
 from instance_manager.cli.output.render import printable, say
 from instance_manager.common.errors import GimError, InvalidInput, NotFound, WrongState
@@ -199,6 +200,11 @@ def _run_or_submit(
         options.setdefault("command", ())  # The image's own runs.
     if interactive and tty and context.info_name == "run" and not dry_run:
         _check_terminal()
+    if script := script_with_directives(command or []):
+        say(
+            f"warning: gim does not read the #SBATCH lines of {script}; "
+            "submit it with the sbatch of `gim slurm install DIR`"
+        )
     with connect() as client:
         if dry_run:
             return _dry_run(client, file, options)

@@ -217,6 +217,10 @@ def _add_launch(
     }
     if workload.array_id:
         variables |= {"GIM_ARRAY_ID": workload.array_id, "GIM_ARRAY_INDEX": workload.array_index}
+    if spec.lead_only and not rank:  # Its command starts the tasks, so it must know where.
+        variables["GIM_NODES"] = ",".join(part.node for part in parts)
+        if record := snapshot.nodes.get(parts[0].node):
+            variables["GIM_POOL"] = pool_of(record.value.inventory)
     if replica.HasField("gpu_layers"):
         variables["GIM_GPU_LAYERS"] = replica.gpu_layers
         assignment.offloaded_bytes = assignment.claim.memory_bytes - spec.resources.memory_bytes

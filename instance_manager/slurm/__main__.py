@@ -34,8 +34,8 @@ def run(command: str, arguments: list[str]) -> int:
     return code
 
 
-def main() -> None:
-    if len(sys.argv) < 2 or sys.argv[1] not in COMMANDS:
+def main(command: str) -> None:
+    if command not in COMMANDS:
         sys.exit(f"name one of these commands: {', '.join(COMMANDS)}")
     gc.set_threshold(20_000)  # Loading makes little garbage, so looking for it often is wasted.
     # These are kept out of `os.environ`, which jobs inherit.
@@ -44,10 +44,10 @@ def main() -> None:
             os.putenv(name, value)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    code = run(sys.argv[1], sys.argv[2:])
+    code = run(command, sys.argv[1:])
     gc.freeze()  # This spares the garbage collector a walk over all imported objects at exit.
     sys.exit(code)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv.pop(1) if sys.argv[1:] else "")

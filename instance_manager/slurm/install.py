@@ -1,6 +1,7 @@
 """Writing the commands into a folder, as small scripts that run this installation of gim."""
 
 import os
+import re
 import shlex
 import sys
 import tempfile
@@ -10,7 +11,7 @@ from typing import Final
 from instance_manager import AlreadyExists
 from instance_manager.slurm import COMMANDS
 
-_HEAD: Final = b"#!/bin/sh\n# Written by `gim slurm install`, which may replace it.\n"
+_MARK: Final = "# Written by `gim slurm install`, which may replace it."
 
 
 def install(folder: Path) -> None:
@@ -33,10 +34,17 @@ def _may_write(path: Path) -> bool:
     if path.is_symlink() or not path.is_file():
         return not os.path.lexists(path)
     with path.open("rb") as file:
-        return file.read(len(_HEAD)) == _HEAD
+        return file.read(512).split(b"\n")[1:2] == [_MARK.encode()]
 
 
 def _script(command: str) -> bytes:
     # -E and -P keep a job's PYTHONPATH, PYTHONHOME and folder from replacing gim's own modules.
-    words = [sys.executable, "-E", "-P", "-m", "instance_manager.slurm", command]
-    return _HEAD + os.fsencode(f'exec {shlex.join(words)} "$@"\n')
+    if re.fullmatch(r"[!-~]{1,120}", sys.executable):
+        first = f"#!{sys.executable} -EP"
+        body = f"from instance_manager.slurm.__main__ import main\n\nmain({command!r})"
+    else:
+        # This path does not fit a #! line. sh would drop exported functions, such as `module`.
+        first = "#!/usr/bin/env bash"
+        words = [sys.executable, "-EP", "-m", "instance_manager.slurm", command]
+        body = f'exec {shlex.join(words)} "$@"'
+    return os.fsencode(f"{first}\n{_MARK}\n{body}\n")

@@ -36,8 +36,6 @@ ERROR_FILE: Final = "error-file"
 # Both pass signals on to attempts, and the agent sends one before a time limit.
 SIGNALS: Final = "signals"
 SIGNALS_SUPERVISOR: Final = 3
-# The server ends a replica with its lead part, and the agent runs parts that have no command.
-LEAD_ONLY: Final = "lead-only"
 # Both pass streams into attempts, and the agent gives a job its input or a terminal.
 STREAMS: Final = "streams"
 # The server routes gateways to services, and scales those by their requests.
@@ -54,7 +52,6 @@ AGENT_CAPABILITIES: Final[Mapping[str, Callable[[WorkloadSpec], object]]] = {
     UPLOAD: lambda spec: spec.upload,
     KEEP: lambda spec: spec.keep,
     JOB_TOKEN: lambda spec: spec.job_token,
-    LEAD_ONLY: lambda spec: spec.lead_only and spec.nodes > 1,
     OUTPUT_FILE: lambda spec: spec.output,
     ERROR_FILE: lambda spec: spec.error or spec.truncate,
     SIGNALS: lambda spec: spec.HasField("warn_signal"),
@@ -92,7 +89,7 @@ NEWER_REQUEST_FIELDS: Final[Mapping[str, str]] = {
     "gim.v1.Dependency.failure": "after-failure",
     "gim.v1.WorkloadSpec.singleton": "singleton",
     "gim.v1.WorkloadSpec.exclusive": "exclusive",
-    "gim.v1.WorkloadSpec.lead_only": LEAD_ONLY,
+    "gim.v1.WorkloadSpec.lead_only": "lead-only",
     "gim.v1.WorkloadSpec.interactive": STREAMS,
     "gim.v1.WorkloadSpec.serves": SERVING,
     "gim.v1.WorkloadSpec.callers": SERVING,

@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 
 from gim_storage import Storage
 from instance_manager.common.isolate import WORKLOAD, Isolate
+from instance_manager.controller.singletons import Singletons
 from instance_manager.scheduler.queue.turns import by_turns
 from instance_manager.state.follower import Follower
 from instance_manager.state.snapshot import Snapshot, is_unreadable
@@ -25,16 +26,17 @@ from instance_manager.v1.workload_pb2 import Workload
 READS_PER_PASS: Final = 10_000
 COUNTS_PER_PASS: Final = 50_000
 WRITES_PER_PASS: Final = 500
+_MOST_SEARCHED: Final = 10_000
 
-# The id of a workload or an array, and whether any end will do.
-_Condition = tuple[str, bool]
+# The id of a workload or an array, and whether any end will do, and whether it must not succeed.
+_Condition = tuple[str, bool, bool]
 
 
 @dataclass(eq=False)
 class _Wait:
     """The wait of one workload, or of all the members of one array."""
 
-    total: int  # how many dependencies there are
+    total: int  # how many dependencies there are; a singleton's turn counts as one
     read: int = 0
     met: int = 0
     broken: str = ""  # why it can never be met
@@ -51,6 +53,8 @@ class _Watch:
 
     any_end: bool
     unfinished: int
+    # The id of the workload or array, while it has yet to show the failure that is waited for.
+    must_fail: str = ""
     broken: str = ""
     waits: list[_Wait] = field(default_factory=list)
 
@@ -81,6 +85,7 @@ class Dependencies:
         self._watches_of: defaultdict[str, list[_Watch]] = defaultdict(list)  # by unfinished id
         self._settled: list[_Watch] = []  # those that still hold up waits
         self._due: set[str] = set()
+        self._singletons = Singletons()
         self._reads_left = self._reads_until_pruning = 0
 
     def transactions(self, snapshot: Snapshot, now: float, isolate: Isolate) -> list[Transaction]:
@@ -100,6 +105,18 @@ class Dependencies:
         with self._following(snapshot):
             return bool(self._unread or self._settled or self._due)
 
+    def needs_successes(self, snapshot: Snapshot) -> bool:
+        """Like `needs_failures`, for the waits that a success breaks."""
+        with self._following(snapshot):
+            if sum(wait.total for wait in self._unread.values()) > _MOST_SEARCHED:
+                return True
+            unread = (snapshot.workloads[min(w.dependants)].value for w in self._unread.values())
+            return (
+                any(needed.failure for each in unread for needed in each.spec.dependencies)
+                or any(watch.must_fail for watch in self._settled)
+                or any(self._waits[_group_of(key)].broken for key in self._due)
+            )
+
     @contextlib.contextmanager
     def _following(self, snapshot: Snapshot) -> Iterator[None]:
         with self._follower.advance(snapshot) as changes:
@@ -111,13 +128,19 @@ class Dependencies:
             for key, state in self._states(snapshot, watched).items():
                 for watch in self._watches_of.pop(key) if state in FINAL_STATES else ():
                     self._note_end(watch, key, state)
+            for group in self._singletons.take_turns(snapshot, changes.workloads):
+                if wait := self._waits.get(group):
+                    self._count(_Watch(any_end=True, unfinished=0), wait)
             yield
 
     def _follow(self, key: str, record: Record[Workload] | None) -> None:
         if record and record.value.awaits_dependencies:
             if not (wait := self._waits.get(group := _group_of(key))):
-                wait = _Wait(len(record.value.spec.dependencies))
+                spec = record.value.spec
+                wait = _Wait(len(spec.dependencies) + spec.singleton)
                 self._waits[group] = self._unread[group] = wait
+                if spec.singleton:
+                    self._singletons.add(group, record.value)
             wait.dependants.add(key)
             if wait.is_over:
                 self._due.add(key)
@@ -154,7 +177,7 @@ class Dependencies:
         for needed in workload.spec.dependencies[wait.read :]:
             if self._reads_left <= 0:
                 return False
-            watch = self._watch(snapshot, (needed.workload, needed.any_end))
+            watch = self._watch(snapshot, (needed.workload, needed.any_end, needed.failure))
             wait.read += 1
             self._reads_left -= 1
             self._reads_until_pruning -= 1
@@ -166,10 +189,15 @@ class Dependencies:
 
     def _watch(self, snapshot: Snapshot, condition: _Condition) -> _Watch:
         if not (watch := self._watches.get(condition)):
-            array = ARRAYS.get(self._storage, condition[0])
-            ids = array.value.ids[:] if array else [condition[0]]
-            states = self._states(snapshot, ids)
-            watch = self._watches[condition] = _Watch(condition[1], len(ids))
+            needed, any_end, failure = condition
+            array = ARRAYS.get(self._storage, needed)
+            ids = array.value.ids[:] if array else [needed]
+            # Here it is a success that would have ended the wait before the purge.
+            purged = Workload.FAILED if failure and not array else Workload.SUCCEEDED
+            states = self._states(snapshot, ids, purged)
+            watch = self._watches[condition] = _Watch(
+                any_end or failure, len(ids), needed * failure
+            )
             self._reads_left -= len(ids)
             for key in ids:
                 if (state := states.get(key)) in FINAL_STATES:
@@ -178,7 +206,9 @@ class Dependencies:
                     self._watches_of[key].append(watch)
         return watch
 
-    def _states(self, snapshot: Snapshot, ids: Collection[str]) -> dict[str, int]:
+    def _states(
+        self, snapshot: Snapshot, ids: Collection[str], purged: int = Workload.SUCCEEDED
+    ) -> dict[str, int]:
         states: dict[str, int] = {k: r.value.state for k in ids if (r := snapshot.workloads.get(k))}
         gone = [k for k in ids if k not in states and not is_unreadable(snapshot, WORKLOADS, k)]
         finished = self._storage.read({FINISHED.name: gone})[0][FINISHED.name] if gone else {}
@@ -187,7 +217,7 @@ class Dependencies:
             # and an array keeps its failed members. How a damaged one ended is not known.
             entry = finished.get(key)
             with contextlib.suppress(DecodeError, TypeError):
-                states[key] = FINISHED.decode(*entry).value.state if entry else Workload.SUCCEEDED
+                states[key] = FINISHED.decode(*entry).value.state if entry else purged
         return states
 
     def _note_end(self, watch: _Watch, key: str, state: int | None) -> None:
@@ -197,6 +227,12 @@ class Dependencies:
         if state != Workload.SUCCEEDED and not watch.any_end:
             word = "failed" if state == Workload.FAILED else "was cancelled"
             watch.broken = f"its dependency {key} {word}"
+        elif state != Workload.SUCCEEDED:
+            watch.must_fail = ""
+        elif watch.must_fail and not watch.unfinished:
+            watch.broken = (
+                f"its dependency {watch.must_fail} succeeded, and it was to run after a failure"
+            )
         if watch.is_settled and watch.waits:
             self._settled.append(watch)
 

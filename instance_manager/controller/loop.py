@@ -268,6 +268,8 @@ class ControlLoop:
             return []
         keep = self.workloads.policy.keep_finished
         keep_failures = self._dependencies.needs_failures(snapshot)
+        if keep_failures and self._dependencies.needs_successes(snapshot):
+            keep = now  # Nothing is that old.
         old = self._housekeeping.transactions(snapshot, now, keep, keep_failures)
         self._has_more_to_delete = bool(old)
         return old

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 from rpds import HashTrieMap
 
-from instance_manager.common.amounts import NOTHING
 from instance_manager.common.nodes import pool_of
 from instance_manager.scheduler.cycle.cycle import Cycle
 from instance_manager.scheduler.cycle.start_estimate import ReservedCapacity, capped, excluding
@@ -20,7 +19,7 @@ from instance_manager.scheduler.placement.scorer import ChainedScorer
 from instance_manager.scheduler.placement.scoring import Maxima, Scoring
 from instance_manager.scheduler.placement.user_filters import FilterChain
 from instance_manager.scheduler.queue.pending import PendingWorkload, Verdict
-from instance_manager.scheduler.resources.node import FreeResources
+from instance_manager.scheduler.resources.node import FreeResources, taken_whole
 from instance_manager.scheduler.resources.node_table import Floats, NodeTable, table_of
 from instance_manager.scheduler.resources.request import Request, request_of
 from instance_manager.scheduler.scheduler import Scheduler, cycle_of, filters_of
@@ -82,11 +81,13 @@ def _offer_each(cycle: Cycle, take: Callable[[Demand], bool]) -> None:
         count = int(min(len(diff.missing) or 1, cycle.quotas.allowed_replicas(pending)))
         if count < at_least or cycle.preemptor.victims_remain(workload):
             return Verdict.LINE_BLOCKED
-        if not take(Demand(workload, pending.request, count, at_least, lambda: caps(pending))):
+        fitted = cycle.quotas.fitted(pending, count)
+        if not take(Demand(workload, fitted.request, count, at_least, lambda: caps(pending))):
             # No machine will come for it, so backfill goes on reserving nodes for it.
             if not pending.otherwise:
-                cycle.backfill.add_blocked(pending.queue_key(cycle.usage_of), pending)
-            return Verdict.LINE_BLOCKED if cycle.backfill.has_user_reservations else Verdict.NO_ROOM
+                cycle.backfill.add_blocked(pending.queue_key(cycle.usage_of), fitted)
+            is_its_own = cycle.backfill.has_user_reservations or fitted is not pending
+            return Verdict.LINE_BLOCKED if is_its_own else Verdict.NO_ROOM
         cycle.quotas.charge(pending, count)
         return Verdict.NEXT
 
@@ -165,10 +166,7 @@ class WhatIf:
     def close(self, names: Iterable[str]) -> None:
         """Place nothing more on these nodes until the next `begin`."""
         for column in map(self._table.columns.__getitem__, names):
-            free = self._table.free[column]
-            slots = len(free.gpu_free)
-            full = free._replace(amounts=NOTHING, gpu_free=(0,) * slots, gpu_idle=(False,) * slots)
-            self._table.set_free(column, full)
+            self._table.set_free(column, taken_whole(self._table.free[column]))
             self._ranks[column] = self._ranks.max() + 1
 
     def _preference(self, candidates: CandidateSet) -> Floats:

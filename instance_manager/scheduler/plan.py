@@ -16,6 +16,7 @@ class PlacedPart(NamedTuple):
     node: str
     amounts: Amounts
     gpus: tuple[tuple[str, int], ...]  # UUID and bytes; 0 bytes is the whole GPU
+    is_exclusive: bool = False
 
     @property
     def cpu_milli(self) -> int:
@@ -46,7 +47,7 @@ def add_replica(
         replica.gpu_layers = placement.gpu_layers
     for scorer, points in placement.scores:
         replica.scores[scorer] = points
-    for node, amounts, gpus in placement.parts:
+    for node, amounts, gpus, _ in placement.parts:
         part = replica.parts.add()
         part.node, claim = node, part.claim
         amounts.write_to(claim)

@@ -48,7 +48,6 @@ class Scheduler:
         self._cache = SchedulerCache(maxima or Maxima(), *chains, filters)
         self._policy = QueuePolicy()
         self._pass_size = PassSize()
-        self._launchable: Callable[[Snapshot], Iterable[Node]] = lambda snapshot: ()
         self._follower = Follower()
         self._now = -math.inf
         self._max_grace = math.inf  # the one that the caches go by
@@ -98,7 +97,7 @@ class Scheduler:
             self._follower.reset()
         with self._follower.advance(snapshot) as changes:
             self._cache.table.sync(snapshot, changes.nodes, changes.claimed, changes.workloads)
-            self._cache.table.set_elsewhere(self._launchable(snapshot))
+            self._cache.table.set_elsewhere(self._cache.launchable(snapshot))
             edited = changes.workloads
             if not changes.is_reset:
                 edited.update(c.workload_id for n in changes.nodes for c in claims_on(snapshot, n))
@@ -179,7 +178,7 @@ def limit_plans(scheduler: Scheduler, size: PassSize) -> None:
 
 def set_launchable(scheduler: Scheduler, nodes: Callable[[Snapshot], Iterable[Node]]) -> None:
     """Say what the pools' new machines would be. Their whole cards keep work off slices."""
-    scheduler._launchable = nodes
+    scheduler._cache.launchable = nodes
 
 
 def skip_workloads(scheduler: Scheduler, ids: Set[str]) -> None:

@@ -32,6 +32,8 @@ class ClaimEntry(NamedTuple):
     # Whether it belongs to a service, and so does not end by itself.
     is_service: bool
     is_steady: bool = False
+    # Whether it holds its whole node.
+    is_exclusive: bool = False
 
 
 def is_steady(part: Part | AttemptStatus) -> bool:
@@ -90,5 +92,6 @@ def _add_claims(
                 ends_by,
                 is_service,
                 is_steady(part),
+                spec.exclusive,
             )
             by_node[part.node].append(entry)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Final
 
 from instance_manager.common.amounts import check_resource_names
@@ -20,7 +20,14 @@ from instance_manager.state.limits.fields import (
     TOO_MANY_PARTS,
 )
 from instance_manager.state.tables import copy_of
-from instance_manager.v1.workload_pb2 import Environment, Labels, Replica, Workload, WorkloadSpec
+from instance_manager.v1.workload_pb2 import (
+    Environment,
+    Labels,
+    Part,
+    Replica,
+    Workload,
+    WorkloadSpec,
+)
 
 MAX_LEASE_SECONDS: Final = 86_400
 _DEFAULT_IDLE_AFTER_SECONDS: Final = 600.0
@@ -191,6 +198,23 @@ _RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
     ),
 )
 
+# These are checked only for a spec that sets one of the flags that they are about.
+_FLAG_RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
+    (
+        lambda s: s.singleton and (s.kind != WorkloadSpec.JOB or not s.name),
+        "`singleton` is for a job with a name; give it one with --name",
+    ),
+    (lambda s: s.lead_only and s.kind != WorkloadSpec.JOB, "only a job can be `lead_only`"),
+    (
+        lambda s: s.exclusive and (s.resources.gpu_share_milli or s.resources.gpu_memory_bytes),
+        "exclusive work takes every GPU of its node whole; ask for no share or `gpu_memory`",
+    ),
+    (
+        lambda s: s.exclusive and s.strategy,
+        "exclusive work gets the smallest empty node that fits; leave out `strategy`",
+    ),
+)
+
 # These are checked only for a spec that sets one of the fields that they are about.
 _SERVING_RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
     (
@@ -271,11 +295,14 @@ def checked_spec(given: WorkloadSpec) -> WorkloadSpec:
     if spec.ByteSize() > MAX_SPEC_BYTES:
         raise InvalidInput(f"the spec is over {MAX_SPEC_BYTES >> 10} KiB")
     spec = within_limits(spec)
-    for is_broken, message in _RULES + _SERVING_RULES * _sets_serving_fields(spec):
+    rules = _RULES + _FLAG_RULES * (spec.singleton or spec.lead_only or spec.exclusive)
+    for is_broken, message in rules + _SERVING_RULES * _sets_serving_fields(spec):
         if is_broken(spec):
             raise InvalidInput(message)
     if need.named_resources:
         check_resource_names(need.named_resources)
+    if spec.singleton and spec.array:
+        spec.array_limit = 1  # Its members share the name.
     if spec.keep:
         spec.keep[:] = kept_paths(spec.keep)
     if spec.image:
@@ -360,6 +387,13 @@ def gpu_milli_of(spec: WorkloadSpec) -> int:
     """What one part counts as, for quotas and usage. A claim in bytes counts as the whole GPU."""
     need = spec.resources
     return need.gpus * (need.gpu_share_milli or 1000)
+
+
+def held_gpu_milli(spec: WorkloadSpec, parts: Sequence[Part]) -> int:
+    """What these placed parts count as. Exclusive ones may hold more than they asked for."""
+    if spec.exclusive:
+        return 1000 * sum(len(part.claim.gpus) for part in parts)
+    return gpu_milli_of(spec) * len(parts)
 
 
 def replica_milli_of(spec: WorkloadSpec) -> int:

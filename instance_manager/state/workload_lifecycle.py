@@ -20,7 +20,7 @@ from instance_manager.state.limits.records import (
     trim_earlier_attempts,
 )
 from instance_manager.state.revisions import update_revisions
-from instance_manager.state.specs import gpu_milli_of, minimum_replicas, spec_at
+from instance_manager.state.specs import held_gpu_milli, minimum_replicas, spec_at
 from instance_manager.state.tables import (
     CHARGES,
     FINISHED,
@@ -69,6 +69,11 @@ def is_active(replica: Replica) -> bool:
 
 def has_succeeded(replica: Replica) -> bool:
     return is_active(replica) and replica.HasField("exit")
+
+
+def has_lead_ended(spec: WorkloadSpec, replica: Replica) -> bool:
+    """Whether the one part that ran a command has ended, so that the others have no more to do."""
+    return spec.lead_only and replica.parts[0].state == Part.ENDED
 
 
 def is_storing(workload: Workload) -> bool:
@@ -155,7 +160,10 @@ def settle(workload: Workload, now: float) -> None:
                 exits.append(part.exit)
         if exits:
             has_exits = True
-            if _finished_before_its_stop(workload, replica, exits):
+            is_over = len(exits) == len(replica.parts)
+            if has_lead_ended(spec, replica) and _is_clean(exits[0]):
+                del exits[1:]  # The others are stopped because of it.
+            if is_over and _finished_before_its_stop(workload, replica, exits):
                 replica.stop_cause = Replica.NOT_STOPPED
             if is_active(replica):
                 _notice_failure(workload, replica, exits, now)
@@ -210,7 +218,7 @@ def environment_key_of(workload: Workload, revision: int) -> str:
 
 
 def charge_for(workload: Workload, replica: Replica, now: float) -> Usage:
-    gpus = gpu_milli_of(spec_at(workload, replica.revision)) * len(replica.parts) / 1000
+    gpus = held_gpu_milli(spec_at(workload, replica.revision), replica.parts) / 1000
     seconds = gpus * max(0, now - replica.placed_at)
     return Usage(user=workload.owner, project=workload.spec.project, gpu_seconds=seconds)
 
@@ -290,7 +298,6 @@ def _finished_before_its_stop(workload: Workload, replica: Replica, exits: list[
         and not replica.requeued_by
         and workload.spec.kind == WorkloadSpec.JOB
         and not workload.HasField("outcome")
-        and len(exits) == len(replica.parts)
         and all(exit.unprompted and _is_clean(exit) for exit in exits)
         and latest_attempts(workload)[replica.index].attempt_id == replica.attempt_id
         and not any(owed.late and owed.attempt_id == replica.attempt_id for owed in workload.owed)
@@ -346,7 +353,8 @@ def _retire_ended(workload: Workload, now: float) -> None:
     for position in reversed(over):
         replica = workload.replicas[position]
         if not replica.HasField("exit"):
-            replica.exit.CopyFrom(max((part.exit for part in replica.parts), key=lambda e: e.at))
+            deciding = replica.parts[:1] if workload.spec.lead_only else replica.parts
+            replica.exit.CopyFrom(max((part.exit for part in deciding), key=lambda e: e.at))
             replica.exit.at = now
         if replica.index not in latest:
             latest[replica.index] = workload.ended.add()

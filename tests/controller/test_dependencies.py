@@ -131,3 +131,78 @@ def test_cancelled_waits_are_not_kept_for_as_long_as_their_dependency_lives(worl
 
     (watch,) = world.loop._dependencies._watches.values()
     assert len(watch.waits) < 10
+
+
+@pytest.mark.parametrize(
+    ("codes", "state"),
+    [
+        ([0], "CANCELLED"),
+        ([1], "RUNNING"),
+        ([0, 0], "CANCELLED"),
+        ([1, 0], "RUNNING"),
+        ([0, 1], "RUNNING"),
+    ],
+)
+def test_after_a_failure_means_that_all_have_ended_and_not_all_well(world, codes, state):
+    world.add_node("a")
+    first = world.submit(**{"array": "0-1"} if codes[1:] else {})
+    job = world.submit(after_failure=first)
+    for member, code in zip(world.get(first).members or [first], codes, strict=True):
+        assert waiting(world) == {job}
+        world.exit(member, code)
+
+    assert Workload.State.Name(world.get(job).state) == state
+    assert (f"{first} succeeded" in world.get(job).reason) == (state == "CANCELLED")
+
+
+def test_a_cancellation_counts_as_a_failure_even_once_it_has_been_purged(world):
+    world.configure(keep_finished="1h")
+    first, slow = world.queue(), world.queue()
+    job = world.submit(after_failure=first, after_any=slow)
+    world.cancel(first)
+    world.clock.now += 3 * 3600
+    world.advance(3)
+    assert not FINISHED.get(world.storage, first)
+    world.restart()
+
+    world.cancel(slow)
+
+    assert (world.get(job).state, waiting(world)) == (Workload.QUEUED, set())
+
+
+def test_a_success_is_not_purged_before_the_wait_that_it_breaks_has_ended(world):
+    world.configure(keep_finished="1h")
+    world.add_node("a")
+    world.exit(first := world.submit())
+    world.clock.now += 3 * 3600
+
+    assert world.get(world.submit(after_failure=first)).state == Workload.CANCELLED
+
+
+def test_singletons_wait_for_all_of_their_owners_earlier_jobs_of_that_name(world):
+    array = world.queue(name="x", array="0-1")
+    first, second, third = (world.queue(name="x", singleton=True) for _ in range(3))
+    world.queue(name="y", singleton=True)
+    world.queue(name="x")
+    world.submit(caller=ADA, name="x", singleton=True)
+    assert waiting(world) == {first, second, third}
+    assert world.reason(third) == "waiting for any earlier job named x to finish"
+
+    world.cancel(second)
+    world.cancel(f"{array}_1")
+    assert waiting(world) == {first, third}
+    world.restart()
+    world.cancel(f"{array}_0")
+    assert waiting(world) == {third}
+    world.cancel(first)
+    assert not waiting(world)
+
+
+def test_a_singleton_array_waits_for_its_dependencies_too_and_runs_one_member_at_a_time(world):
+    world.add_node("a")
+    array = world.submit(name="x", singleton=True, array="0-1", after=(first := world.submit()))
+    assert len(waiting(world)) == 2
+
+    world.exit(first)
+
+    assert world.get(array).reason == "1 queued, 1 running"

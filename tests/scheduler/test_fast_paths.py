@@ -116,6 +116,9 @@ class RandomFleet:
         request = dict(self.draw.choice(GPU_REQUESTS))
         for option, chance in self.chances:
             request |= option if self.draw.random() < chance else {}
+        is_shared = "gpu_memory" in request or isinstance(request.get("gpus"), float)
+        if not (is_shared or "strategy" in request) and self.draw.random() < 0.15:
+            request["exclusive"] = True
         return request
 
     def submit_jobs(self):

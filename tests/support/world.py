@@ -17,6 +17,7 @@ from instance_manager.reconciler.autoscaler.scale_up import launchable_nodes
 from instance_manager.scheduler.scheduler import Scheduler, set_launchable, set_policy
 from instance_manager.server.config.schema import Config
 from instance_manager.state.snapshot import reservations_of
+from instance_manager.state.specs import spec_at
 from instance_manager.state.transactions import commit_transactions
 from instance_manager.state.workload_lifecycle import is_lease
 from instance_manager.v1.agent_pb2 import Assignment, AttemptStatus, Report
@@ -218,7 +219,7 @@ class World:
 def check_nothing_overcommitted(snapshot):
     """Adds up the stored records itself, sharing nothing with the scheduler's node table."""
     used, whole, claims = Counter(), set(), Counter()
-    named = defaultdict(Counter)
+    named, parts_on, taken = defaultdict(Counter), Counter(), set()
     for record in snapshot.workloads.values():
         for part in (p for r in record.value.replicas for p in r.parts if p.state != Part.ENDED):
             used[part.node, "cpu"] += part.claim.cpu_milli
@@ -230,6 +231,11 @@ def check_nothing_overcommitted(snapshot):
                 claims[gpu.uuid] += 1
                 if not gpu.memory_bytes:
                     whole.add(gpu.uuid)
+        for replica in record.value.replicas:
+            nodes = [part.node for part in replica.parts if part.state != Part.ENDED]
+            parts_on.update(nodes)
+            taken.update(nodes if spec_at(record.value, replica.revision).exclusive else ())
+    assert all(parts_on[node] == 1 for node in taken)
     assert all(claims[uuid] == 1 for uuid in whole)
     for name, record in snapshot.nodes.items():
         offered = record.value.inventory

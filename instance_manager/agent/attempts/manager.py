@@ -267,7 +267,7 @@ class AttemptManager:
             return (
                 "waiting for the other parts to pull"
                 if is_lead
-                else "waiting for the lead part's port"
+                else "waiting for another part to start"
             )
         records = [attempt.record for attempt in self._unfinished.values()]
         if name := self._short_of(assignment, records):

@@ -87,6 +87,8 @@ def _why_it_ended(workload: Workload, replica: Replica) -> str:
     has_failed = replica.HasField("failed_part") or (
         replica.stop_cause == Replica.FAILURE and workload.spec.replicas == 1
     )
+    if replica.stop_cause == Replica.REQUEUED:
+        return f"requeued by {replica.requeued_by}"
     if replica.stop_cause and not has_failed:
         return _STOP_CAUSES.get(replica.stop_cause, "stopped")
     if not replica.HasField("exit"):

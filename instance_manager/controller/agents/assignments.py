@@ -28,6 +28,14 @@ _START_BYTES: Final = 2 * 2**20
 _DEFAULTS: Final = FleetConfig()
 _UNSTARTED: Final = (Assignment.START, Assignment.WAIT)
 _LINGERING_CAUSES: Final = (Replica.REPLACED, Replica.SCALED_DOWN)
+# It keeps a part's supervisor, cgroup and container in being for tasks. Of the signals that are
+# meant for the job, it ignores all that it can but SIGTERM.
+_HOLDING_COMMAND: Final = (
+    "/bin/sh",
+    "-c",
+    "trap '' HUP INT QUIT ABRT USR1 USR2 PIPE ALRM XCPU; PATH=/bin:$PATH; exec sleep 2147483647",
+)
+_COMMANDS_OWN: Final = ("time_limit_seconds", "output", "error", "truncate", "warn_signal")
 
 
 def assignments_for(
@@ -67,11 +75,18 @@ def assignments_for(
                 if (node := part.node) in sets and part.state != Part.ENDED:
                     assignment = lists[node].add()
                     assignment.attempt_id, assignment.workload_id = replica.attempt_id, workload_id
-                    assignment.action = action = _action(replica, part, parts[0] if rank else None)
+                    is_lead_only = len(parts) > 1 and workload.spec.lead_only
+                    assignment.action = action = (
+                        _lead_only_action(replica, rank)
+                        if is_lead_only
+                        else _action(replica, part, parts[0] if rank else None)
+                    )
                     if node in strict:
                         assignment.stop_over_claim = True
                     assignment.claim.CopyFrom(part.claim)
-                    if replica.HasField("changed_time_limit_seconds"):
+                    if replica.HasField("changed_time_limit_seconds") and not (
+                        is_lead_only and rank
+                    ):
                         assignment.time_limit_changed = True
                         _add_limits(assignment, workload.spec, config.queue.max_grace)
                     if len(parts) > 1 and action in _UNSTARTED and _pulls(workload, replica):
@@ -158,6 +173,22 @@ def _action(replica: Replica, part: Part, follows: Part | None) -> Assignment.Ac
     return Assignment.WAIT if follows and follows.state == Part.ASSIGNED else Assignment.START
 
 
+def _lead_only_action(replica: Replica, rank: int) -> Assignment.Action.ValueType:
+    """The order is the other way round: the lead starts last, and the others stop when it ends."""
+    parts = replica.parts
+    if rank and parts[0].state == Part.ENDED:
+        return Assignment.STOP
+    unstarted = None if rank else next((p for p in parts[1:] if p.state == Part.ASSIGNED), None)
+    return _action(replica, parts[rank], unstarted)
+
+
+def _hold_only(assignment: Assignment) -> None:
+    """Make it a part that runs nothing of the job's. Its lead's time limit ends it."""
+    assignment.command[:] = _HOLDING_COMMAND
+    for field in _COMMANDS_OWN:
+        assignment.ClearField(field)
+
+
 def _add_limits(assignment: Assignment, spec: WorkloadSpec, max_grace: float) -> None:
     assignment.time_limit_seconds = spec.time_limit_seconds
     assignment.grace_seconds = spec.grace_seconds
@@ -197,6 +228,8 @@ def _add_launch(
     assignment.truncate = spec.truncate
     if spec.HasField("warn_signal"):
         assignment.warn_signal.CopyFrom(spec.warn_signal)
+    if rank and spec.lead_only:
+        _hold_only(assignment)
     assignment.gpu_indexes = spec.gpu_indexes
     if spec.port and not rank:
         assignment.port_variables.append("PORT")

@@ -49,7 +49,9 @@ def renewed_dependencies(
         latest = _latest_runs(storage, [member.id for member in members])
         rest = [member for member in members if member.id not in latest]
         broken = [m.id for m in rest if m.outcome in (Workload.FAILED, Workload.CANCELLED)]
-        if broken and not needed.any_end:
+        if needed.failure and not latest and all(m.outcome == Workload.SUCCEEDED for m in rest):
+            warnings.append(f"it does not wait for {found.id} to fail, as that has succeeded")
+        elif broken and not (needed.any_end or needed.failure):
             warnings.append(
                 f"it does not wait for {broken[0]}, which did not succeed; resubmit a dependency "
                 "before the work that needs it"
@@ -59,7 +61,9 @@ def renewed_dependencies(
             continue
         unfinished = [member.id for member in rest if not member.HasField("outcome")]
         ids = _as_arrays(storage, [*latest.values(), *unfinished])
-        renewed += (Dependency(workload=key, any_end=needed.any_end) for key in ids)
+        renewed += (
+            Dependency(workload=key, any_end=needed.any_end, failure=needed.failure) for key in ids
+        )
     return renewed, warnings
 
 

@@ -248,7 +248,7 @@ class Submit:
         workload.id, workload.owner, workload.owner_is_admin = key, caller.name, caller.is_admin
         workload.spec.CopyFrom(spec)
         workload.submitted_at, workload.held = self._now, spec.hold
-        workload.awaits_dependencies = bool(spec.dependencies)
+        workload.awaits_dependencies = bool(spec.dependencies) or spec.singleton
         settle(workload, self._now)
         members = _members(workload) if spec.array else [workload]
         if spec.keep:

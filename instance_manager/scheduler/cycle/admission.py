@@ -44,6 +44,8 @@ class Admitter:
         """Place as many of these replicas as fit, and subtract them from the node table."""
         if len(indexes) < at_least:
             return Admission()
+        if self._quotas.fitted(pending, 1) is not pending:
+            return self._fit_afresh(pending, indexes, at_least)
         unschedulable_at = self._cache.unschedulable_at
         if unschedulable_at and unschedulable_at.get(pending.fit_key) == self._table.freed_count:
             return Admission(no_room=True)
@@ -74,6 +76,17 @@ class Admitter:
         placed = self.around(reserved, pending, placed, indexes, at_least)
         if not placed and self._cache.remembers_refusals:
             self._refused.add((pending.fit_key, *reserved))
+        assume_all(self._table, placed, pending.id)
+        return Admission(placed, reserved=reserved)
+
+    def _fit_afresh(
+        self, pending: PendingWorkload, indexes: Sequence[int], at_least: int
+    ) -> Admission:
+        """For work whose quota decides which nodes will do, so that no refusal holds for others."""
+        if not (placed := self.trial(pending, indexes, at_least)):
+            return Admission()
+        reserved = self.reserved_against(pending)
+        placed = self.around(reserved, pending, placed, indexes, at_least)
         assume_all(self._table, placed, pending.id)
         return Admission(placed, reserved=reserved)
 
@@ -132,7 +145,7 @@ class Admitter:
 
         `only` holds the columns to choose from; the default is all.
         """
-        placer = self._placer(pending, only)
+        placer = self._placer(self._quotas.fitted(pending, len(indexes)), only)
         placed = placer.place(indexes, at_least)
         placer.undo()
         return placed

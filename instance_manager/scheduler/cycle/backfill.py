@@ -135,10 +135,10 @@ class Backfill:
         claims = _after_preempting({column: self.claims_on(column) for column in columns}, spare)
         # Several workloads may be nominated to one node, and each has its own part of it.
         for other in (one for one in ahead if one.is_nomination):
-            for node, amounts, gpus in (part for one in other.placed for part in one.parts):
+            for node, amounts, gpus, whole in (part for one in other.placed for part in one.parts):
                 if (column := self._table.columns[node]) in claims:
                     claim = ClaimEntry(other.workload_id, "", amounts, gpus, True, math.inf, True)
-                    claims[column].append(claim)
+                    claims[column].append(claim._replace(is_exclusive=whole))
         if not claims:
             return None
         planned = self._estimator.reserve_for(pending, claims, user_reserved, self._now)
@@ -164,9 +164,11 @@ class Backfill:
             for reservation, reserved in self._user_reservations
             if self._now + pending.seconds > reserved.needed_at and is_for(reservation, pending)
         ]
-        if not own or not pending.request.gpus:
+        if not own or not pending.request.may_take_gpus:
             return None
         empty = {column: self._table.infos[column].empty for one in own for column in one.caps}
+        if pending.request.constraints.exclusive:
+            return ReservedCapacity(empty, self._now, "")
         caps = {}
         for column, rest in capped(empty, own).items():
             others = [(s, 0) for s, free in enumerate(rest.gpu_free) if free or rest.gpu_idle[s]]
@@ -205,8 +207,10 @@ class Backfill:
             pending, placed = self._placed.pop()
             end = self._now + pending.seconds, is_service(pending.workload)
             for placement in placed:
-                for rank, (node, amounts, gpus) in enumerate(placement.parts):
-                    claim = ClaimEntry(pending.workload.id, "", amounts, gpus, not rank, *end)
+                for rank, (node, amounts, gpus, whole) in enumerate(placement.parts):
+                    claim = ClaimEntry(
+                        pending.workload.id, "", amounts, gpus, not rank, *end, is_exclusive=whole
+                    )
                     self._new_claims[self._table.columns[node]].append(claim)
         name = self._table.names[column]
         return [*claims_on(self._snapshot, name), *self._new_claims[column]]
@@ -216,7 +220,7 @@ class Backfill:
         return [
             reserved
             for reservation, reserved in self._user_reservations
-            if pending.request.gpus
+            if pending.request.may_take_gpus
             and ends_by > reserved.needed_at
             and not is_for(reservation, pending)
         ]

@@ -1,6 +1,6 @@
 """What a scheduler keeps between cycles."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 from instance_manager.scheduler.cycle.screening import Parking
 from instance_manager.scheduler.cycle.start_estimate import StartEstimator
@@ -10,6 +10,8 @@ from instance_manager.scheduler.placement.user_filters import Filter, FilterChai
 from instance_manager.scheduler.queue.pending import PendingQueue
 from instance_manager.scheduler.queue.usage import UsageIndex
 from instance_manager.scheduler.resources.node_table import NodeTable
+from instance_manager.state.snapshot import Snapshot
+from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.workload_pb2 import Workload
 
 
@@ -30,6 +32,8 @@ class SchedulerCache:
     ) -> None:
         self.fast_paths = fast_paths
         self.table = NodeTable(fast_paths=fast_paths)
+        # What the pools' new machines would be.
+        self.launchable: Callable[[Snapshot], Iterable[Node]] = lambda snapshot: ()
         self.filters = FilterChain(filters)
         self.table.names_holders = bool(scorers or keeping or self.filters)
         # Without filters, what finds no room will find none until something is freed. A filter may

@@ -8,6 +8,7 @@ from instance_manager.scheduler.cycle.admission import Admission, Admitter
 from instance_manager.scheduler.cycle.backfill import Backfill
 from instance_manager.scheduler.cycle.budget import Budget
 from instance_manager.scheduler.cycle.cache import SchedulerCache
+from instance_manager.scheduler.cycle.node_sizes import FewestGpus
 from instance_manager.scheduler.cycle.preemption import Preemptor
 from instance_manager.scheduler.cycle.screening import Screen
 from instance_manager.scheduler.cycle.start_estimate import ReservedCapacity
@@ -32,7 +33,8 @@ class Cycle:
         self.cache, self.snapshot, self._policy = cache, snapshot, policy
         self.usage = CycleUsage(cache.usage_index, snapshot, policy, now)
         self.usage_of = functools.cache(self.usage.recent_gpu_seconds)
-        self.quotas = QuotaChecker(self.usage, self.usage_of)
+        fewest_gpus = FewestGpus(cache, snapshot)
+        self.quotas = QuotaChecker(self.usage, self.usage_of, fewest_gpus)
         self.backfill = Backfill(cache, snapshot, now)
         self.admitter = Admitter(cache, self.backfill, self.quotas, self.usage_of)
         self.preemptor = Preemptor(
@@ -132,7 +134,7 @@ class Cycle:
         if not admission.placed:
             return admission, allowed
         if limited:
-            self.quotas.charge(pending, len(admission.placed))
+            self.quotas.charge(pending, len(admission.placed), admission.placed)
         self.backfill.record_placed(pending, admission.placed, admission.reserved)
         quotas = tuple(map(str, limited))
         self.decisions.append(
@@ -164,7 +166,14 @@ class Cycle:
         elif allowed < diff.at_least:
             self.quotas.save_up(pending, self.backfill.could_ever_fit)
             return Verdict.LINE_BLOCKED
-        self.backfill.add_blocked(pending.queue_key(self.usage_of), pending)
+        fitted = (
+            pending
+            if pending.workload.promised_nodes
+            else self.quotas.fitted(pending, diff.at_least)
+        )
+        self.backfill.add_blocked(pending.queue_key(self.usage_of), fitted)
+        if fitted is not pending:  # Another owner's quota may allow larger nodes.
+            return Verdict.LINE_BLOCKED
         if admission.reserved:
             blocks_all = self._blocks_whole_group(pending, admission.reserved)
             return Verdict.NO_ROOM if blocks_all else Verdict.LINE_BLOCKED

@@ -28,6 +28,7 @@ from instance_manager.scheduler.queue.pending import PendingWorkload
 from instance_manager.scheduler.queue.policy import scopes_of
 from instance_manager.scheduler.queue.quota import QuotaChecker
 from instance_manager.scheduler.queue.usage import CycleUsage
+from instance_manager.state.limits.fields import MAX_GPUS_PER_NODE
 from instance_manager.state.limits.records import victims_at_once
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.specs import spec_at
@@ -114,9 +115,11 @@ class Preemptor:
             if is_lasting and cache.remembers_refusals:
                 cache.preemption_futile_at[pending.fit_key] = occasion
             return []
+        # Exclusive work needs every victim on a node gone, however many GPUs are free there.
+        needed = MAX_GPUS_PER_NODE + 1 if workload.spec.exclusive else request.gpus
         return fewest_victims(
             victims,
-            {self._table.names[c]: 1000 * (request.gpus - int(free[c])) for c in columns},
+            {self._table.names[c]: 1000 * (needed - int(free[c])) for c in columns},
             self._quotas.exceeded(pending),
             count * workload.spec.nodes == 1,
             lambda some: bool(self._trial_without(pending, some, reserved, count)),

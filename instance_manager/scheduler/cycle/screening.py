@@ -96,11 +96,14 @@ class Parking:
         self._empty = NodeTable(counts=lambda _: False, source=table)
         self._follower = Follower()
 
-    def unparked(self, snapshot: Snapshot, queue: PendingQueue) -> list[Hashable]:
-        """The fit keys that are worth a cycle's time."""
+    def empty_fleet(self, snapshot: Snapshot) -> NodeTable:
         with self._follower.advance(snapshot) as changes:
             self._empty.sync(snapshot, changes.nodes)
-        screen, fleet = Screen(self._empty), self._table.record_changes
+        return self._empty
+
+    def unparked(self, snapshot: Snapshot, queue: PendingQueue) -> list[Hashable]:
+        """The fit keys that are worth a cycle's time."""
+        screen, fleet = Screen(self.empty_fleet(snapshot)), self._table.record_changes
         for fit_key, group in queue.groups.items():
             # A fit key that is an id means that more than free room matters.
             if group.screened_at != fleet and not isinstance(fit_key, str):

@@ -16,7 +16,14 @@ from instance_manager.scheduler.placement.placer import Placer, subtract_part
 from instance_manager.scheduler.placement.scoring import Scoring
 from instance_manager.scheduler.plan import Placement
 from instance_manager.scheduler.queue.pending import PendingWorkload
-from instance_manager.scheduler.resources.node import FreeResources, free_after, held_by, smaller_of
+from instance_manager.scheduler.resources.node import (
+    SHARED,
+    TAKEN,
+    FreeResources,
+    free_after,
+    held_by,
+    smaller_of,
+)
 from instance_manager.scheduler.resources.node_table import Floats, NodeTable
 from instance_manager.state.claims import ClaimEntry
 from instance_manager.state.follower import Follower
@@ -155,6 +162,7 @@ class StartEstimator:
         now = NodeFit(self._table, request)
         short = [now.arrays.free[kind] < need for kind, need in request.amounts.items()]
         short += [self._table.named.free(name) < need for name, need in request.amounts.named]
+        short.append(now.arrays.occupancy >= (SHARED if spec.exclusive else TAKEN))
         ready = np.where(np.logical_or.reduce(short), self._known(self._node_ends), 0)[columns]
         lacking = np.zeros(len(columns))
         if request.gpus:

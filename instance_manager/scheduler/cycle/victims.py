@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Final, NamedTuple
 
 from instance_manager.scheduler.queue.policy import QuotaScope, scopes_of
-from instance_manager.state.specs import gpu_milli_of, spec_at
+from instance_manager.state.specs import held_gpu_milli, spec_at
 from instance_manager.state.workload_lifecycle import is_active, is_service
 from instance_manager.v1.workload_pb2 import Replica, Workload
 
@@ -40,7 +40,7 @@ def victims_in(
     workloads: Iterable[Workload], counts: Callable[[Replica], bool] = is_active
 ) -> list[Victim]:
     return [
-        Victim(w, replica, gpu_milli_of(spec_at(w, replica.revision)) * len(replica.parts))
+        Victim(w, replica, held_gpu_milli(spec_at(w, replica.revision), replica.parts))
         for w in workloads
         for replica in w.replicas
         if counts(replica)

@@ -46,8 +46,10 @@ class Explainer:
         if scopes := self._cycle.quotas.exceeded(pending):
             return [self._quota_reason(pending, scope) for scope in scopes]
         reserved = self._cycle.admitter.reserved_against(pending)
-        if (key := (pending.fit_key, *reserved)) not in self._known:
-            self._known[key] = self._lack_of_room(pending)
+        fitted = self._cycle.quotas.fitted(pending, diff.at_least)
+        key = pending.fit_key, fitted.request.constraints.most_gpus, *reserved
+        if key not in self._known:
+            self._known[key] = self._lack_of_room(fitted)
         causes = list(self._known[key])
         if causes and diff.restore:
             causes[0] = f"no room to restart an old replica: {causes[0]}"
@@ -82,8 +84,7 @@ class Explainer:
     def _quota_reason(self, pending: PendingWorkload, scope: QuotaScope) -> str:
         if other := self._cycle.quotas.saved_from(pending, scope):
             return f"what is left of the quota of {scope} is saved for workload {other}"
-        spec = pending.workload.spec
-        needed = replica_milli_of(spec) * pending.diff.at_least / 1000
+        needed = self._cycle.quotas.replica_milli(pending) * pending.diff.at_least / 1000
         more = f", and it needs {needed:g}" * bool(needed and not scope.limit)
         return f"over {self._cycle.usage.describe(scope)}{more}"
 

@@ -1,5 +1,6 @@
 """Which nodes can take a part. Each filter also says, in numbers, why it refuses a node."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from functools import cached_property, lru_cache
@@ -15,6 +16,7 @@ from instance_manager.common.nodes import pool_of
 from instance_manager.common.units import format_size, plural
 from instance_manager.scheduler.placement.user_filters import Filtering
 from instance_manager.scheduler.resources.gpu_names import describe_kinds, without_whole_cards
+from instance_manager.scheduler.resources.node import TAKEN, VACANT
 from instance_manager.scheduler.resources.node_table import NO_GPU, Bools, Ints, NodeTable
 from instance_manager.scheduler.resources.request import Request
 from instance_manager.v1.node_pb2 import Inventory, Node
@@ -137,7 +139,7 @@ class NodeFit:
     def most_parts(self) -> Ints:
         """For each node, an upper bound on how many such parts it could take."""
         arrays, request = self.arrays, self.request
-        most: Ints = self.nodes * _PLENTY
+        most: Ints = self.nodes * (1 if request.constraints.exclusive else _PLENTY)
         for kind, need in request.amounts.items():
             if need:
                 most = np.minimum(most, arrays.free[kind] // need)
@@ -362,6 +364,21 @@ _FILTERS: Final = (
     Criterion(lambda r: True, lambda fit: fit.arrays.is_open, _closed),
     Criterion(
         lambda r: r.gpus, lambda fit: _count(fit.wanted_gpus) >= fit.request.gpus, _too_few_gpus
+    ),
+    Criterion(
+        lambda r: True,
+        lambda fit: fit.arrays.occupancy != TAKEN,
+        lambda fit, _: "taken whole by exclusive work",
+    ),
+    Criterion(
+        lambda r: r.constraints.exclusive,
+        lambda fit: fit.arrays.occupancy == VACANT,
+        lambda fit, _: "in use, and --exclusive needs an empty node",
+    ),
+    Criterion(
+        lambda r: r.constraints.most_gpus < math.inf,
+        lambda fit: _count(fit.arrays.gpu_idle) <= fit.request.constraints.most_gpus,
+        lambda fit, _: "--exclusive would take more GPUs than its quota leaves",
     ),
     Criterion(
         lambda r: r.gpus, lambda fit: _count(fit.free_gpus) >= fit.request.gpus, _too_few_free_gpus

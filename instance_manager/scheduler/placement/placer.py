@@ -17,7 +17,14 @@ from instance_manager.scheduler.placement.offload import layer_choices, smallest
 from instance_manager.scheduler.placement.scoring import Scoring
 from instance_manager.scheduler.placement.topology import best_connected
 from instance_manager.scheduler.plan import PlacedPart, Placement
-from instance_manager.scheduler.resources.node import FreeResources, NodeInfo, held_by, subtract
+from instance_manager.scheduler.resources.node import (
+    VACANT,
+    FreeResources,
+    NodeInfo,
+    held_by,
+    subtract,
+    taken_whole,
+)
 from instance_manager.scheduler.resources.node_table import Bools, Ints, NodeTable
 from instance_manager.scheduler.resources.request import Request
 from instance_manager.v1.workload_pb2 import Workload
@@ -233,6 +240,8 @@ def assume(
     Also returns the slots taken, which differ from those given if others are better connected.
     """
     info, free = table.infos[column], table.free[column]
+    if request.constraints.exclusive:
+        return _assume_whole(table, request, column, is_lead)
     if info.links and len(slots) > 1:
         usable = np.flatnonzero(NodeFit(table, request).free_gpus[:, column]).tolist()
         models = () if request.constraints.mix_models else info.models
@@ -248,14 +257,30 @@ def assume(
         raise RuntimeError(f"the place chosen on {table.names[column]} has no room")
     table.set_free(column, subtract(info, free, request.amounts, gpus, is_lead and not gpus))
     # This runs for each placement, and the named tuple's own constructor is slow.
-    return tuple.__new__(PlacedPart, (table.names[column], request.amounts, tuple(claimed))), slots
+    fields = table.names[column], request.amounts, tuple(claimed), False
+    return tuple.__new__(PlacedPart, fields), slots
+
+
+def _assume_whole(
+    table: NodeTable, request: Request, column: int, is_lead: bool
+) -> tuple[PlacedPart, Sequence[int]]:
+    """The part claims all of the node's CPUs and memory, and every GPU that can be used."""
+    info, free = table.infos[column], table.free[column]
+    if free.occupancy != VACANT:
+        raise RuntimeError(f"the node chosen, {table.names[column]}, is not empty")
+    slots = [slot for slot, is_idle in enumerate(free.gpu_idle) if is_idle]
+    amounts = free.amounts._replace(named=request.amounts.named)
+    part = PlacedPart(table.names[column], amounts, tuple((info.uuids[s], 0) for s in slots), True)
+    table.set_free(column, subtract_part(info, free, part, is_lead))
+    return part, slots
 
 
 def subtract_part(
     info: NodeInfo, free: FreeResources, part: PlacedPart, is_lead: bool = True
 ) -> FreeResources:
     gpus = [(info.slots[uuid], size) for uuid, size in part.gpus]
-    return subtract(info, free, part.amounts, gpus, is_lead and not gpus)
+    left = subtract(info, free, part.amounts, gpus, is_lead and not gpus)
+    return taken_whole(left) if part.is_exclusive else left
 
 
 def assume_all(table: NodeTable, placed: Sequence[Placement], workload_id: str) -> None:

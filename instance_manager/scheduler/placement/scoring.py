@@ -22,10 +22,12 @@ from instance_manager.scheduler.placement.scorer import (
 )
 from instance_manager.scheduler.placement.strategies import (
     EVEN,
+    SMALLEST,
     STRATEGIES,
     FastPath,
     Strategy,
     even_strategy,
+    smallest_strategy,
     strategy_name,
 )
 from instance_manager.scheduler.resources.node_table import Floats
@@ -80,6 +82,7 @@ class Scoring:
         self._maxima, self._extra, self._extra_keeping = maxima, extra, extra_keeping
         self.strategies = {name: make() for name, make in STRATEGIES.items()}
         self.strategies[EVEN] = even_strategy()
+        self.strategies[SMALLEST] = smallest_strategy()
         # The scorers that have failed in this cycle.
         self.problems: dict[str, str] = {}
         # Each scorer's points for the place that was chosen last.

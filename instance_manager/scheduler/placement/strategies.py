@@ -6,7 +6,7 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from instance_manager.common.amounts import amounts_of
-from instance_manager.scheduler.placement import builtin_scorers, even
+from instance_manager.scheduler.placement import builtin_scorers, even, smallest
 from instance_manager.scheduler.placement.candidates import (
     CandidateSet,
     Choice,
@@ -75,6 +75,12 @@ def even_strategy() -> Strategy:
     return Strategy(even.score, _spread().gpu_order, fast_path=even.fast_path)
 
 
+def smallest_strategy() -> Strategy:
+    return Strategy(smallest.score, _spread().gpu_order)
+
+
+# The strategy of exclusive work. Users cannot name it.
+SMALLEST: Final = "smallest"
 # The default for a job that claims nothing. Users cannot name it.
 EVEN: Final = "even"
 # Each scheduler makes its own, as a strategy may keep caches.
@@ -86,6 +92,8 @@ STRATEGIES: Final[Mapping[str, Callable[[], Strategy]]] = {
 
 
 def strategy_name(spec: WorkloadSpec) -> str:
+    if spec.exclusive:
+        return SMALLEST
     if spec.strategy or spec.kind == WorkloadSpec.SERVICE:
         return spec.strategy or "spread"
     need = spec.resources

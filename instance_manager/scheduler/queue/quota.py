@@ -1,11 +1,14 @@
 """What quotas leave each waiting workload in one cycle."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+from instance_manager.scheduler.plan import Placement
 from instance_manager.scheduler.queue.pending import PendingWorkload, QueueKey, UsageOf
 from instance_manager.scheduler.queue.policy import QuotaScope
 from instance_manager.scheduler.queue.usage import CycleUsage
+from instance_manager.scheduler.resources.request import Request
 from instance_manager.state.specs import replica_milli_of
 from instance_manager.v1.workload_pb2 import Replica
 
@@ -13,8 +16,11 @@ from instance_manager.v1.workload_pb2 import Replica
 class QuotaChecker:
     """Applies quotas during one cycle, counting what the cycle itself places."""
 
-    def __init__(self, usage: CycleUsage, usage_of: UsageOf) -> None:
-        self._usage, self._usage_of = usage, usage_of
+    def __init__(
+        self, usage: CycleUsage, usage_of: UsageOf, fewest_gpus: Callable[[Request], int]
+    ) -> None:
+        """`fewest_gpus` gives the GPUs of the smallest node that could take an exclusive part."""
+        self._usage, self._usage_of, self._fewest_gpus = usage, usage_of, fewest_gpus
         # By scope: the position and id of the first workload that needs more quota than is left.
         # What is left is saved up for it, or smaller work of the scope would starve it.
         self._saved_for: dict[QuotaScope, tuple[QueueKey, str]] = {}
@@ -27,9 +33,33 @@ class QuotaChecker:
         at_least = pending.diff.at_least
         return [a for a in pending.scopes if self._within(pending, a) < at_least]
 
-    def charge(self, pending: PendingWorkload, replicas: int) -> None:
+    def replica_milli(self, pending: PendingWorkload) -> int:
+        """The least that one replica counts as."""
+        spec = pending.workload.spec
+        if spec.exclusive and self._usage.limited(pending.scopes):
+            return 1000 * self._fewest_gpus(pending.request) * spec.nodes
+        return replica_milli_of(spec)
+
+    def fitted(self, pending: PendingWorkload, replicas: int) -> PendingWorkload:
+        """Exclusive work under a quota of GPUs, kept off the nodes that have more than each part's
+        share of what is left. Any other work is returned as it is."""
+        request = pending.request
+        if not request.constraints.exclusive:
+            return pending
+        if (left := min(map(self._usage.gpu_milli_left, pending.scopes))) == math.inf:
+            return pending
+        most = max(0, left) // (1000 * max(1, replicas) * pending.workload.spec.nodes)
+        constraints = request.constraints._replace(most_gpus=most)
+        return replace(pending, request=request._replace(constraints=constraints))
+
+    def charge(
+        self, pending: PendingWorkload, replicas: int, placed: Sequence[Placement] = ()
+    ) -> None:
+        milli = replicas * self.replica_milli(pending)
+        if placed and pending.request.constraints.exclusive:
+            milli = 1000 * sum(len(part.gpus) for one in placed for part in one.parts)
         is_new = pending.workload.id not in self._usage.usage_index.by_workload
-        self._usage.add(pending.scopes, is_new, replicas * replica_milli_of(pending.workload.spec))
+        self._usage.add(pending.scopes, is_new, milli)
 
     def save_up(
         self, pending: PendingWorkload, could_ever_fit: Callable[[PendingWorkload], bool]
@@ -39,7 +69,7 @@ class QuotaChecker:
         Nothing is saved for one that could not start even when all running jobs have ended.
         """
         workload, usage = pending.workload, self._usage
-        needed = pending.diff.at_least * replica_milli_of(workload.spec)
+        needed = pending.diff.at_least * self.replica_milli(pending)
         short = [
             scope
             for scope in (self.exceeded(pending) if needed and not workload.replicas else ())
@@ -53,7 +83,7 @@ class QuotaChecker:
 
     def saved_from(self, pending: PendingWorkload, scope: QuotaScope) -> str:
         """The workload ahead of it for which the scope's GPUs are being saved, if any."""
-        saved = self._saved_for.get(scope) if pending.request.gpus else None
+        saved = self._saved_for.get(scope) if pending.request.may_take_gpus else None
         return saved[1] if saved and saved[0] < pending.queue_key(self._usage_of) else ""
 
     def _within(self, pending: PendingWorkload, scope: QuotaScope) -> float:
@@ -65,4 +95,4 @@ class QuotaChecker:
         is_running = workload.id in self._usage.usage_index.by_workload and any(
             replica.stop_cause != Replica.NODE_LOST for replica in workload.replicas
         )
-        return self._usage.allowance(scope, replica_milli_of(workload.spec), is_running)
+        return self._usage.allowance(scope, self.replica_milli(pending), is_running)

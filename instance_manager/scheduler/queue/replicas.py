@@ -65,9 +65,9 @@ def _gate(workload: Workload, spec: WorkloadSpec, now: float) -> ReplicaDiff | N
         return ReplicaDiff(wake_at=start, note="its start time has not come")
     if workload.awaits_dependencies:
         ids = [needed.workload for needed in spec.dependencies[:11]]
-        return ReplicaDiff(
-            note=f"waiting for {', '.join(ids[:10])}{' and more' * (len(ids) > 10)} to finish"
-        )
+        awaited = [", ".join(ids[:10]) + " and more" * (len(ids) > 10)] if ids else []
+        awaited += [f"any earlier job named {spec.name}"] * spec.singleton
+        return ReplicaDiff(note=f"waiting for {' and '.join(awaited)} to finish")
     return None
 
 
@@ -187,9 +187,10 @@ def _storing_note(nodes: Mapping[int, str]) -> str:
 
 def _delay_note(last: Replica) -> str:
     if last.stop_cause != Replica.FAILURE:
-        preempted = " after being preempted" * (last.stop_cause == Replica.PREEMPTED)
+        why = " after being preempted" * (last.stop_cause == Replica.PREEMPTED)
+        why += " after being requeued" * (last.stop_cause == Replica.REQUEUED)
         doing = "finishing its requests" if last.drain_deadline else "stopping"
-        return f"replica {last.index} is {doing}{preempted}"
+        return f"replica {last.index} is {doing}{why}"
     times = f" {last.failures} times in a row" if last.failures > 1 else ""
     return f"replica {last.index} failed{times} ({describe_exit(last.exit)}) and will be restarted"
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from instance_manager.scheduler.queue.policy import QueuePolicy, QuotaScope, scopes_of
 from instance_manager.scheduler.resources.node_table import NodeTable
 from instance_manager.state.snapshot import Snapshot, usage_records
-from instance_manager.state.specs import gpu_milli_of, spec_at
+from instance_manager.state.specs import held_gpu_milli, spec_at
 from instance_manager.state.usage import faded
 from instance_manager.state.workload_lifecycle import is_service
 from instance_manager.v1.node_pb2 import Node
@@ -30,12 +30,12 @@ def workload_usage(snapshot: Snapshot, workload: Workload) -> WorkloadUsage | No
     """None if nothing runs. A lost node's claims block that node, but count against nobody."""
     parts = milli = starts = 0
     for replica in workload.replicas:
-        each = gpu_milli_of(spec_at(workload, replica.revision))
+        spec = spec_at(workload, replica.revision)
         for part in replica.parts:
             node = snapshot.nodes.get(part.node)
             if part.state != Part.ENDED and not (node and node.value.state == Node.LOST):
                 parts += 1
-                milli += each
+                milli += (each := held_gpu_milli(spec, (part,)))
                 starts += each * int(replica.placed_at)
     return (
         WorkloadUsage(scopes_of(workload), milli, starts, is_service(workload)) if parts else None
@@ -56,7 +56,7 @@ def steady_job_usage(table: NodeTable, workload: Workload) -> WorkloadUsage | No
     column = table.columns.get(replica.parts[0].node)
     if column is None or not table.infos[column].is_open:
         return None
-    milli = gpu_milli_of(spec)
+    milli = held_gpu_milli(spec, replica.parts)
     return WorkloadUsage(scopes_of(workload), milli, milli * int(replica.placed_at))
 
 
@@ -127,6 +127,10 @@ class CycleUsage:
         if not replica_milli or quota.gpu_milli == math.inf:
             return math.inf
         return max(0, (quota.gpu_milli - milli) // replica_milli)
+
+    def gpu_milli_left(self, scope: QuotaScope) -> float:
+        quota = self._policy.quota_of(scope)
+        return quota.gpu_milli - self._used(scope)[1] if quota else math.inf
 
     def beside_services(self, scope: QuotaScope) -> float:
         """The thousandths of GPUs that the scope's quota leaves once its jobs have ended."""

@@ -23,6 +23,11 @@ _FIELDS: Final = operator.attrgetter(
     "exclusive",
 )
 
+# How far a node is occupied: by nothing, by work that may share it, or by exclusive work.
+VACANT: Final = 0
+SHARED: Final = 1
+TAKEN: Final = 2
+
 
 class FreeResources(NamedTuple):
     """What is not claimed on one node. GPUs are listed by slot: their place in its inventory."""
@@ -34,6 +39,7 @@ class FreeResources(NamedTuple):
     uses: int  # one for each GPU of each part, and one for each lead part with no GPU
     # The id of each part's workload, if the node table `names_holders`.
     holders: tuple[str, ...] = ()
+    occupancy: int = VACANT
 
 
 @dataclass(slots=True, eq=False)
@@ -113,18 +119,31 @@ def subtract(
         gpu_free, gpu_idle, gpu_claims = tuple(sizes), tuple(idle), tuple(claims)
     left, uses = free.amounts.minus(amounts), free.uses + len(gpus) + leads_without_gpus
     # This runs twice for each placement, and the named tuple's own constructor is slow.
-    return tuple.__new__(FreeResources, (left, gpu_free, gpu_idle, gpu_claims, uses, free.holders))
+    fields = left, gpu_free, gpu_idle, gpu_claims, uses, free.holders, free.occupancy or SHARED
+    return tuple.__new__(FreeResources, fields)
+
+
+def taken_whole(free: FreeResources) -> FreeResources:
+    """Nothing is left, not even what the node has come to offer since it was taken."""
+    slots = len(free.gpu_free)
+    return free._replace(
+        amounts=free.amounts.minus(free.amounts),
+        gpu_free=(0,) * slots,
+        gpu_idle=(False,) * slots,
+        occupancy=TAKEN,
+    )
 
 
 def free_after(info: NodeInfo, claims: Iterable[ClaimEntry]) -> FreeResources:
     """What the node has free while it holds exactly these claims."""
     amounts, gpus, slots, leads_without_gpus = [], [], info.slots, 0
-    empty = info.empty
+    empty, is_taken = info.empty, False
     if info.names_holders:
         claims = list(claims)
         empty = empty._replace(holders=tuple(claim.workload_id for claim in claims))
     for claim in claims:
         amounts.append(claim.amounts)
+        is_taken = is_taken or claim.is_exclusive
         is_gpuless_lead = claim.is_lead
         for uuid, size in claim.gpus:
             # A claim on a GPU that has left the inventory holds nothing that could be offered.
@@ -132,7 +151,8 @@ def free_after(info: NodeInfo, claims: Iterable[ClaimEntry]) -> FreeResources:
                 gpus.append((slots[uuid], size))
                 is_gpuless_lead = False
         leads_without_gpus += is_gpuless_lead
-    return subtract(info, empty, total(amounts), gpus, leads_without_gpus)
+    free = subtract(info, empty, total(amounts), gpus, leads_without_gpus) if amounts else empty
+    return taken_whole(free) if is_taken else free
 
 
 def held_by(info: NodeInfo, free: FreeResources, workload_id: str) -> FreeResources:
@@ -151,4 +171,5 @@ def smaller_of(free: FreeResources, cap: FreeResources) -> FreeResources:
         free.gpu_claims,
         free.uses,
         free.holders + cap.holders,
+        max(free.occupancy, cap.occupancy),
     )

@@ -54,6 +54,7 @@ class Arrays:
         # How much of each kind is free.
         self.free: defaultdict[ResourceKind, Ints] = defaultdict(lambda: np.zeros(nodes, np.int64))
         self.uses: Ints = np.zeros(nodes, np.int64)
+        self.occupancy: Ints = np.zeros(nodes, np.int64)
         # Nodes with the same number have the same GPUs and room. The reverse need not hold.
         self.equivalence_class: Ints = np.zeros(nodes, np.int64)
         # When the node or its room last changed, as a rising number. Only if `names_holders`.
@@ -89,7 +90,7 @@ class Arrays:
     def set_free(self, column: int, free: FreeResources) -> None:
         count = len(free.gpu_free)
         self.free[CPU][column], self.free[MEMORY][column], _ = free.amounts
-        self.uses[column] = free.uses
+        self.uses[column], self.occupancy[column] = free.uses, free.occupancy
         self.gpu_free[:count, column] = free.gpu_free
         self.gpu_idle[:count, column] = free.gpu_idle
         self.gpu_claims[:count, column] = free.gpu_claims
@@ -308,6 +309,8 @@ def table_of(nodes: Iterable[Node]) -> NodeTable:
 
 
 def _has_gained(old: FreeResources, new: FreeResources) -> bool:
-    return not old.amounts.covers(new.amounts) or any(
-        map(operator.gt, new.gpu_free + new.gpu_idle, old.gpu_free + old.gpu_idle)
+    return (
+        new.occupancy < old.occupancy
+        or not old.amounts.covers(new.amounts)
+        or any(map(operator.gt, new.gpu_free + new.gpu_idle, old.gpu_free + old.gpu_idle))
     )

@@ -1,6 +1,7 @@
 """What one part asks of a node, as a value that can key a cache."""
 
 import functools
+import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -25,6 +26,9 @@ class Constraints(NamedTuple):
     excluded: tuple[str, ...] = ()
     min_gpu_size: int = 0  # nominal
     mounts: tuple[str, ...] = ()  # their sources, which the node must allow
+    exclusive: bool = False
+    # For exclusive work: the most GPUs that its quotas let it take with a node.
+    most_gpus: float = math.inf
     # The models of which the fleet has no whole card. `with_slices` fills this in.
     as_slices: tuple[str, ...] = ()
 
@@ -46,6 +50,10 @@ class Request(NamedTuple):
     @property
     def whole(self) -> bool:
         return not self.share and not self.gpu_bytes
+
+    @property
+    def may_take_gpus(self) -> bool:
+        return bool(self.gpus) or self.constraints.exclusive
 
     def with_memory(self, memory_bytes: int) -> "Request":
         return self._replace(amounts=self.amounts.with_memory(memory_bytes))
@@ -69,6 +77,7 @@ def request_of(spec: WorkloadSpec, admin: bool) -> Request:
         tuple(nodes) if nodes else (),
         tuple(excluded) if excluded else (),
         tuple(mount.source for mount in spec.mounts) if spec.image else (),
+        spec.exclusive,
     )
 
 
@@ -83,6 +92,7 @@ def _request(
     nodes: tuple[str, ...],
     excluded: tuple[str, ...],
     mounts: tuple[str, ...],
+    exclusive: bool,
 ) -> Request:
     need = Resources.FromString(resources)
     constraints = Constraints(
@@ -99,6 +109,7 @@ def _request(
         excluded,
         need.min_gpu_memory_bytes,
         mounts,
+        exclusive,
     )
     return Request(
         amounts_of(need),

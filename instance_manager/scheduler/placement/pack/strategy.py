@@ -29,6 +29,7 @@ from instance_manager.scheduler.placement.pack.cost_table import CostRow, CostTa
 from instance_manager.scheduler.placement.pack.fragmentation import WHOLE
 from instance_manager.scheduler.placement.pack.node_states import Kinds, States
 from instance_manager.scheduler.resources.gpu_names import GpuKind
+from instance_manager.scheduler.resources.node import TAKEN
 from instance_manager.scheduler.resources.node_table import NO_GPU, Bools, Floats, Ints, NodeTable
 from instance_manager.scheduler.resources.request import Constraints, Request
 from instance_manager.v1.request_mix_pb2 import RequestMix
@@ -98,6 +99,8 @@ class PackStrategy:
             return NoChoice.NO_ROOM
         if allowed is not None:
             costs = np.where(allowed, costs, np.inf)
+        if not request.gpus and not any(request.amounts):  # It would fit where nothing is left.
+            costs = np.where(table.arrays.occupancy == TAKEN, np.inf, costs)
         if named := request.amounts.named:
             costs = _with_slack(costs, table, named)
         column, barred = int(costs.argmin()), self._barred_by(table, request.constraints)
@@ -125,7 +128,8 @@ class PackStrategy:
         if (barred := self._barred.get(constraints, _UNKNOWN)) is _UNKNOWN:
             if len(self._barred) >= _MAX_MASKS:
                 self._barred.clear()
-            passed = NodeFit(table, Request(NOTHING, 0, 0, 0, constraints)).nodes
+            fit = NodeFit(table, Request(NOTHING, 0, 0, 0, constraints))
+            passed = fit.eligible & fit.arrays.is_open
             barred = self._barred[constraints] = None if passed.all() else ~passed
         return barred
 

@@ -9,8 +9,8 @@ from tests.support.world import World
 @pytest.fixture
 def world():
     world = World()
-    world.add_node("a", 1)
-    world.add_node("b", 1)
+    world.add_node("a", 1, capabilities=["output-file"])
+    world.add_node("b", 1, capabilities=["output-file"])
     return world
 
 

@@ -191,7 +191,7 @@ def test_the_agent_is_a_node_and_a_running_instance(shared_site):
     assert [h["instance_status"] for h in instance["status_history"]] == ["ALLOCATED", "RUNNING"]
 
 
-def test_the_parts_of_a_gang_are_told_how_to_meet(site):
+def test_the_parts_of_a_gang_are_told_how_to_meet_or_only_hold_their_nodes(site):
     site.up()
     site.agent("b")
     script = "echo $NODE_RANK/$NNODES $MASTER_ADDR $MASTER_PORT"
@@ -202,6 +202,13 @@ def test_the_parts_of_a_gang_are_told_how_to_meet(site):
     port = lines[0].split()[-1]
     assert port.isdecimal()
     assert lines == [f"[0.0] 0/2 127.0.0.1 {port}", f"[0.1] 1/2 127.0.0.1 {port}"]
+
+    client, go = site.client(), site.folder / "go"
+    job = client.submit(until_exists(go), nodes=2, lead_only=True, exclusive=True, grace="1h")
+    client.wait(job, until="running")
+    assert site.out("exec", "--part", "1", job.id, "printenv", "NODE_RANK") == "1\n"
+    go.touch()
+    assert client.wait(job, timeout=30).state == job.SUCCEEDED
 
 
 @pytest.mark.parametrize("kind", ["memory", "redis"])

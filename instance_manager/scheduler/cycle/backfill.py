@@ -14,6 +14,7 @@ from typing import Final
 
 from instance_manager.common.amounts import NOTHING
 from instance_manager.scheduler.cycle.cache import SchedulerCache
+from instance_manager.scheduler.cycle.screening import Screen
 from instance_manager.scheduler.cycle.start_estimate import ReservedCapacity, capped
 from instance_manager.scheduler.cycle.victims import spare_replicas
 from instance_manager.scheduler.placement.placer import subtract_part
@@ -65,6 +66,7 @@ class Backfill:
     def __init__(self, cache: SchedulerCache, snapshot: Snapshot, now: float) -> None:
         self._table, self._estimator = cache.table, cache.estimator
         self._preemptible = cache.preemptible
+        self._parking = cache.parking
         self._snapshot, self._now = snapshot, now
         live = (r.value for _, r in sorted(reservations_of(snapshot).items()) if r.value.end > now)
         self._user_reservations = [
@@ -148,6 +150,8 @@ class Backfill:
 
     def could_ever_fit(self, pending: PendingWorkload) -> bool:
         """Whether it would fit once everything but the services has ended."""
+        if not Screen(self._parking.empty_fleet(self._snapshot)).may_fit(pending, pending.diff.at_least):
+            return False
         columns = self._estimator.best_columns(self._snapshot, pending, (), (), {})
         return len(columns) >= pending.workload.spec.nodes
 

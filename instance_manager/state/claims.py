@@ -10,7 +10,7 @@ from typing import Final, NamedTuple
 from rpds import HashTrieMap
 
 from instance_manager.common.amounts import Amounts, amounts_of
-from instance_manager.state.specs import longest_run, prepared_at, spec_at
+from instance_manager.state.specs import has_lead_ended, longest_run, prepared_at, spec_at
 from instance_manager.state.tables import Record
 from instance_manager.v1.agent_pb2 import AttemptStatus
 from instance_manager.v1.workload_pb2 import Part, Replica, Workload, WorkloadSpec
@@ -75,7 +75,7 @@ def _add_claims(
 ) -> None:
     spec = spec_at(workload, replica.revision)
     ends_by, is_service = replica.drain_deadline, False
-    if not replica.stop_cause:
+    if not (replica.stop_cause or has_lead_ended(spec, replica)):
         ends_by, is_service = (
             prepared_at(spec, replica) + longest_run(spec),
             spec.kind == WorkloadSpec.SERVICE,

@@ -400,6 +400,11 @@ def replica_milli_of(spec: WorkloadSpec) -> int:
     return gpu_milli_of(spec) * spec.nodes
 
 
+def has_lead_ended(spec: WorkloadSpec, replica: Replica) -> bool:
+    """Whether the one part that ran a command has ended, so that the others have no more to do."""
+    return spec.lead_only and replica.parts[0].state == Part.ENDED
+
+
 def spec_at(workload: Workload, revision: int) -> WorkloadSpec:
     is_latest = revision == workload.revision
     return workload.spec if is_latest else workload.earlier_specs.get(revision) or workload.spec

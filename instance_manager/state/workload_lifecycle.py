@@ -20,7 +20,7 @@ from instance_manager.state.limits.records import (
     trim_earlier_attempts,
 )
 from instance_manager.state.revisions import update_revisions
-from instance_manager.state.specs import held_gpu_milli, minimum_replicas, spec_at
+from instance_manager.state.specs import has_lead_ended, held_gpu_milli, minimum_replicas, spec_at
 from instance_manager.state.tables import (
     CHARGES,
     FINISHED,
@@ -69,11 +69,6 @@ def is_active(replica: Replica) -> bool:
 
 def has_succeeded(replica: Replica) -> bool:
     return is_active(replica) and replica.HasField("exit")
-
-
-def has_lead_ended(spec: WorkloadSpec, replica: Replica) -> bool:
-    """Whether the one part that ran a command has ended, so that the others have no more to do."""
-    return spec.lead_only and replica.parts[0].state == Part.ENDED
 
 
 def is_storing(workload: Workload) -> bool:

@@ -2,15 +2,15 @@
 
 import pytest
 
-from instance_manager.v1.workload_pb2 import Workload
+from instance_manager.v1.workload_pb2 import Signal, Workload
 from tests.support.world import World
 
 
 @pytest.fixture
 def world():
     world = World()
-    world.add_node("a", 1, capabilities=["output-file"])
-    world.add_node("b", 1, capabilities=["output-file"])
+    world.add_node("a", 1, capabilities=["output-file", "signals"])
+    world.add_node("b", 1, capabilities=["output-file", "signals"])
     return world
 
 
@@ -20,7 +20,7 @@ def submit(world, **options):
 
 def test_the_command_starts_on_the_lead_once_the_others_run(world):
     world.silent.add("b")
-    job = submit(world, time="1h", output="out")
+    job = submit(world, time="1h", output="out", warn_signal="all:TERM@60s")
     assert (world.nodes_of(job), world.starts) == (["a", "b"], [])
 
     world.silent.clear()
@@ -29,7 +29,11 @@ def test_the_command_starts_on_the_lead_once_the_others_run(world):
     other, lead = world.starts
     assert (lead.command, lead.time_limit_seconds, lead.output) == (["work"], 3600, "out")
     assert "work" not in other.command
-    assert (other.time_limit_seconds, other.output, len(other.claim.gpus)) == (0, "", 1)
+    assert (other.output, len(other.claim.gpus)) == ("", 1)
+    # The other part outlasts the lead, and only its tasks get a warning that would end it.
+    assert other.time_limit_seconds > 3600
+    assert other.time_limit_seconds - other.warn_signal.lead_seconds == 3540
+    assert (lead.warn_signal.signal.to, other.warn_signal.signal.to) == (Signal.ALL, Signal.TASKS)
 
 
 @pytest.mark.parametrize(("code", "state"), [(0, Workload.SUCCEEDED), (3, Workload.FAILED)])

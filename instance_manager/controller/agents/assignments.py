@@ -12,6 +12,7 @@ from instance_manager.common.workloads.output_pattern import output_path
 from instance_manager.controller.agents.image_pins import ImagePins
 from instance_manager.controller.cluster import IDENTITY_KEY
 from instance_manager.controller.commands.job_tokens import job_token
+from instance_manager.controller.holding import HOLDING_SECONDS, hold_only
 from instance_manager.reconciler.config import FleetConfig
 from instance_manager.scheduler.queue.turns import by_turns
 from instance_manager.state.draining import LINGER_SECONDS
@@ -28,14 +29,6 @@ _START_BYTES: Final = 2 * 2**20
 _DEFAULTS: Final = FleetConfig()
 _UNSTARTED: Final = (Assignment.START, Assignment.WAIT)
 _LINGERING_CAUSES: Final = (Replica.REPLACED, Replica.SCALED_DOWN)
-# It keeps a part's supervisor, cgroup and container in being for tasks. Of the signals that are
-# meant for the job, it ignores all that it can but SIGTERM.
-_HOLDING_COMMAND: Final = (
-    "/bin/sh",
-    "-c",
-    "trap '' HUP INT QUIT ABRT USR1 USR2 PIPE ALRM XCPU; PATH=/bin:$PATH; exec sleep 2147483647",
-)
-_COMMANDS_OWN: Final = ("time_limit_seconds", "output", "error", "truncate", "warn_signal")
 
 
 def assignments_for(
@@ -84,11 +77,9 @@ def assignments_for(
                     if node in strict:
                         assignment.stop_over_claim = True
                     assignment.claim.CopyFrom(part.claim)
-                    if replica.HasField("changed_time_limit_seconds") and not (
-                        is_lead_only and rank
-                    ):
+                    if replica.HasField("changed_time_limit_seconds"):
                         assignment.time_limit_changed = True
-                        _add_limits(assignment, workload.spec, config.queue.max_grace)
+                        _add_limits(assignment, workload.spec, rank, config.queue.max_grace)
                     if len(parts) > 1 and action in _UNSTARTED and _pulls(workload, replica):
                         # All parts pull side by side, and the lead starts once the others have.
                         if not rank and not all(other.prepared_at for other in parts[1:]):
@@ -182,15 +173,10 @@ def _lead_only_action(replica: Replica, rank: int) -> Assignment.Action.ValueTyp
     return _action(replica, parts[rank], unstarted)
 
 
-def _hold_only(assignment: Assignment) -> None:
-    """Make it a part that runs nothing of the job's. Its lead's time limit ends it."""
-    assignment.command[:] = _HOLDING_COMMAND
-    for field in _COMMANDS_OWN:
-        assignment.ClearField(field)
-
-
-def _add_limits(assignment: Assignment, spec: WorkloadSpec, max_grace: float) -> None:
+def _add_limits(assignment: Assignment, spec: WorkloadSpec, rank: int, max_grace: float) -> None:
     assignment.time_limit_seconds = spec.time_limit_seconds
+    if rank and spec.lead_only and spec.time_limit_seconds:
+        assignment.time_limit_seconds += HOLDING_SECONDS
     assignment.grace_seconds = spec.grace_seconds
     # The supervisor enforces the time limit by itself, so it must know the cap from the start.
     if max_grace < spec.grace_seconds and is_grace_capped(spec):
@@ -220,7 +206,7 @@ def _add_launch(
     if spec.HasField("interactive"):
         assignment.interactive.CopyFrom(spec.interactive)
     assignment.owner, assignment.owner_is_admin = workload.owner, workload.owner_is_admin
-    _add_limits(assignment, spec, max_grace)
+    _add_limits(assignment, spec, rank, max_grace)
     if spec.output:
         assignment.output = output_path(spec.output, workload, replica, rank)
     if spec.error:
@@ -229,7 +215,7 @@ def _add_launch(
     if spec.HasField("warn_signal"):
         assignment.warn_signal.CopyFrom(spec.warn_signal)
     if rank and spec.lead_only:
-        _hold_only(assignment)
+        hold_only(assignment)
     assignment.gpu_indexes = spec.gpu_indexes
     if spec.port and not rank:
         assignment.port_variables.append("PORT")

@@ -150,7 +150,9 @@ class Backfill:
 
     def could_ever_fit(self, pending: PendingWorkload) -> bool:
         """Whether it would fit once everything but the services has ended."""
-        if not Screen(self._parking.empty_fleet(self._snapshot)).may_fit(pending, pending.diff.at_least):
+        if not Screen(self._parking.empty_fleet(self._snapshot)).may_fit(
+            pending, pending.diff.at_least
+        ):
             return False
         columns = self._estimator.best_columns(self._snapshot, pending, (), (), {})
         return len(columns) >= pending.workload.spec.nodes

@@ -268,6 +268,8 @@ class Assignment(google.protobuf.message.Message):
     ERROR_FIELD_NUMBER: builtins.int
     TRUNCATE_FIELD_NUMBER: builtins.int
     WARN_SIGNAL_FIELD_NUMBER: builtins.int
+    LEAD_TIMER_FIELD_NUMBER: builtins.int
+    HOLDS_ONLY_FIELD_NUMBER: builtins.int
     INTERACTIVE_FIELD_NUMBER: builtins.int
     JOB_TOKEN_FIELD_NUMBER: builtins.int
     attempt_id: builtins.str
@@ -313,6 +315,8 @@ class Assignment(google.protobuf.message.Message):
     error: builtins.str
     """As in WorkloadSpec. An agent that honours these two states the capability `error-file`."""
     truncate: builtins.bool
+    holds_only: builtins.bool
+    """The command only keeps the attempt in being for tasks, so it gets none of a user's signals."""
     job_token: builtins.str
     """The attempt's own token. An agent that hands it to the job states the capability `job-token`."""
     @property
@@ -357,6 +361,10 @@ class Assignment(google.protobuf.message.Message):
         """An agent that honours this states the capability `signals`."""
 
     @property
+    def lead_timer(self) -> global___LeadTimer:
+        """With KEEP, for the parts after the lead: the limit that `warn_signal` is to count back from."""
+
+    @property
     def interactive(self) -> instance_manager.v1.workload_pb2.Interactive:
         """An agent that honours this states the capability `streams`."""
 
@@ -393,14 +401,35 @@ class Assignment(google.protobuf.message.Message):
         error: builtins.str = ...,
         truncate: builtins.bool = ...,
         warn_signal: instance_manager.v1.workload_pb2.WarnSignal | None = ...,
+        lead_timer: global___LeadTimer | None = ...,
+        holds_only: builtins.bool = ...,
         interactive: instance_manager.v1.workload_pb2.Interactive | None = ...,
         job_token: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "claim", b"claim", "environment", b"environment", "interactive", b"interactive", "max_grace_seconds", b"max_grace_seconds", "readiness", b"readiness", "warn_signal", b"warn_signal"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "action", b"action", "attempt_id", b"attempt_id", "claim", b"claim", "command", b"command", "environment", b"environment", "error", b"error", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "image", b"image", "image_digest", b"image_digest", "interactive", b"interactive", "job_token", b"job_token", "keep", b"keep", "kept_trees", b"kept_trees", "linger_seconds", b"linger_seconds", "max_grace_seconds", b"max_grace_seconds", "mounts", b"mounts", "offloaded_bytes", b"offloaded_bytes", "output", b"output", "own_variables", b"own_variables", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "port_variables", b"port_variables", "rank", b"rank", "readiness", b"readiness", "stop_over_claim", b"stop_over_claim", "time_limit_changed", b"time_limit_changed", "time_limit_seconds", b"time_limit_seconds", "truncate", b"truncate", "upload", b"upload", "warn_signal", b"warn_signal", "workload_id", b"workload_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "claim", b"claim", "environment", b"environment", "interactive", b"interactive", "lead_timer", b"lead_timer", "max_grace_seconds", b"max_grace_seconds", "readiness", b"readiness", "warn_signal", b"warn_signal"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_grace_seconds", b"_max_grace_seconds", "action", b"action", "attempt_id", b"attempt_id", "claim", b"claim", "command", b"command", "environment", b"environment", "error", b"error", "gpu_indexes", b"gpu_indexes", "grace_seconds", b"grace_seconds", "holds_only", b"holds_only", "image", b"image", "image_digest", b"image_digest", "interactive", b"interactive", "job_token", b"job_token", "keep", b"keep", "kept_trees", b"kept_trees", "lead_timer", b"lead_timer", "linger_seconds", b"linger_seconds", "max_grace_seconds", b"max_grace_seconds", "mounts", b"mounts", "offloaded_bytes", b"offloaded_bytes", "output", b"output", "own_variables", b"own_variables", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "port_variables", b"port_variables", "rank", b"rank", "readiness", b"readiness", "stop_over_claim", b"stop_over_claim", "time_limit_changed", b"time_limit_changed", "time_limit_seconds", b"time_limit_seconds", "truncate", b"truncate", "upload", b"upload", "warn_signal", b"warn_signal", "workload_id", b"workload_id"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_grace_seconds", b"_max_grace_seconds"]) -> typing.Literal["max_grace_seconds"] | None: ...
 
 global___Assignment = Assignment
+
+@typing.final
+class LeadTimer(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STARTED_AT_FIELD_NUMBER: builtins.int
+    TIME_LIMIT_SECONDS_FIELD_NUMBER: builtins.int
+    started_at: builtins.float
+    """By the clock of the lead's node."""
+    time_limit_seconds: builtins.float
+    def __init__(
+        self,
+        *,
+        started_at: builtins.float = ...,
+        time_limit_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["started_at", b"started_at", "time_limit_seconds", b"time_limit_seconds"]) -> None: ...
+
+global___LeadTimer = LeadTimer
 
 @typing.final
 class Report(google.protobuf.message.Message):

@@ -7,7 +7,8 @@ import threading
 
 import grpc
 
-from instance_manager.v1.agent_pb2 import StreamRequest
+from instance_manager.common.workloads.signals import parse_signal
+from instance_manager.v1.agent_pb2 import SignalTarget, StreamRequest
 from instance_manager.v1.stream_service_pb2 import Data, Frame, Offsets, TaskTarget
 from instance_manager.v1.workload_pb2 import Interactive, TerminalSize
 from tests.support.waiting import wait_until
@@ -99,3 +100,16 @@ def execute(server, attempt_id, command, *, task_id=None, resume=None, **options
 def attach(server, attempt_id, offset=None, **habits):
     resume = None if offset is None else Offsets(output=offset)
     return TaskClient(server, attempt_id, TaskTarget(resume=resume), **habits)
+
+
+def send_signal(server, attempt_id, name, to="command", key=None):
+    """The agent's answer."""
+    answers = []
+
+    def serve(frames):
+        answers.append(next(frames))
+        yield from ()
+
+    target = SignalTarget(signal=parse_signal(name, to), idempotency_key=key or secrets.token_hex())
+    server.open_stream(StreamRequest(attempt_id=attempt_id, signal=target), serve)
+    return wait_until(lambda: answers)[0]

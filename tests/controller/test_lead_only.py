@@ -2,7 +2,7 @@
 
 import pytest
 
-from instance_manager.v1.workload_pb2 import Signal, Workload
+from instance_manager.v1.workload_pb2 import Workload
 from tests.support.world import World
 
 
@@ -30,10 +30,9 @@ def test_the_command_starts_on_the_lead_once_the_others_run(world):
     assert (lead.command, lead.time_limit_seconds, lead.output) == (["work"], 3600, "out")
     assert "work" not in other.command
     assert (other.output, len(other.claim.gpus)) == ("", 1)
-    # The other part outlasts the lead, and only its tasks get a warning that would end it.
-    assert other.time_limit_seconds > 3600
-    assert other.time_limit_seconds - other.warn_signal.lead_seconds == 3540
-    assert (lead.warn_signal.signal.to, other.warn_signal.signal.to) == (Signal.ALL, Signal.TASKS)
+    # The other part outlasts the lead, and its tasks get the warning.
+    assert (other.time_limit_seconds, other.holds_only, lead.holds_only) == (0, True, False)
+    assert other.warn_signal == lead.warn_signal
 
 
 @pytest.mark.parametrize(("code", "state"), [(0, Workload.SUCCEEDED), (3, Workload.FAILED)])

@@ -399,6 +399,9 @@ def _direct(attempt: AttemptRunner, assignment: Assignment | None) -> None:
         attempt.keep()
         if assignment.time_limit_changed:
             attempt.change_limits(assignment.time_limit_seconds, assignment.grace_seconds)
+        if assignment.HasField("lead_timer"):
+            timer = assignment.lead_timer
+            attempt.follow_lead(timer.started_at, timer.time_limit_seconds)
     else:
         is_capped = assignment.HasField("max_grace_seconds")
         max_grace = assignment.max_grace_seconds if is_capped else math.inf

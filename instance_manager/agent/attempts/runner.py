@@ -27,7 +27,7 @@ from instance_manager.agent.runtime.supervisor_protocol import (
     ExitRecord,
     StartRecord,
 )
-from instance_manager.common.capabilities import TIME_LIMIT_SUPERVISOR
+from instance_manager.common.capabilities import SIGNALS_SUPERVISOR, TIME_LIMIT_SUPERVISOR
 from instance_manager.common.errors import GimError, WrongState
 from instance_manager.common.procfs import ProcessId
 from instance_manager.v1.agent_pb2 import AttemptStatus
@@ -108,6 +108,7 @@ class AttemptRunner:
         self._is_overdue = False
         # A changed time limit and grace period. They are not saved, as every set repeats them.
         self._limits: tuple[float, float] | None = None
+        self._lead_timer: tuple[float, float] | None = None
         # Whether the command was asked to stop while it ran. For an adopted attempt it is None
         # until the server has said to keep it, as an earlier run of the agent may have asked.
         self._was_prompted: bool | None = None
@@ -153,6 +154,11 @@ class AttemptRunner:
                 self._kill_at_changed.set()  # This has the record saved.
             self._send_limits()
 
+    def follow_lead(self, started_at: float, time_limit_seconds: float) -> None:
+        if self._lead_timer != (started_at, time_limit_seconds):
+            self._lead_timer = started_at, time_limit_seconds
+            self._send_limits()
+
     @property
     def _supervisor_version(self) -> int:
         return self._start.supervisor_version if self._start else 0
@@ -173,6 +179,8 @@ class AttemptRunner:
     def _send_limits(self) -> None:
         if self._supervisor and self._limits and self._supervisor_version >= TIME_LIMIT_SUPERVISOR:
             self._supervisor.change_limits(*self._limits)
+        if self._supervisor and self._lead_timer and self._supervisor_version >= SIGNALS_SUPERVISOR:
+            self._supervisor.follow_lead(*self._lead_timer)
 
     def stop(self, failure: str = "", max_grace_seconds: float = math.inf) -> None:
         """Ask the processes to end. With a `failure`, the attempt fails for that reason.

@@ -23,6 +23,9 @@ class SupervisorHandle(Protocol):
     def change_limits(self, time_limit_seconds: float, grace_seconds: float) -> None:
         """Give it new limits. A supervisor of version 0 would take this for a request to stop."""
 
+    def follow_lead(self, started_at: float, time_limit_seconds: float) -> None:
+        """Time its warning by the lead part's limit. It must be of version 3 or later."""
+
     async def wait(self) -> None:
         """Return when the supervisor has finished its work or was killed."""
 

@@ -102,6 +102,7 @@ def build_exec_spec(
         # One pipe keeps the order of what goes to one file.
         error_file=assignment.error if assignment.error != assignment.output else "",
         truncate=assignment.truncate,
+        holds_only=assignment.holds_only,
         warn_signal=_warn_signal_of(assignment) if assignment.HasField("warn_signal") else None,
         group=record.group,
         interactive=interactive_of(assignment.interactive)

@@ -11,7 +11,7 @@ from instance_manager.agent.runtime import marks
 from instance_manager.agent.runtime.driver import Driver, SupervisorHandle
 from instance_manager.agent.runtime.launcher import Launcher
 from instance_manager.agent.runtime.state_dir import AttemptRecord, StateDir
-from instance_manager.agent.runtime.supervisor_protocol import NEW_LIMITS, ExecSpec
+from instance_manager.agent.runtime.supervisor_protocol import LEAD_TIMER, NEW_LIMITS, ExecSpec
 from instance_manager.agent.runtime.task_protocol import short_address
 from instance_manager.common import procfs
 from instance_manager.common.procfs import ProcessId
@@ -71,6 +71,9 @@ class _FifoHandle(SupervisorHandle):
 
     def change_limits(self, time_limit_seconds: float, grace_seconds: float) -> None:
         self._send(f"{NEW_LIMITS} {time_limit_seconds} {grace_seconds}")
+
+    def follow_lead(self, started_at: float, time_limit_seconds: float) -> None:
+        self._send(f"{LEAD_TIMER} {started_at} {time_limit_seconds}")
 
     def _send(self, line: str) -> None:
         with contextlib.suppress(BrokenPipeError):

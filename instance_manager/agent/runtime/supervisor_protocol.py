@@ -22,6 +22,8 @@ SUPERVISOR_VERSION: Final = 3
 TASKS_VERSION: Final = 2
 # A line to the supervisor that starts with this gives a new time limit and grace period.
 NEW_LIMITS: Final = "\0limits"
+# This one gives the start and the time limit of the replica's lead part.
+LEAD_TIMER: Final = "\0lead"
 
 
 class Container(NamedTuple):
@@ -59,8 +61,6 @@ class WarnSignal(NamedTuple):
     number: int
     to: str
     lead_seconds: float
-    # How much later than its replica's lead this part starts. It is warned that much sooner.
-    late_seconds: float = 0
 
 
 class ExecSpec(NamedTuple):
@@ -105,6 +105,8 @@ class ExecSpec(NamedTuple):
     truncate: bool = False
     # It too arrives as a list.
     warn_signal: WarnSignal | None = None
+    # As in Assignment.
+    holds_only: bool = False
 
 
 class StartRecord(NamedTuple):

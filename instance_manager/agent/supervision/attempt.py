@@ -21,6 +21,7 @@ from instance_manager.agent.runtime import supervisor_protocol
 from instance_manager.agent.runtime.exec import become_command
 from instance_manager.agent.runtime.output_file import Output
 from instance_manager.agent.runtime.supervisor_protocol import (
+    LEAD_TIMER,
     NEW_LIMITS,
     SUPERVISOR_VERSION,
     AttemptFolder,
@@ -109,7 +110,7 @@ class Supervisor:
             self._reason, self._node_fault = exit_record.reason, exit_record.node_fault
         self._started = time.monotonic()
         self._deadline = self._started + (self._spec.time_limit_seconds or math.inf)
-        self._user_signals.set_limit(self._started, self._spec.time_limit_seconds)
+        self._user_signals.timer.start(self._started, self._spec.time_limit_seconds)
         return not refusal
 
     def watch(self) -> None:
@@ -181,13 +182,16 @@ class Supervisor:
         return self._group is not None and cgroup.is_populated(self._group)
 
     def _obey(self, order: str) -> None:
-        if not order.startswith(NEW_LIMITS):
+        if order.startswith(LEAD_TIMER):
+            at, limit = map(float, order.split()[1:])
+            self._user_signals.timer.follow_lead(time.monotonic(), time.time() - at, limit)
+        elif not order.startswith(NEW_LIMITS):
             self._stop(order if self._code is None else "")
         elif not self._stopping:
             limit, grace = map(float, order.split()[1:])
             self._spec = self._spec._replace(time_limit_seconds=limit, grace_seconds=grace)
             self._deadline = self._started + (limit or math.inf)
-            self._user_signals.set_limit(self._started, limit)
+            self._user_signals.timer.set_limit(limit)
 
     def _save(self, exit_record: ExitRecord) -> bool:
         """Try to save the record, and return whether that is done or no longer needed."""
@@ -215,7 +219,7 @@ class Supervisor:
     def _stop(self, reason: str = "") -> None:
         if not self._stopping:
             self._stopping = True
-            self._user_signals.stop_warning()
+            self._user_signals.timer.cancel()
             self._reason = self._reason or reason
             self._deadline = time.monotonic() + self._spec.grace_seconds
             self._tasks.stop(f"its attempt {'was stopped' if self._code is None else 'ended'}")

@@ -1,6 +1,5 @@
 """Delivering the signals that users ask for, at once or some time before the limit."""
 
-import math
 import time
 from collections.abc import Callable, Collection
 from typing import Final
@@ -8,18 +7,12 @@ from typing import Final
 from instance_manager.agent.containers.stopping import work_of
 from instance_manager.agent.runtime.supervisor_protocol import ExecSpec, WarnSignal
 from instance_manager.agent.runtime.task_protocol import Kind, Message, SignalRequest
+from instance_manager.agent.supervision.warning_timer import WarningTimer
 from instance_manager.common import procfs
 from instance_manager.common.procfs import ProcessInfo
 
 _KEPT_KEYS: Final = 1_000
 _CONTAINER_POLL_SECONDS: Final = 0.1
-# A warning that is due from the start waits this long, for the command to install its handler.
-_SETTLING_SECONDS: Final = 30.0
-
-
-def warning_time(limit: float, lead: float) -> float:
-    """How long after an attempt's start it is warned. The limit is infinite if there is none."""
-    return limit - lead if lead < limit else min(_SETTLING_SECONDS, limit / 2)
 
 
 class Signals:
@@ -33,13 +26,12 @@ class Signals:
     ) -> None:
         # The supervisor's child, which in a container is Apptainer. It is 0 once it has exited.
         self.child = 0
-        self._is_container = bool(spec.container)
+        self._is_container, self._holds_only = bool(spec.container), spec.holds_only
         self._list_tree, self._list_tasks = list_tree, list_tasks
         self._has_work_begun = not self._is_container
         self._counts: dict[str, int] = {}
         self._warning = WarnSignal(*spec.warn_signal) if spec.warn_signal else None
-        self._limit, self._warn_at = 0.0, math.inf
-        self._is_warned = False
+        self.timer = WarningTimer(self._warning.lead_seconds if self._warning else None)
         # Signals for a process group in the container, which wait for its command to start.
         self._waiting: list[tuple[int, int]] = []
         self._next_try = 0.0
@@ -47,19 +39,7 @@ class Signals:
     @property
     def deadline(self) -> float:
         """When to call `advance`."""
-        return max(self._next_try, 0 if self._waiting else self._warn_at)
-
-    def set_limit(self, started: float, seconds: float) -> None:
-        """A longer limit brings a new warning. The same one may be set again and again."""
-        limit = seconds or math.inf
-        self._is_warned &= limit <= self._limit
-        self._limit = limit
-        if self._warning and not self._is_warned:
-            lead = self._warning.lead_seconds
-            self._warn_at = started + warning_time(limit, lead + self._warning.late_seconds)
-
-    def stop_warning(self) -> None:
-        self._warn_at = math.inf
+        return max(self._next_try, 0 if self._waiting else self.timer.due)
 
     def advance(self) -> None:
         if (now := time.monotonic()) < self.deadline:
@@ -70,8 +50,8 @@ class Signals:
         for group, number in self._waiting:
             _send([process for process in self._work() if process.group == group], number)
         self._waiting.clear()
-        if self._warning and now >= self._warn_at:
-            self._is_warned, self._warn_at = True, math.inf
+        if self._warning and now >= self.timer.due:
+            self.timer.note_sent()
             _send(self._find(self._warning.to), self._warning.number)
 
     def send_to_group(self, group: int, number: int) -> None:
@@ -93,16 +73,20 @@ class Signals:
         return Message(Kind.DELIVERED, self._counts[request.key])
 
     def _is_starting(self) -> bool:
-        self._has_work_begun = self._has_work_begun or not self.child or bool(self._find("command"))
+        self._has_work_begun = self._has_work_begun or not self.child or bool(self._command())
         return not self._has_work_begun
 
     def _find(self, to: str) -> Collection[ProcessInfo]:
-        if to == "all":
-            return self._work()
-        if to == "command" and self._is_container and self.child:
+        if to == "tasks":
+            return [process for pid in self._list_tasks() if (process := procfs.find(pid))]
+        found = self._work() if to == "all" else self._command()
+        spared = {process.id for process in self._command()} if self._holds_only else ()
+        return [process for process in found if process.id not in spared]
+
+    def _command(self) -> list[ProcessInfo]:
+        if self._is_container and self.child:
             return _oldest_first([each for each in self._work() if each.parent == self.child])[:1]
-        pids = self._list_tasks() if to == "tasks" else [self.child]
-        return [process for pid in pids if (process := procfs.find(pid))]
+        return [process] if (process := procfs.find(self.child)) else []
 
     def _work(self) -> Collection[ProcessInfo]:
         tree = self._list_tree()

@@ -8,11 +8,11 @@ from typing import Final
 from gim_storage import Storage
 from instance_manager.common.isolate import WORKLOAD, Isolate, unisolated
 from instance_manager.common.nodes import joined, pool_of, quarantine_of
-from instance_manager.common.workloads.output_pattern import output_path
 from instance_manager.controller.agents.image_pins import ImagePins
+from instance_manager.controller.agents.outputs_and_warnings import add_lead_timer, add_output_files
 from instance_manager.controller.cluster import IDENTITY_KEY
 from instance_manager.controller.commands.job_tokens import job_token
-from instance_manager.controller.holding import HOLDING_SECONDS, hold_only
+from instance_manager.controller.holding import hold_only
 from instance_manager.reconciler.config import FleetConfig
 from instance_manager.scheduler.queue.turns import by_turns
 from instance_manager.state.draining import LINGER_SECONDS
@@ -77,6 +77,8 @@ def assignments_for(
                     if node in strict:
                         assignment.stop_over_claim = True
                     assignment.claim.CopyFrom(part.claim)
+                    if rank and action == Assignment.KEEP:
+                        add_lead_timer(assignment, spec_at(workload, replica.revision), parts[0])
                     if replica.HasField("changed_time_limit_seconds"):
                         assignment.time_limit_changed = True
                         _add_limits(assignment, workload.spec, rank, config.queue.max_grace)
@@ -174,9 +176,8 @@ def _lead_only_action(replica: Replica, rank: int) -> Assignment.Action.ValueTyp
 
 
 def _add_limits(assignment: Assignment, spec: WorkloadSpec, rank: int, max_grace: float) -> None:
-    assignment.time_limit_seconds = spec.time_limit_seconds
-    if rank and spec.lead_only and spec.time_limit_seconds:
-        assignment.time_limit_seconds += HOLDING_SECONDS
+    if not (rank and spec.lead_only):  # Such a part starts first, and ends with its lead.
+        assignment.time_limit_seconds = spec.time_limit_seconds
     assignment.grace_seconds = spec.grace_seconds
     # The supervisor enforces the time limit by itself, so it must know the cap from the start.
     if max_grace < spec.grace_seconds and is_grace_capped(spec):
@@ -207,11 +208,8 @@ def _add_launch(
         assignment.interactive.CopyFrom(spec.interactive)
     assignment.owner, assignment.owner_is_admin = workload.owner, workload.owner_is_admin
     _add_limits(assignment, spec, rank, max_grace)
-    if spec.output:
-        assignment.output = output_path(spec.output, workload, replica, rank)
-    if spec.error:
-        assignment.error = output_path(spec.error, workload, replica, rank)
-    assignment.truncate = spec.truncate
+    if spec.output or spec.error:
+        add_output_files(assignment, spec, workload, replica, rank)
     if spec.HasField("warn_signal"):
         assignment.warn_signal.CopyFrom(spec.warn_signal)
     if rank and spec.lead_only:

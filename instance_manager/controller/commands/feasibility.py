@@ -142,6 +142,8 @@ class SubmitFeasibility:
         excluded = (name for spec in specs if spec.excluded_nodes for name in spec.excluded_nodes)
         unknown = _first_unknown(snapshot, excluded)
         found = [f"there is no node {unknown!r} to exclude; `gim nodes` lists them"] * bool(unknown)
+        if any(spec.HasField("warn_signal") and not spec.time_limit_seconds for spec in specs):
+            found.append("it has no time limit, so its warning signal will not come; set `time`")
         if with_models := [spec for spec in specs if spec.resources.gpu_models][:_MOST_LOOKED_AT]:
             with self._lock:
                 snapshot = self._cluster.snapshots.get()

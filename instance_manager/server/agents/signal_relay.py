@@ -12,7 +12,6 @@ from instance_manager.controller.cluster import Cluster
 from instance_manager.controller.commands import signals
 from instance_manager.controller.commands.auth import Caller, check_owner
 from instance_manager.controller.commands.lookup import LookupResult, find
-from instance_manager.controller.holding import sparing_holder
 from instance_manager.server.agents.stream_relay import StreamRelay
 from instance_manager.server.lanes import in_lane
 from instance_manager.server.snapshot_watcher import SnapshotWatcher
@@ -49,14 +48,6 @@ class SignalRelay:
 
         key = request.idempotency_key or secrets.token_hex(16)
         target = SignalTarget(signal=request.signal, idempotency_key=key)
-        spared = SignalTarget(signal=sparing_holder(request.signal), idempotency_key=key)
-        holders = {
-            (replica.attempt_id, part.node)
-            for workload, _ in found.records
-            if workload.spec.lead_only
-            for replica in workload.replicas
-            for part in replica.parts[1:]
-        }
         counts: list[int] = []
         failures: defaultdict[str, list[str]] = defaultdict(list)
         turns = asyncio.Semaphore(_NODES_AT_ONCE)
@@ -64,9 +55,8 @@ class SignalRelay:
         async def send_to(node: str, parts: list[tuple[str, Part]]) -> None:
             async with turns:
                 for position, (attempt_id, part) in enumerate(parts):
-                    own = spared if (attempt_id, node) in holders else target
                     try:
-                        if (count := await self._deliver(attempt_id, part, own)) is not None:
+                        if (count := await self._deliver(attempt_id, part, target)) is not None:
                             counts.append(count)
                     except WrongState as refusal:
                         failures[node].append(str(refusal))

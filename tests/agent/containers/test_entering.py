@@ -1,10 +1,12 @@
 """Tasks and terminals in real containers."""
 
+import signal
+
 import pytest
 
 from instance_manager.v1.workload_pb2 import Environment, Interactive
 from tests.agent.harness import job, stop
-from tests.agent.task_client import TERMINAL, attach, execute
+from tests.agent.task_client import TERMINAL, attach, execute, send_signal
 from tests.support.registry import needs_apptainer, needs_registry
 
 pytestmark = [needs_apptainer, needs_registry]
@@ -62,3 +64,19 @@ def test_a_task_does_not_keep_a_container_whose_command_has_ended(node, image):
     )
 
     assert (node.ended("over").exit.code, deaf.finished().exit.code) == (4, 137)
+
+
+def test_signals_reach_the_work_in_a_container_and_not_apptainer(node, image):
+    traps = "; ".join(f"trap 'echo {name}' {name}" for name in ("HUP", "USR1", "TERM"))
+    script = f"{traps}; echo ready; until read x; do :; done; cat /app/marker"
+    node.assign(job("work", script, interactive=Interactive(stdin=True), **image))
+    node.running("work")
+    assert send_signal(node, "work", "CONT").signalled == 1  # It waits for the command to start.
+
+    client = attach(node, "work").sees(b"ready")
+    assert send_signal(node, "work", "USR1").signalled == 1
+    client.sees(b"USR1")
+    assert send_signal(node, "work", "TERM", "all").signalled == 1
+    client.sees(b"TERM").send(signal=signal.SIGHUP)
+    client.sees(b"HUP").type(b"\n")
+    assert client.finished().output == b"ready\nUSR1\nTERM\nHUP\nof the image\n"

@@ -12,6 +12,8 @@ from instance_manager.v1.workload_pb2 import Replica, Workload
 
 # An old replica that has failed more often in a row no longer has its room kept for it.
 _PATIENCE: Final = 3
+# A new version may fail by chance, but each try in an old replica's place costs that replica.
+_TRIES_IN_PLACE: Final = 3
 _LEFT_BY_CHOICE: Final = (Replica.REPLACED, Replica.SCALED_DOWN)
 
 
@@ -25,8 +27,10 @@ class Fallback(NamedTuple):
     held: Sequence[int] = ()
     # An old replica is about to restart, and no new one may take the room that it left.
     is_paused: bool = False
-    # The failure that forbids stopping any old replica before its successor is ready.
+    # A failure of the latest revision, which has yet to work.
     failure: Replica | None = None
+    # It has failed so often that no old replica may stop before its successor is ready.
+    only_beside: bool = False
     wake_at: float = math.inf
 
 
@@ -48,6 +52,7 @@ def fallback_for(
     is_stalled = bool(failed) or any(stalls_at(service.spec, r) <= now for r in running)
     times = [time for r in running for time in (settles_at(r), stalls_at(service.spec, r))]
     began_idle = service.revisions.began_idle
+    only_beside = not settled and any(r.failures >= _TRIES_IN_PLACE for r in failed)
 
     starts = {}
     if is_cautious := is_stalled or not (settled or began_idle):
@@ -56,6 +61,8 @@ def fallback_for(
         )
         empty = set(indexes).difference(replica.index for replica in active)
         for index, last in _last_old(old, set(indexes) - served, empty, indexes).items():
+            if failed and not only_beside and _awaits_successor(last, new.get(index)):
+                continue
             if _falls_back(last, index in empty, bool(running), bool(settled), is_stalled):
                 starts[index] = next_start(last, stable)
     # A version that was not serving has no claim to the room.
@@ -66,12 +73,20 @@ def fallback_for(
         held=held,
         is_paused=any(_is_backing_off(old.get(index)) for index in held),
         failure=failed[0] if failed and not settled else None,
+        only_beside=only_beside,
         wake_at=min((at for at in (*times, *starts.values()) if at > now), default=math.inf),
     )
 
 
 def _has_failed(replica: Replica) -> bool:
     return replica.stop_cause == Replica.FAILURE or (is_active(replica) and replica.failures > 0)
+
+
+def _awaits_successor(old: Replica | None, new: Replica | None) -> bool:
+    """Whether an old replica has stopped to make room for a try that has yet to be placed."""
+    if old is None or old.stop_cause != Replica.REPLACED:
+        return False
+    return new is None or new.placed_at < old.placed_at
 
 
 def _is_backing_off(last: Replica | None) -> bool:

@@ -250,7 +250,7 @@ def _replace(
     first = min(
         due, key=lambda r: (not failure or r.index != failure.index, r.ready_at > 0, r.index)
     )
-    if failure:
+    if failure and fallback.only_beside:
         diff = diff._replace(only_beside=True, note=_no_retry_note(failure))
     return diff._replace(replace=first.attempt_id)
 

@@ -91,6 +91,9 @@ def test_a_replica_that_made_room_for_a_failure_comes_back_and_stays(world):
     assert running(world, service) == [(0, 1), (1, 0)]
 
     crash(world, service, 1)
+    assert running(world, service) == [(0, 0), (1, 0)]
+    fail_for(world, service, 10)
+    assert [start.command[0] for start in world.starts].count("bad") == 3
     restored = world.attempts_of(service)
     world.advance(100)
 
@@ -99,6 +102,16 @@ def test_a_replica_that_made_room_for_a_failure_comes_back_and_stays(world):
     world.add_node("c", 1)
     world.advance(10)
     assert (running(world, service), world.get(service).earlier_specs) == ([(0, 1), (1, 1)], {})
+
+
+def test_a_version_that_fails_once_on_a_full_fleet_is_still_rolled_out(world):
+    service = stable(world, "ab", replicas=2)
+    world.serve(gpus=1, replicas=2, command=["unlucky"])
+
+    crash(world, service, 1)
+    world.advance(15)
+
+    assert running(world, service) == [(0, 1), (1, 1)]
 
 
 def test_each_version_backs_off_by_its_own_failures(world):

@@ -17,6 +17,7 @@ from instance_manager.scheduler.cycle.start_estimate import (
 )
 from instance_manager.scheduler.cycle.victims import (
     Victim,
+    allowed_victims,
     fewest_victims,
     is_terminating,
     victims_in,
@@ -94,8 +95,11 @@ class Preemptor:
         """
         workload, count, cache = pending.workload, pending.diff.at_least, self._cache
         occasion = workload.spec.priority, self._snapshot.version
-        if cache.preemption_futile_at.get(pending.fit_key) == occasion or self.victims_remain(
-            workload
+        # Requests are waiting for an autoscaled service, so it preempts for all its replicas at
+        # once, and for more if its count rises while those victims stop.
+        is_burst = workload.spec.HasField("autoscale")
+        if cache.preemption_futile_at.get(pending.fit_key) == occasion or (
+            not is_burst and self.victims_remain(workload)
         ):
             return []
         lower = (w for w in cache.preemptible.values() if w.spec.priority < occasion[0])
@@ -105,6 +109,8 @@ class Preemptor:
             smallest_request(pending.request, workload.spec),
             self._admitter.reserved_against(pending),
         )
+        if is_burst:
+            count = max(count, self._most_replicas_without(pending, victims, reserved))
         if cache.terminating and self._trial_without(pending, [], reserved, count):
             return []  # Attempts that are terminating will free enough already.
         free = NodeFit(self._table, request).free_gpus.sum(axis=0)
@@ -134,6 +140,13 @@ class Preemptor:
             for replica in record.value.replicas
             if replica.stop_cause != Replica.NODE_LOST
         )
+
+    def _most_replicas_without(
+        self, pending: PendingWorkload, gone: Sequence[Victim], reserved: Sequence[ReservedCapacity]
+    ) -> int:
+        with self._as_if_gone(allowed_victims(gone), reserved):
+            most = int(min(len(pending.diff.missing), self._quotas.allowed_replicas(pending)))
+            return len(self._admitter.trial(pending, range(most), 1)) if most else 0
 
     def _trial_without(
         self,

@@ -83,16 +83,16 @@ def fewest_victims(
         for node in nodes[:_NODES_TRIED] if is_one_part else ():
             yield by_node[node] + same_scope
 
-    found = [least for some in attempts() if (least := _minimal(_allowed(some), suffices))]
+    found = [least for some in attempts() if (least := _minimal(allowed_victims(some), suffices))]
     count = 1
     while not found and count < 2 * len(nodes):
         some = [victim for node in nodes[:count] for victim in by_node[node]]
-        found = [least] if (least := _minimal(_allowed(some + same_scope), suffices)) else []
+        found = [least] if (least := _minimal(allowed_victims(some + same_scope), suffices)) else []
         count *= 2
     return min(found, key=lambda some: (len(some), max(v.cost for v in some)), default=[])
 
 
-def _allowed(victims: Iterable[Victim]) -> list[Victim]:
+def allowed_victims(victims: Iterable[Victim]) -> list[Victim]:
     """The victims without repeats, and without those that take a service below its minimum."""
     chosen: dict[str, Victim] = {}
     taken: Counter[str] = Counter()

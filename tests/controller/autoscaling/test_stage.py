@@ -153,6 +153,24 @@ def test_a_burst_preempts_training_which_resumes_when_it_has_passed(world):
     assert not any(replica.failures for job in jobs for replica in world.get(job).replicas)
 
 
+@pytest.mark.parametrize(("load", "quota", "victims"), [(6, 9, 2), (99, 9, 3), (99, 3, 2)])
+def test_a_burst_preempts_for_all_its_replicas_within_one_grace_period(world, load, quota, victims):
+    for name in "ab":
+        world.add_node(name, 2)
+    world.configure(project_quotas={"chat": {"gpus": quota}})
+    service = serve(world, {"min": 1}, priority=10, project="chat")
+    jobs = [world.submit(gpus=1, preemptible=True) for _ in range(3)]
+    run(world, service, 10, in_flight=1)
+
+    world.obeys_stop = False
+    run(world, service, 10, in_flight=load)
+
+    assert sum(bool(world.get(job).replicas[0].stop_cause) for job in jobs) == victims
+    world.obeys_stop = True
+    world.settle()
+    assert world.get(service).ready_replicas == 1 + victims
+
+
 def test_an_update_and_its_rollback_keep_the_count(world):
     world.add_node("a", 8)
     service = serve(world)

@@ -19,6 +19,7 @@ from instance_manager.scheduler.placement.scorer import ChainedScorer
 from instance_manager.scheduler.placement.scoring import Maxima, Scoring
 from instance_manager.scheduler.placement.user_filters import FilterChain
 from instance_manager.scheduler.queue.pending import PendingWorkload, Verdict
+from instance_manager.scheduler.queue.replicas import overtakable
 from instance_manager.scheduler.resources.node import FreeResources, taken_whole
 from instance_manager.scheduler.resources.node_table import Floats, NodeTable, table_of
 from instance_manager.scheduler.resources.request import Request, request_of
@@ -78,7 +79,10 @@ def _offer_each(cycle: Cycle, take: Callable[[Demand], bool]) -> None:
         workload, diff = pending.workload, pending.diff
         # With nothing missing, it is the successor of a replica that needs room.
         at_least = diff.at_least if diff.missing else 1
-        count = int(min(len(diff.missing) or 1, cycle.quotas.allowed_replicas(pending)))
+        # A replica that is stopping frees its room sooner than a machine would start.
+        wanted = len(diff.missing) or 1
+        wanted -= sum(index in diff.missing for index in overtakable(workload))
+        count = int(min(wanted, cycle.quotas.allowed_replicas(pending)))
         if count < at_least or cycle.preemptor.victims_remain(workload):
             return Verdict.LINE_BLOCKED
         fitted = cycle.quotas.fitted(pending, count)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -107,6 +108,7 @@ def diff_replicas(
         own = latest_attempts_at(workload, workload.revision).values()
         latest |= {r.index: r for r in own if r.stop_cause == Replica.FAILURE}
     starts = {index: next_start(latest.get(index), workload.revision) for index in absent}
+    starts |= dict.fromkeys(starts.keys() & overtakable(workload), -math.inf)
     starts |= dict.fromkeys(starts.keys() & fallback.held, math.inf)
     storing = _awaited_files(snapshot, workload) if spec.keep else {}
     starts |= dict.fromkeys(storing.keys() & absent, math.inf)
@@ -125,6 +127,16 @@ def diff_replicas(
         # A successor may have to start while the service is short of its minimum.
         diff = _replace(workload, outgoing, diff._replace(at_least=1), latest, fallback, now)
     return diff._replace(missing=(), replace="") if fallback.is_paused else diff
+
+
+def overtakable(workload: Workload) -> set[int]:
+    """The indexes that may start again while their last replica stops, as requests are waiting."""
+    if not workload.spec.HasField("autoscale"):
+        return set()
+    # An index has two replicas at most, however often the count rises and falls.
+    counts, latest = Counter(r.index for r in workload.replicas), latest_attempts(workload)
+    alone = (latest[index] for index, count in counts.items() if count == 1)
+    return {r.index for r in alone if r.stop_cause == Replica.SCALED_DOWN}
 
 
 def _has_successor(replica: Replica, last: Replica) -> bool:

@@ -2,6 +2,7 @@ import pytest
 
 from instance_manager.common.errors import InvalidInput
 from instance_manager.controller.commands.rollback import roll_back
+from instance_manager.scheduler.demand import PendingDemand
 from instance_manager.server.metrics import autoscaling_gauges
 from instance_manager.state.events import latest_events
 from instance_manager.v1.gateway_service_pb2 import GatewayReport, ServiceLoad
@@ -51,6 +52,28 @@ def test_a_waiting_request_wakes_a_service_with_no_time_passing(world):
     report(world, service, waiting=1)
     world.settle()
     assert world.get(service).ready_replicas == 1
+
+
+@pytest.mark.parametrize("gpus", [1, 3])
+def test_a_request_waits_for_the_last_replica_to_stop_only_if_there_is_no_other_room(world, gpus):
+    world.add_node("a", gpus)
+    service = serve(world)
+    world.obeys_stop = False
+    assert run(world, service, 25) == 0
+
+    run(world, service, 1, waiting=1)
+
+    assert world.get(service).ready_replicas == (gpus > 1)
+    demand, asked = PendingDemand(world.scheduler()), []
+    demand.update(world.snapshot, world.clock.now)
+    demand.offer(asked.append)
+    assert not asked
+    run(world, service, 25)
+    run(world, service, 1, waiting=1)
+    assert len(world.get(service).replicas) == min(gpus, 2)
+    world.obeys_stop = True
+    run(world, service, 3, waiting=1)
+    assert (len(world.get(service).replicas), world.get(service).ready_replicas) == (1, 1)
 
 
 def test_the_count_is_held_while_no_gateway_reports(world):

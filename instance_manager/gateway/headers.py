@@ -1,5 +1,6 @@
 """Which headers pass through the gateway. They stay bytes, so that nothing is re-encoded."""
 
+import re
 from collections.abc import Sequence
 from typing import Final
 
@@ -13,6 +14,9 @@ _HOP_BY_HOP: Final = frozenset(
 _NOT_FOR_REPLICAS: Final = _HOP_BY_HOP | frozenset(
     b"authorization x-api-key expect forwarded host x-real-ip".split()
 )
+# A public service's caller may send a token where the gateway does not look for one, as OpenAI's
+# browser client does in a WebSocket's subprotocol.
+_ANY_TOKEN: Final = re.compile(rb"gim_[\w-]{43}(?![\w-])")
 
 
 def secret_in(headers: RawHeaders) -> bytes:
@@ -46,7 +50,7 @@ def for_replica(headers: RawHeaders, secret: bytes) -> bytes:
         key = name.lower().replace(b"_", b"-")
         if key in _NOT_FOR_REPLICAS or key.startswith(b"x-forwarded-"):
             continue
-        if not (secret and secret in value):
+        if not (secret and secret in value) and not _ANY_TOKEN.search(value):
             lines.append(b"%b: %b\r\n" % (name, value))
     return b"".join(lines)
 

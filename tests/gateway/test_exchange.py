@@ -12,7 +12,9 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from instance_manager.controller.commands.tokens import new_token
 from instance_manager.gateway.table import hash_of
+from instance_manager.v1.cluster_pb2 import Token
 from instance_manager.v1.gateway_service_pb2 import RoutesUpdate
 from tests.gateway.rig import Held, echo, head, until, with_rig
 
@@ -65,6 +67,15 @@ async def test_a_replica_sees_no_token_and_no_forged_or_hop_by_hop_header(rig):
         ["x-forwarded-prefix", "/services/chat"],
         ["x-forwarded-proto", "http"],
     ]
+
+
+@with_rig()
+async def test_a_public_service_sees_no_token_that_came_in_another_header(rig):
+    await rig.serve(echo, public=True)
+    _, token = new_token(Token(name="ann"), "root", 0)
+    sent = {"Api-Key": token, "Sec-WebSocket-Protocol": f"key.{token}, b", "Job": "gim_demo"}
+    seen = await (await rig.call(who=None, headers=sent.items())).text()
+    assert (token in seen, "gim_demo" in seen) == (False, True)
 
 
 @with_rig(proxies=["127.0.0.1"])

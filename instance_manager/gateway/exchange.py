@@ -20,6 +20,7 @@ from instance_manager.v1.gateway_service_pb2 import Caller
 
 _UPGRADE: Final = b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
 _CHUNKED: Final = b"Transfer-Encoding: chunked\r\n"
+_READ_BODY: Final = ("POST", "PUT", "PATCH")
 
 
 class Exchange:
@@ -152,10 +153,11 @@ class Exchange:
                 return False
             body.release()
             await self._relay(service, upstream, message, content)
-            # A replica may answer before it has read the whole request.
-            is_clean = is_whole and not (
-                upstream.transport and upstream.transport.get_write_buffer_size()
-            )
+            # A replica that left the body unread would take it for the start of the next request,
+            # which may be another caller's.
+            was_read = not body.exists or (self.request.method in _READ_BODY and message.code < 300)
+            is_unsent = upstream.transport and upstream.transport.get_write_buffer_size()
+            is_clean = is_whole and was_read and not is_unsent
             return True
         finally:
             if is_clean:

@@ -237,6 +237,29 @@ async def test_a_request_that_crosses_the_close_of_a_kept_connection_is_sent_aga
     assert (len(lost), len(writers)) == (1, 2)
 
 
+@pytest.mark.parametrize(("method", "status"), [("GET", b"200"), ("POST", b"404")])
+@with_rig()
+async def test_a_body_that_a_replica_ignored_is_not_put_before_the_next_request(
+    rig, method, status
+):
+    lines = []
+
+    async def ignore_odd_bodies(reader, writer):
+        while line := await reader.readline():
+            lines.append(line)
+            await reader.readuntil(b"\r\n\r\n")
+            if b"/odd" in line:
+                writer.write(OK.replace(b"200", status))
+            else:
+                await reader.readexactly(4)
+                writer.write(OK)
+
+    await rig.route_with_reuse(await rig.raw_replica(ignore_odd_bodies))
+    await rig.call("/services/chat/odd", method=method, data=b"POST /stolen?")
+    await rig.call(data=b"body")
+    assert lines[-1] == b"POST / HTTP/1.1\r\n"
+
+
 @with_rig()
 async def test_no_connection_is_reused_with_a_replica_that_closes_them_unannounced(rig):
     closing = asyncio.Event()

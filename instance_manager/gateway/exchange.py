@@ -14,6 +14,7 @@ from instance_manager.gateway.connections import CallerConnection
 from instance_manager.gateway.headers import as_sent, chunk
 from instance_manager.gateway.limits import Limits, Shares
 from instance_manager.gateway.refusals import Refusal
+from instance_manager.gateway.table import owns
 from instance_manager.gateway.tunnels import tunnel
 from instance_manager.gateway.upstream import BROKEN, BUFFER_BYTES, Upstream, connect
 from instance_manager.v1.gateway_service_pb2 import Caller
@@ -98,7 +99,7 @@ class Exchange:
         return as_sent(own) + passed + _UPGRADE * self._is_websocket
 
     async def _wait(self, service: Service, deadline: float) -> Replica:
-        _check_worth_waiting(service, deadline)
+        self._check_worth_waiting(service, deadline)
         self._waiting.take(self.account)
         # A hang-up is seen only once the bytes before it have been read.
         reading = None if self.body.is_read else asyncio.create_task(self._hold_body())
@@ -111,11 +112,25 @@ class Exchange:
                     reading = None
                 if replica := service.acquire():
                     return replica
-                _check_worth_waiting(service, deadline)
+                self._check_worth_waiting(service, deadline)
         finally:
             self._waiting.give_back(self.account)
             if reading:
                 reading.cancel()
+
+    def _check_worth_waiting(self, service: Service, deadline: float) -> None:
+        if service.has_ended:
+            raise _no_replica(service, "has ended")
+        route = service.route
+        if route.stopped and not service.replicas:
+            raise _no_replica(service, "is scaled to zero")
+        if time.monotonic() >= deadline:
+            # The scheduler's reason can name nodes, quotas and other people's work.
+            may_know = (
+                route.reason and self.caller and (self.caller.admin or owns(self.caller, route))
+            )
+            why = f": {route.reason}" if may_know else ""
+            raise _no_replica(service, f"had no ready replica in time{why}")
 
     async def _hold_body(self) -> None:
         try:
@@ -257,15 +272,6 @@ class Exchange:
                 raise Refusal("slow_caller", "the reply was read too slowly") from None
             except ConnectionError:
                 raise asyncio.CancelledError from None
-
-
-def _check_worth_waiting(service: Service, deadline: float) -> None:
-    if service.has_ended:
-        raise _no_replica(service, "has ended")
-    if service.route.stopped and not service.replicas:
-        raise _no_replica(service, "is scaled to zero")
-    if time.monotonic() >= deadline:
-        raise _no_replica(service, "had no ready replica in time")
 
 
 def _no_replica(service: Service, what: str) -> Refusal:

@@ -65,6 +65,17 @@ async def test_a_wait_has_a_limit(rig):
         assert (reply.status, (await reply.json())["error"]["code"]) == (503, "no_replica")
 
 
+@with_rig(wait_seconds=0)
+async def test_only_the_owner_and_admins_learn_why_there_is_no_replica(rig):
+    rig.route(public=True, callers=["bob"], reason="gpu-07 is full")
+    told = [
+        who
+        for who in ("ann", "root", "bob", "cat", None)
+        if "gpu-07" in await (await rig.call(who=who)).text()
+    ]
+    assert told == ["ann", "root"]
+
+
 @with_rig(wait_seconds=600)
 async def test_a_wait_ends_when_the_service_is_scaled_to_zero_or_ends(rig):
     removal = RoutesUpdate(removed_routes=["id-chat"])

@@ -100,7 +100,8 @@ class Exchange:
 
     async def _wait(self, service: Service, deadline: float) -> Replica:
         self._check_worth_waiting(service, deadline)
-        self._waiting.take(self.account)
+        # Others' backlogs must not keep a service from waking, so its first request always waits.
+        self._waiting.take(self.account, even_if_full=not service.waiting.value)
         # A hang-up is seen only once the bytes before it have been read.
         reading = None if self.body.is_read else asyncio.create_task(self._hold_body())
         try:

@@ -37,11 +37,11 @@ class Shares:
         self._each = (total + 1) // 2
         self._held: dict[str, int] = {}
 
-    def take(self, caller: str, amount: int = 1) -> None:
+    def take(self, caller: str, amount: int = 1, even_if_full: bool = False) -> None:
         held = self._held.get(caller, 0) + amount
         if held > self._each:
             raise Refusal("caller_limit", f"you have too many {self._what}; try again later")
-        if amount > self._free:
+        if amount > self._free and not even_if_full:
             raise Refusal("overloaded", f"the gateway has too many {self._what}; try again later")
         self._held[caller] = held
         self._free -= amount

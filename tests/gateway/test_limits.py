@@ -97,6 +97,19 @@ async def test_one_caller_gets_half_of_the_room_for_waiting_requests(rig, size):
     assert (await rig.call(who="cat", data=bytes(size))).status == 200
 
 
+@with_rig(waiting=2)
+async def test_one_services_backlog_does_not_keep_another_from_waking(rig):
+    crowded, asleep = rig.route(public=True), rig.route(name="other", callers=["cat"])
+    for who in ("ann", None):
+        rig.begin(who=who)
+    await until(lambda: crowded.waiting.value == 2)
+    first = rig.begin("/services/other/", who="cat")
+    await until(lambda: asleep.waiting.value or first.done())
+    assert (await rig.call("/services/other/", who="root")).status == 503
+    await rig.serve(echo, name="other", callers=["cat"])
+    assert (await first).status == 200
+
+
 @with_rig(connections=2)
 async def test_one_address_gets_half_of_the_connections(rig):
     health = head("GET /healthz HTTP/1.1")

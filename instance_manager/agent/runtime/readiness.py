@@ -14,6 +14,9 @@ _FIRST_PAUSE_SECONDS: Final = 0.02
 # Requests may be waiting for a replica that starts, so its first good answer is noticed soon.
 _STARTING_PAUSE_SECONDS: Final = 0.2
 _LONGEST_PAUSE_SECONDS: Final = 1.0
+# Each check that a replica answers can be a line in its log, so only this many come quickly.
+_QUICK_ANSWERS: Final = 150
+_ANSWERED: Final = "not ready: GET "
 # One slow answer from a busy replica should not take it off the list of endpoints.
 _FAILURES_TO_UNREADY: Final = 3
 
@@ -21,12 +24,15 @@ _FAILURES_TO_UNREADY: Final = 3
 async def poll_readiness(address: str, port: int, path: str) -> AsyncIterator[str]:
     """Check the replica repeatedly. Each time, yield why it is not ready, or "" if it is."""
     pause, longest, failures = _FIRST_PAUSE_SECONDS, _STARTING_PAUSE_SECONDS, _FAILURES_TO_UNREADY
+    answers = 0
     while True:
         problem = await _check(address, port, path)
         failures = failures + 1 if problem else 0
         yield problem if failures >= _FAILURES_TO_UNREADY else ""
         await asyncio.sleep(pause)
-        longest = longest if problem else _LONGEST_PAUSE_SECONDS
+        answers += problem.startswith(_ANSWERED)
+        if not problem or answers >= _QUICK_ANSWERS:
+            longest = _LONGEST_PAUSE_SECONDS
         pause = min(pause * 1.2, longest)
 
 
@@ -69,4 +75,4 @@ async def _get(
             while await reader.read(2**16):
                 pass
     status = int(match[1])
-    return "" if 200 <= status < 400 else f"not ready: GET {target} answered {status}"
+    return "" if 200 <= status < 400 else f"{_ANSWERED}{target} answered {status}"

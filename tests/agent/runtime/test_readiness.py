@@ -1,10 +1,18 @@
 import asyncio
 
+import pytest
+
 from instance_manager.agent.runtime import readiness
 
 
-def test_checks_are_frequent_until_the_replica_is_first_ready(monkeypatch):
-    pauses, answers = [], iter(["refused"] * 40 + [""] * 40)
+@pytest.mark.parametrize(
+    ("answers", "quick"),
+    [(["refused"] * 200 + [""] * 40, 200), (["not ready: GET / answered 503"] * 240, 150)],
+)
+def test_checks_are_frequent_until_the_replica_is_ready_or_has_answered_many(
+    monkeypatch, answers, quick
+):
+    pauses, answers = [], iter(answers)
 
     async def check(*_):
         return next(answers)
@@ -14,10 +22,10 @@ def test_checks_are_frequent_until_the_replica_is_first_ready(monkeypatch):
 
     async def poll():
         async for _ in readiness.poll_readiness("", 1, "/"):
-            if len(pauses) == 70:
+            if len(pauses) == 230:
                 return
 
     monkeypatch.setattr(readiness, "_check", check)
     monkeypatch.setattr(asyncio, "sleep", sleep)
     asyncio.run(poll())
-    assert (max(pauses[:40]), pauses[-1]) == (0.2, 1)
+    assert (max(pauses[:quick]), pauses[-1]) == (0.2, 1)

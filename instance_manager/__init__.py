@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from instance_manager.client.gateway_link import GatewayLink
     from instance_manager.client.lease import Lease
     from instance_manager.client.options import WorkloadOptions
+    from instance_manager.client.streams.durable import Task
     from instance_manager.client.watch import WatchUpdate
     from instance_manager.common.errors import (
         AlreadyExists,
@@ -101,6 +102,7 @@ __all__ = [
     "Storage",
     "StorageError",
     "StoreStatus",
+    "Task",
     "Unauthenticated",
     "Unavailable",
     "VersionedValue",
@@ -156,6 +158,7 @@ _HOMES = {
     ".providers.redact": ("redact",),
     ".client.async_client": ("AsyncClient", "AsyncLease"),
     ".client.options": ("WorkloadOptions",),
+    ".client.streams.durable": ("Task",),
     ".client.watch": ("WatchUpdate",),
     ".client.gateway_link": ("GatewayLink",),
     ".client.lease": ("Lease",),

@@ -155,6 +155,7 @@ class Client:
     download = _blocking(AllCalls.download)
     exec = _blocking(AllCalls.exec)
     signal = _blocking(AllCalls.signal)
+    run_task = _blocking(AllCalls.run_task)
     queue = _blocking(AllCalls.queue)
     watch_workloads = _iterating(AllCalls.watch_workloads)
     hold = _blocking(AllCalls.hold)

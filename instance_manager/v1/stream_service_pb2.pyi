@@ -219,6 +219,7 @@ class TaskTarget(google.protobuf.message.Message):
     INTERACTIVE_FIELD_NUMBER: builtins.int
     VARIABLES_FIELD_NUMBER: builtins.int
     RESUME_FIELD_NUMBER: builtins.int
+    DURABLE_FIELD_NUMBER: builtins.int
     task_id: builtins.str
     """Empty for the attempt's own command. Otherwise the client makes it up, from at most 64 letters,
     digits and dashes. A task starts once under its id, however often it is asked for.
@@ -241,6 +242,10 @@ class TaskTarget(google.protobuf.message.Message):
         that was not acknowledged, and that of the attempt's own command with its last 64 KiB.
         """
 
+    @property
+    def durable(self) -> global___Durable:
+        """Send it with every call for such a task. The job must have `job_token`."""
+
     def __init__(
         self,
         *,
@@ -249,11 +254,60 @@ class TaskTarget(google.protobuf.message.Message):
         interactive: instance_manager.v1.workload_pb2.Interactive | None = ...,
         variables: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         resume: global___Offsets | None = ...,
+        durable: global___Durable | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["interactive", b"interactive", "resume", b"resume"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["command", b"command", "interactive", b"interactive", "resume", b"resume", "task_id", b"task_id", "variables", b"variables"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["durable", b"durable", "interactive", b"interactive", "resume", b"resume"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["command", b"command", "durable", b"durable", "interactive", b"interactive", "resume", b"resume", "task_id", b"task_id", "variables", b"variables"]) -> None: ...
 
 global___TaskTarget = TaskTarget
+
+@typing.final
+class Durable(google.protobuf.message.Message):
+    """A task that is part of the job's work. It runs on with no client for as long as the attempt does,
+    and gets the attempt's SIGTERM and grace period. `variables` are all that it has, apart from those
+    that gim sets for the part. If a signal ends it, the exit's reason is that signal's description.
+    Asking for one that does not exist, with no command, keeps it from ever starting.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKING_DIR_FIELD_NUMBER: builtins.int
+    HIDDEN_GPUS_FIELD_NUMBER: builtins.int
+    GPU_VARIABLES_FIELD_NUMBER: builtins.int
+    INPUT_FIELD_NUMBER: builtins.int
+    OUTPUT_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    TRUNCATE_FIELD_NUMBER: builtins.int
+    working_dir: builtins.str
+    """If it is empty or cannot be entered, the task starts where the attempt's command did."""
+    input: builtins.str
+    """Files on the node that take the place of the stream. Output is appended."""
+    output: builtins.str
+    error: builtins.str
+    truncate: builtins.bool
+    """Empty `output` and `error` first."""
+    @property
+    def hidden_gpus(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The part's GPUs that it does not see, by their places in the claim."""
+
+    @property
+    def gpu_variables(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Further variables that get the value of CUDA_VISIBLE_DEVICES."""
+
+    def __init__(
+        self,
+        *,
+        working_dir: builtins.str = ...,
+        hidden_gpus: collections.abc.Iterable[builtins.int] | None = ...,
+        gpu_variables: collections.abc.Iterable[builtins.str] | None = ...,
+        input: builtins.str = ...,
+        output: builtins.str = ...,
+        error: builtins.str = ...,
+        truncate: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "gpu_variables", b"gpu_variables", "hidden_gpus", b"hidden_gpus", "input", b"input", "output", b"output", "truncate", b"truncate", "working_dir", b"working_dir"]) -> None: ...
+
+global___Durable = Durable
 
 @typing.final
 class PortTarget(google.protobuf.message.Message):

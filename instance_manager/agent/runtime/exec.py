@@ -5,6 +5,7 @@ import errno
 import fcntl
 import json
 import os
+import resource
 import signal
 import termios
 import time
@@ -22,7 +23,10 @@ from instance_manager.agent.runtime.supervisor_protocol import (
     ExecSpec,
     ExitRecord,
 )
+from instance_manager.agent.runtime.task_protocol import Durable
 
+# As the launcher had it. A supervisor with many tasks raises its own.
+_OPEN_FILES: Final = resource.getrlimit(resource.RLIMIT_NOFILE)
 _DEFAULT_TERM: Final = "xterm"
 _ADVICE: Final = "to send a folder along with the job, use --upload DIR"
 
@@ -45,7 +49,9 @@ def become_command(spec: ExecSpec, stdio: Stdio, go: int, failure: int) -> NoRet
     _become(lambda: _start(_with_term(spec, stdio), stdio), go, failure)
 
 
-def become_task(spec: ExecSpec, command_pid: int, stdio: Stdio, go: int, failure: int) -> NoReturn:
+def become_task(
+    spec: ExecSpec, command_pid: int, stdio: Stdio, go: int, failure: int, durable: Durable | None
+) -> NoReturn:
     """Like `become_command`, for a further command in an attempt that already runs its own."""
 
     def start() -> ExitRecord:
@@ -54,7 +60,8 @@ def become_task(spec: ExecSpec, command_pid: int, stdio: Stdio, go: int, failure
             # Starting may take long, and others wait for the supervisor's descriptors to close.
             os.closerange(3, failure)
             os.closerange(failure + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)  # noqa: PTH208
-            return _join(_with_term(spec, stdio), command_pid)
+            resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
+            return _join(_with_term(spec, stdio), command_pid, durable)
         except (OSError, ValueError) as error:
             return _cannot_start(spec, error)
 
@@ -78,10 +85,13 @@ def _with_term(spec: ExecSpec, stdio: Stdio) -> ExecSpec:
     return spec
 
 
-def _join(spec: ExecSpec, command_pid: int) -> ExitRecord:
+def _join(spec: ExecSpec, command_pid: int, durable: Durable | None) -> ExitRecord:
     """Run in the place where the attempt's own command started. Returns only if it cannot."""
     if spec.container:
         variables = entering.enter(spec, Container(*spec.container), command_pid)
+    elif durable and os.path.isdir(_raw(durable.working_dir)):  # noqa: PTH112
+        os.chdir("/")  # The attempt's own folder may be missing here.
+        variables = spec.variables | {"PWD": "/"}
     else:
         fell_back = not spec.working_dir_required and Path(spec.scratch_dir).is_dir()
         folder = spec.scratch_dir if fell_back else spec.working_dir or spec.scratch_dir
@@ -92,7 +102,31 @@ def _join(spec: ExecSpec, command_pid: int) -> ExitRecord:
         variables = _variables_here(spec) | {"PWD": folder}
     if spec.umask is not None:
         os.umask(spec.umask)
+    if durable:
+        variables["PWD"] = _redirect(durable, variables["PWD"])
     return _execute(spec.command, variables)
+
+
+def _redirect(durable: Durable, folder: str) -> str:
+    """Enter the task's folder, open its files, and return the folder that it is in."""
+    note = ""
+    try:
+        os.chdir(_raw(durable.working_dir or folder))
+        folder = durable.working_dir or folder
+    except OSError as error:
+        note = (
+            f"gim: cannot enter {durable.working_dir!r} ({error.strerror}); running in {folder}\n"
+        )
+    writing = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_TRUNC * durable.truncate
+    for standard, path in enumerate((durable.input, durable.output, durable.error)):
+        try:
+            if path:
+                os.dup2(os.open(_raw(path), writing if standard else os.O_RDONLY, 0o666), standard)
+        except OSError as error:
+            raise ValueError(f"cannot open {path!r} ({error.strerror})") from None
+    if note:
+        os.write(2, _raw(note))
+    return folder
 
 
 def _start(spec: ExecSpec, stdio: Stdio) -> ExitRecord:

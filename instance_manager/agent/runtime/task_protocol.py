@@ -52,6 +52,18 @@ class Message(NamedTuple):
         return _HEADER.pack(self.kind, self.number, len(self.data)) + self.data
 
 
+class Durable(NamedTuple):
+    """How a durable task starts, as in the message of that name."""
+
+    working_dir: str = ""
+    hidden_gpus: Sequence[int] = ()
+    gpu_variables: Sequence[str] = ()
+    input: str = ""
+    output: str = ""
+    error: str = ""
+    truncate: bool = False
+
+
 class TaskRequest(NamedTuple):
     """Asks to attach to a task, and to start it first if it is new and `command` is given."""
 
@@ -61,6 +73,7 @@ class TaskRequest(NamedTuple):
     variables: Mapping[str, str] = {}
     # How much output and standard error the client has, if it has been attached before.
     resume: tuple[int, int] | None = None
+    durable: Durable | None = None
 
     def message(self) -> Message:
         return Message(Kind.OPEN, data=json.dumps(self._asdict()).encode())
@@ -69,7 +82,8 @@ class TaskRequest(NamedTuple):
     def parse(cls, data: bytes) -> "TaskRequest":
         request = cls(**{k: v for k, v in json.loads(data).items() if k in cls._fields})
         known = request.interactive[: len(Interactive._fields)]
-        return request._replace(interactive=Interactive._make(known))
+        durable = request.durable and Durable._make(request.durable[: len(Durable._fields)])
+        return request._replace(interactive=Interactive._make(known), durable=durable)
 
 
 class SignalRequest(NamedTuple):

@@ -17,8 +17,8 @@ from instance_manager.v1.stream_service_pb2 import Frame, Refusal
 
 _log: Final = logging.getLogger(__name__)
 
-# Each takes a descriptor or two, and the agent needs some of its usual 1,024 to start work.
-MAX_STREAMS: Final = 400
+# Each takes a descriptor, and the agent needs some of its usual 1,024 to start work.
+MAX_STREAMS: Final = 640
 
 # A handler sends `opened` first, and returns after its last frame. It refuses by raising a
 # GimError, which is Unavailable if the client should try again.

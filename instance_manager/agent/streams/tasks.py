@@ -13,6 +13,7 @@ from instance_manager.agent.runtime.exec_spec import interactive_of
 from instance_manager.agent.runtime.task_protocol import (
     OWN_COMMAND,
     REPLAY_BYTES,
+    Durable,
     Kind,
     Message,
     TaskRequest,
@@ -46,6 +47,7 @@ class _TaskStream:
             interactive_of(target.interactive),
             dict(target.variables),
             (target.resume.output, target.resume.error) if target.HasField("resume") else None,
+            _durable_of(target),
         )
         self._is_own = target.task_id == OWN_COMMAND
         self._opened = asyncio.Event()
@@ -121,6 +123,16 @@ class _TaskStream:
                 return
             await self._frames.send(Frame(data=Data(data=data, offset=start)))
             offset = start + len(data)
+
+
+def _durable_of(target: TaskTarget) -> Durable | None:
+    if not target.HasField("durable"):
+        return None
+    wanted = target.durable
+    gpus = list(wanted.hidden_gpus), list(wanted.gpu_variables)
+    return Durable(
+        wanted.working_dir, *gpus, wanted.input, wanted.output, wanted.error, wanted.truncate
+    )
 
 
 def _messages_of(frame: Frame) -> Iterator[Message]:

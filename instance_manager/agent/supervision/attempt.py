@@ -211,7 +211,7 @@ class Supervisor:
                     self._code, self._unprompted = code, not self._stopping
                     self._user_signals.child = 0
                 else:
-                    self._tasks.note_exit(child[0], code)
+                    self._tasks.note_exit(child[0], os.waitstatus_to_exitcode(child[1]))
         except ChildProcessError:
             return False
         return True

@@ -21,7 +21,7 @@ from instance_manager.agent.supervision.wiring import Wiring, read_ready
 from instance_manager.common import procfs
 from instance_manager.common.units import format_duration
 
-# The time between SIGHUP and SIGKILL.
+# The time between asking it to end and SIGKILL.
 _HANG_UP_SECONDS: Final = 2
 # SIGKILL is repeated, because a process may fork between being listed and being killed.
 _KILL_INTERVAL_SECONDS: Final = 0.1
@@ -29,6 +29,8 @@ _KILL_INTERVAL_SECONDS: Final = 0.1
 
 class ExecTask(Task):
     """Its output is kept until a client acknowledges it, so the command waits for a slow one."""
+
+    _END_SIGNAL = signal.SIGHUP
 
     def __init__(self, spec: ExecSpec, command_pid: int, request: TaskRequest) -> None:
         """Start it without waiting for it. Raises OSError if the node cannot."""
@@ -46,7 +48,7 @@ class ExecTask(Task):
             theirs.callback(os.close, go_end)
             if not (pid := cgroup.fork_into(Path(spec.group)) if spec.group else os.fork()):
                 os.close(go_end)
-                become_task(spec, command_pid, wiring.stdio, go, failure_end)
+                become_task(spec, command_pid, wiring.stdio, go, failure_end, request.durable)
             os.write(go_end, b"!")  # Only now is it sure to be in the cgroup.
             on_failure.pop_all()
         wiring.after_fork()
@@ -95,19 +97,25 @@ class ExecTask(Task):
             self._kill_at = time.monotonic() + _KILL_INTERVAL_SECONDS if found else math.inf
 
     def end(self, code: int) -> None:
-        """Its process has exited. What that left running stays, as part of the attempt."""
+        """Its process has exited, with -N after signal N. What that left running stays, as part of
+        the attempt."""
+        code = code if code >= 0 else 128 - code
         self._read_failure()
         for descriptor, spool in zip(self._wiring.outputs, self._outputs, strict=False):
             self._add_output(spool, read_ready(descriptor, OUTPUT_BYTES))
         self._wiring.close()
         if self._is_hung_up:
-            code = code or 128 + signal.SIGHUP
+            code = code or 128 + self._END_SIGNAL
         self.exit = Message(Kind.EXIT, code, self._reason.encode(errors="replace"))
+
+    def stop(self, reason: str) -> None:
+        """Its attempt is stopping."""
+        self.hang_up(reason)
 
     def hang_up(self, reason: str) -> None:
         if not (self.exit or self._is_hung_up):
             self._is_hung_up, self._reason = True, reason
-            self._signal_all(signal.SIGHUP, signal.SIGCONT)
+            self._signal_all(self._END_SIGNAL, signal.SIGCONT)
             self._kill_at = time.monotonic() + _HANG_UP_SECONDS
 
     def _has_begun(self) -> bool:

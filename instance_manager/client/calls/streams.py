@@ -3,10 +3,15 @@
 import io
 import subprocess
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from instance_manager.client.calls.workloads import WorkloadCalls
 from instance_manager.client.options import Reference
 from instance_manager.common.errors import GimError
+from instance_manager.v1.workload_pb2 import Exit, Workload
+
+if TYPE_CHECKING:
+    from instance_manager.client.streams.durable import Task
 
 
 class StreamCalls(WorkloadCalls):
@@ -56,3 +61,14 @@ class StreamCalls(WorkloadCalls):
         if end.reason:
             error.write(f"gim: {end.reason}\n".encode())
         return subprocess.CompletedProcess(command, end.code, output.getvalue(), error.getvalue())
+
+    async def run_task(self, workload: Reference, task: "Task") -> Exit:
+        """Run a durable task in a job that has `job_token`, and return how it ended.
+
+        It outlasts any outage of the server or the agent, and is not ended if this call is
+        interrupted. Given a Workload, it runs in that record's attempt of the first replica.
+        """
+        from instance_manager.client.streams.durable import run_task
+
+        known = workload if isinstance(workload, Workload) else await self.show(workload)
+        return await run_task(self._connection, known, task)

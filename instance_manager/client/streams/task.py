@@ -42,13 +42,17 @@ class TaskStream:
         self._call: StreamCall | None = None
         self._kept, self._kept_offset = bytearray(), 0
         self._has_room = self._driver.new_event()
-        self._has_input_ended = self._is_closed = False
+        self._has_input_ended = self.is_closed = False
         self._size: TerminalSize | None = None
+        self._waiting_signals: list[int] = []
+        self._is_killed = False
 
     async def run(self, *, is_patient: bool = False) -> Exit | None:
         """Returns None if it was closed. Unless `is_patient`, the first call must succeed."""
         backoff = Backoff(self._driver, _LONGEST_PAUSE_SECONDS)
-        while not self._is_closed:
+        while not self.is_closed:
+            if self._is_killed:
+                self.request.task.ClearField("command")
             try:
                 call = await StreamCall.open(self._connection, self.request)
                 with contextlib.closing(call):
@@ -60,7 +64,7 @@ class TaskStream:
                     raise
             with self._lock:
                 was_up, self._call = self._call, None
-            if was_up and not self._is_closed:
+            if was_up and not self.is_closed:
                 self.on_connection(False)
             await backoff.wait()
         return None
@@ -68,10 +72,10 @@ class TaskStream:
     async def write(self, data: bytes) -> None:
         """Waits while the task is behind with its input."""
         for start in range(0, len(data), CHUNK_BYTES):
-            while len(self._kept) >= _INPUT_BYTES and not self._is_closed:
+            while len(self._kept) >= _INPUT_BYTES and not self.is_closed:
                 await self._driver.wait(self._has_room, _LONGEST_PAUSE_SECONDS)
                 self._has_room.clear()
-            if self._is_closed:
+            if self.is_closed:
                 return
             with self._lock:
                 chunk, offset = (
@@ -97,10 +101,24 @@ class TaskStream:
             self._send(Frame(signal=number))
             return self._call is not None
 
+    def signal_soon(self, number: int) -> None:
+        """Send it now, or when there is a connection again."""
+        with self._lock:
+            if self._call and not self._call.is_closed:
+                self._send(Frame(signal=number))
+            else:
+                self._waiting_signals.append(number)
+
+    def kill_soon(self) -> None:
+        """End the task, and go on reading until it has ended."""
+        with self._lock:
+            self._is_killed = True
+            self._send(Frame(kill=True))
+
     def close(self) -> None:
         """Detach from the task."""
         with self._lock:
-            self._is_closed = True
+            self.is_closed = True
             if self._call:
                 self._call.close()
         self._has_room.set()
@@ -135,13 +153,14 @@ class TaskStream:
     def _take_up(self, call: StreamCall) -> bool:
         """Send again what the last call may have lost. Returns False if the stream is closed."""
         with self._lock:
-            if self._is_closed:
+            if self.is_closed:
                 return False
             if not self.opened:  # An earlier client may have given the task some input.
                 self._kept_offset = call.opened.input_offset
             self.opened, self._call, request = call.opened, call, self.request
             request.workload, request.attempt_id = call.opened.workload_id, call.opened.attempt_id
             request.task.ClearField("command")
+            request.task.ClearField("variables")
             if self._size:
                 self._send(Frame(resize=self._size))
             for start in range(0, len(self._kept), CHUNK_BYTES):
@@ -149,6 +168,10 @@ class TaskStream:
                 self._send(Frame(data=Data(data=data, offset=self._kept_offset + start)))
             if self._has_input_ended:
                 self._send(Frame(end=True))
+            while self._waiting_signals:
+                self._send(Frame(signal=self._waiting_signals.pop(0)))
+            if self._is_killed:
+                self._send(Frame(kill=True))
         self.on_connection(True)
         return True
 

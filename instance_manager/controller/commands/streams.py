@@ -44,6 +44,8 @@ def place_of(workload: Workload, request: OpenStream) -> Place | None:
         raise WrongState(f"{name} is a lease, which runs nothing; use a job")
     if workload.state in FINAL_STATES:
         raise WrongState(f"{name} has ended; `gim logs {workload.id}` has its output")
+    if request.task.HasField("durable") and not spec.job_token:
+        raise WrongState(f"{name} takes no durable tasks; submit it with sbatch or --job-token")
     if request.HasField("task") and not (request.task.task_id or spec.HasField("interactive")):
         raise WrongState(
             f"{name} was not started with -i or -t; use `gim logs -f {workload.id}`, or "
@@ -86,6 +88,8 @@ def describe_use(request: OpenStream) -> str:
     """For the event. Every reader sees it, so it has no word of the command."""
     if request.HasField("port"):
         return f"forwarded port {request.port.port}"
+    if request.task.task_id and request.task.HasField("durable"):
+        return "ran tasks"
     if request.task.command:
         return "exec on a terminal" if request.task.interactive.tty else "exec"
     return "attached to an exec" if request.task.task_id else "attached"

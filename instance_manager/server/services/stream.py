@@ -42,6 +42,7 @@ EXEC_DETACH_SECONDS: Final = 60.0
 # A script may submit a job and enter it at once.
 _START_SECONDS: Final = 3.0
 _KILL_SECONDS: Final = 20.0
+_KEPT_TASK_USERS: Final = 10_000
 _FROM_CLIENT: Final = frozenset({"data", "end", "ack", "resize", "signal", "kill"})
 _FROM_NODE: Final = frozenset({"data", "error_data", "end", "ack", "exit"})
 
@@ -54,6 +55,9 @@ class StreamService:
         self._streams: Counter[str] = Counter()
         # The open streams of each use of a port that has its event.
         self._recorded: Counter[tuple[Caller, Place, int]] = Counter()
+        # Who has had an event for their durable tasks in which attempt, oldest first.
+        self._task_users: dict[tuple[Caller, str], None] = {}
+        self._recording = asyncio.Lock()
         self._kills: set[asyncio.Task[None]] = set()
         self._signals = SignalRelay(cluster, watcher, relay)
 
@@ -61,10 +65,7 @@ class StreamService:
         return await self._signals.send(request, caller)
 
     async def Open(self, frames: AsyncIterator[Frame], caller: Caller) -> AsyncGenerator[Frame]:
-        if self._streams[caller.name] >= MAX_STREAMS:
-            raise TooManyCalls(f"you have {MAX_STREAMS} streams open already; close some")
         async with contextlib.AsyncExitStack() as stack:
-            stack.enter_context(_counted(self._streams, caller.name))
             frames = aiter(frames)
             first = _checked(await anext(frames, Frame()))
             if not first.HasField("open"):
@@ -72,12 +73,19 @@ class StreamService:
             streams.check_target(request := first.open)
             if caller.job and not (request.workload == caller.job and request.task.task_id):
                 raise beyond_job(caller.job)
+            # Durable tasks are bounded by the caller's open calls, and by each node's limits.
+            if not (is_durable := _is_durable(request)):
+                if self._streams[caller.name] >= MAX_STREAMS:
+                    raise TooManyCalls(f"you have {MAX_STREAMS} streams open already; close some")
+                stack.enter_context(_counted(self._streams, caller.name))
             record, place = await self._find_running(request, caller)
             streams.check_agent(self._watcher.latest, place.node)
             await self._relay.session_of(place.node)
             # The event comes first, so that hanging up early cannot avoid it.
             use = caller, place, request.port.port
-            if request.HasField("task") or not self._recorded[use]:
+            if is_durable:
+                await self._record_once(caller, record.value.id, place, request)
+            elif request.HasField("task") or not self._recorded[use]:
                 await in_lane(self._record, caller, record.value.id, place, request)
             stack.enter_context(_counted(self._recorded, use))
 
@@ -111,6 +119,8 @@ class StreamService:
                     await self._watcher.after_change(record.value.id, record.version)
                     record = await in_lane(read, record.value.id)
                 return record, place
+        if _is_durable(request) and request.attempt_id:
+            raise Unavailable("this part of the attempt has yet to start")
         raise streams.not_started(record.value)
 
     async def _while_running(
@@ -122,6 +132,19 @@ class StreamService:
             while live and streams.place_of(live.value, request):
                 await self._watcher.after_change(key, live.version)
                 live = self._watcher.latest.workloads.get(key)
+
+    async def _record_once(
+        self, caller: Caller, workload_id: str, place: Place, request: OpenStream
+    ) -> None:
+        """A job's tasks in itself are its own work, and need no event."""
+        if caller.job or (use := (caller, place.attempt_id)) in self._task_users:
+            return
+        async with self._recording:
+            if use not in self._task_users:
+                await in_lane(self._record, caller, workload_id, place, request)
+                self._task_users[use] = None
+                if len(self._task_users) > _KEPT_TASK_USERS:
+                    del self._task_users[next(iter(self._task_users))]
 
     def _record(self, caller: Caller, workload_id: str, place: Place, request: OpenStream) -> None:
         action, where = streams.describe_use(request), f"attempt {place.attempt_id} on {place.node}"
@@ -186,6 +209,10 @@ async def _relayed(
         sending.cancel()
 
 
+def _is_durable(request: OpenStream) -> bool:
+    return bool(request.task.task_id) and request.task.HasField("durable")
+
+
 def _checked(frame: Frame) -> Frame:
     if frame.ByteSize() > MAX_FRAME_BYTES:
         raise InvalidInput("a command, or the data of one frame, may be at most 256 KiB")
@@ -197,7 +224,7 @@ def _request_to_node(place: Place, request: OpenStream) -> StreamRequest:
         return StreamRequest(attempt_id=place.attempt_id, port=request.port)
     asked = StreamRequest(attempt_id=place.attempt_id, task=request.task)
     if request.task.command:
-        asked.task.interactive.detach_seconds = EXEC_DETACH_SECONDS
+        asked.task.interactive.detach_seconds = 0 if _is_durable(request) else EXEC_DETACH_SECONDS
     return asked
 
 

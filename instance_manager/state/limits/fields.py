@@ -343,6 +343,16 @@ _STREAMS: Final[_Limits] = {
         "interactive": NESTED,
         "variables": _IN_FRAME,
         "resume": NESTED,
+        "durable": NESTED,
+    },
+    stream.Durable: {
+        "working_dir": _IN_FRAME,
+        "hidden_gpus": _IN_FRAME,
+        "gpu_variables": _IN_FRAME,
+        "input": _IN_FRAME,
+        "output": _IN_FRAME,
+        "error": _IN_FRAME,
+        "truncate": FLAG,
     },
     stream.PortTarget: {"port": number(0, 65_535), "hold": FLAG},
     stream.Opened: {

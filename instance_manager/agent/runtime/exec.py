@@ -60,7 +60,8 @@ def become_task(
             # Starting may take long, and others wait for the supervisor's descriptors to close.
             os.closerange(3, failure)
             os.closerange(failure + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)  # noqa: PTH208
-            resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
+            if durable:
+                resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
             return _join(_with_term(spec, stdio), command_pid, durable)
         except (OSError, ValueError) as error:
             return _cannot_start(spec, error)
@@ -114,9 +115,7 @@ def _redirect(durable: Durable, folder: str) -> str:
         os.chdir(_raw(durable.working_dir or folder))
         folder = durable.working_dir or folder
     except OSError as error:
-        note = (
-            f"gim: cannot enter {durable.working_dir!r} ({error.strerror}); running in {folder}\n"
-        )
+        note = f"cannot enter {durable.working_dir!r} ({error.strerror}); running in {folder}"
     writing = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_TRUNC * durable.truncate
     for standard, path in enumerate((durable.input, durable.output, durable.error)):
         try:
@@ -125,7 +124,7 @@ def _redirect(durable: Durable, folder: str) -> str:
         except OSError as error:
             raise ValueError(f"cannot open {path!r} ({error.strerror})") from None
     if note:
-        os.write(2, _raw(note))
+        os.write(2, _raw(f"gim: {note}\n"))
     return folder
 
 

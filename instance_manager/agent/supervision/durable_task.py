@@ -37,6 +37,11 @@ class DurableTask(ExecTask):
         reason = (signal.strsignal(-code) or "") if code < 0 else self._reason
         self.exit = Message(Kind.EXIT, self.exit.number, reason.encode(errors="replace"))
 
+    def _signal(self, number: int) -> None:
+        """Many programs take a second SIGTERM as an order to skip their checkpoint."""
+        if not (self._is_in_grace and number == signal.SIGTERM):
+            super()._signal(number)
+
     def _kill(self) -> None:
         if not self._is_in_grace:
             self.hang_up("")

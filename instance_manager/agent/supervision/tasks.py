@@ -13,8 +13,8 @@ from instance_manager.agent.runtime.supervisor_protocol import AttemptFolder, Ex
 from instance_manager.agent.runtime.task_protocol import (
     OWN_COMMAND,
     Kind,
-    SignalRequest,
     Message,
+    SignalRequest,
     TaskRequest,
     short_address,
 )

@@ -16,7 +16,8 @@ from instance_manager.server.auth.roles import Roles
 from instance_manager.server.lanes import Lanes, Traffic
 from instance_manager.v1.cluster_pb2 import Token
 
-# For one name, or one job's own token. `gim run` keeps up to 64 open. Agents have one to a node, and one for each log.
+# For one name, or one job's own token. `gim run` keeps up to 64 open. Agents have one to a node,
+# and one for each log.
 MAX_OPEN_CALLS: Final = 2_000
 _NOBODY: Final = Caller("", is_admin=False)
 _TRAFFIC: Final = {

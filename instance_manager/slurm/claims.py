@@ -31,7 +31,7 @@ MEMORY_OPTIONS: Final = ("mem", "mem-per-cpu", "mem-per-gpu")
 _MAX_NODES: Final = 2_000
 
 
-class NodeSize(NamedTuple):
+class NodeOffer(NamedTuple):
     """What one node that the job may use has in all."""
 
     cpus: int
@@ -71,7 +71,7 @@ class Claim(NamedTuple):
 
 # Gives the sizes of the nodes that have this model of GPU, or of all for "". It is called only
 # where the answer depends on it.
-Sizes = Callable[[str], Sequence[NodeSize]]
+Sizes = Callable[[str], Sequence[NodeOffer]]
 
 
 def placement(options: Mapping[str, str]) -> dict[str, Any]:
@@ -98,7 +98,7 @@ def sizes_in(client: "Client", options: Mapping[str, str]) -> Sizes:
     wanted = placement(options)
 
     @functools.cache
-    def sizes(model: str) -> list[NodeSize]:
+    def sizes(model: str) -> list[NodeOffer]:
         found, words = [], _words(model)
         for status in client.nodes():
             node, has = status.node, status.node.inventory
@@ -110,7 +110,7 @@ def sizes_in(client: "Client", options: Mapping[str, str]) -> Sizes:
                 and node.name not in (wanted["exclude"] or ())
             ):
                 is_idle = node.state == node.READY and not (node.cordoned or status.holders)
-                size = NodeSize(
+                size = NodeOffer(
                     has.cpu_milli // 1000, has.memory_bytes >> 20, len(has.gpus), is_idle
                 )
                 found.append((size, any(words <= _words(gpu.model) for gpu in has.gpus)))
@@ -231,7 +231,7 @@ def _share(total: int, among: int, what: str, of: str = "nodes") -> int:
     return total // among
 
 
-def _fitting(claim: Claim, sizes: Sequence[NodeSize]) -> list[NodeSize]:
+def _fitting(claim: Claim, sizes: Sequence[NodeOffer]) -> list[NodeOffer]:
     return [
         size
         for size in sizes

@@ -9,6 +9,8 @@ from instance_manager.slurm import messages
 
 
 class Treatment(enum.Enum):
+    """What a command does with an option."""
+
     HONOURED = "honoured"
     # It has no effect, and gets one warning.
     HARMLESS = "ignored"

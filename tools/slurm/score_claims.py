@@ -35,7 +35,7 @@ def main():
     for name, default in (("nodes", 4), ("cpus", 256), ("memory-mib", 2**21), ("gpus", 8)):
         parser.add_argument(f"--{name}", type=int, default=default, help="of Slurm's cluster")
     flags = parser.parse_args()
-    fleet = [claims.NodeSize(flags.cpus, flags.memory_mib, flags.gpus)] * flags.nodes
+    fleet = [claims.NodeOffer(flags.cpus, flags.memory_mib, flags.gpus)] * flags.nodes
     counts = Counter(exact=0, refused=0, misread=0)
     for case in json.loads(flags.file.read_bytes()):
         expected = {name: value or 0 for name, value in case["slurm"].items()}

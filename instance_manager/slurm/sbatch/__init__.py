@@ -100,11 +100,10 @@ def _wait(client: "Client", workload: "Workload") -> int:
 
 
 def _exit_code(job: "Workload") -> int:
-    """As under Slurm, it is 1 for a job that a signal ended, or that never ran."""
+    """As under Slurm, it is 1 for a job that was stopped, or whose script never ran."""
     if job.state == job.SUCCEEDED:
         return 0
-    was_killed = any(
-        "signal" in replica.exit.reason.lower() or "SIG" in replica.exit.reason
-        for replica in job.ended
+    is_own = job.state == job.FAILED and all(
+        each.exit.unprompted and not each.exit.reason for each in job.ended
     )
-    return 1 if was_killed else job.exit_code or 1
+    return (is_own and job.exit_code) or 1

@@ -113,11 +113,13 @@ def carrying(
 
     starts = range(0, len(script), _PIECE_CHARACTERS)
     pieces = [carry(_escaped(script[start : start + _PIECE_CHARACTERS])) for start in starts]
+    of_outer_job = re.findall(r"(\S+):", variables.get("GIM_OWN_VARIABLES", ""))
+    users_own = set(_RENDEZVOUS).difference(of_outer_job)
     # sh would drop names that are not its kind, such as those of bash's exported functions.
     restored = [
         carry(f"{name}={value}")
         for name, value in variables.items()
-        if (not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or name in _RENDEZVOUS)
+        if (not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or name in users_own)
         and not re.search("[\ud800-\udfff]", name + value)
     ]
     program = ["/usr/bin/env", "--", *restored] if restored else []

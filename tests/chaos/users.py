@@ -7,9 +7,12 @@ from dataclasses import dataclass
 
 from instance_manager.common.errors import GimError, InvalidInput, Unavailable
 from instance_manager.controller.commands.auth import Caller
+from instance_manager.controller.commands.requeue import requeue
 from instance_manager.controller.commands.reservations import reserve
 from instance_manager.controller.commands.rollback import roll_back
+from instance_manager.state.workload_lifecycle import every_attempt
 from instance_manager.v1.queue_service_pb2 import CreateReservationRequest
+from instance_manager.v1.workload_service_pb2 import RequeueWorkloadRequest
 from tests.chaos.holders import LEASE_SECONDS, LeaseHolder
 from tests.chaos.images import IMAGE
 from tests.chaos.machines import CRASH, EXIT_0_ON_SIGTERM, IGNORE_SIGTERM
@@ -27,7 +30,15 @@ USUAL_ACTS = (
     "withdraw",
     "drain_any",
 )
-SPECIAL_ACTS = ("lease", "reserve", "uneven_array", "impossible_job", "stubborn_job", "fpga_jobs")
+SPECIAL_ACTS = (
+    "lease",
+    "reserve",
+    "uneven_array",
+    "impossible_job",
+    "stubborn_job",
+    "fpga_jobs",
+    "batch_job",
+)
 
 _ANN = Caller("ann", is_admin=True)
 _CALLERS = (ADMIN, _ANN)
@@ -132,7 +143,7 @@ class Users:
         caller = dice.choice(_CALLERS)
         if self._jobs and self._timeline.chance(0.15):
             earlier, caller = self._jobs[-1]
-            options[dice.choice(["after", "after_any"])] = [earlier]
+            options[dice.choice(["after", "after_any", "after_failure"])] = [earlier]
         self._jobs.append((name, caller))
         usual = {
             "command": ["work", str(dice.choice([1, 3, 8, 20])), dice.choice("0000001")],
@@ -162,6 +173,22 @@ class Users:
         dice = self._dice
         shape = dice.choice([{"array": "0-2"}, {"array": "0-2", "priority": 5}, {"nodes": 2}])
         self.job(gpus=dice.choice([0, 0.3]), resources={"fpga": dice.choice([1, 1, 2])}, **shape)
+
+    def batch_job(self):
+        """It takes a whole node, or is soon requeued, or both."""
+        name, is_exclusive = f"job{next(self._numbers)}", self._timeline.chance(0.6)
+        self._submit("job", ADMIN, name=name, command=["work", "8", "0"], exclusive=is_exclusive)
+        self._timeline.within(2, 10, self._requeue, name)
+
+    def _requeue(self, name):
+        request = RequeueWorkloadRequest(workload=name, idempotency_key=f"key-{name}")
+
+        def change(loop):
+            job = requeue(loop.cluster, request, ADMIN)
+            if sum(r.stop_cause == r.REQUEUED for r in every_attempt(job)) > 1:
+                self._timeline.fail(f"{name} was requeued twice by one call")
+
+        self.ask("requeue", name, change)
 
     def uneven_array(self):
         """Its first member fails at once. Where history is purged, the other outlasts that."""

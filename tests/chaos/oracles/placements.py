@@ -19,6 +19,7 @@ class Placements:
             name = workload.spec.name
             for part in replica.parts:
                 self._check_open(name, part)
+                self._check_alone(name, part.node)
                 for gpu in part.claim.gpus:
                     self._check_reservations(workload, replica, gpu.uuid)
             self._check_quotas(workload)
@@ -32,6 +33,14 @@ class Placements:
             self._timeline.note("placed beside a quarantined GPU", name)
             if uuids := sorted(faulty.intersection(gpu.uuid for gpu in part.claim.gpus)):
                 self._fail(f"{name} was placed on {uuids[0]}, which is quarantined")
+
+    def _check_alone(self, name, node):
+        everyone = self._records.workloads.values()
+        there = [w for w in everyone for _, its_node in claims_of(w) if its_node == node]
+        if any(workload.spec.exclusive for workload in there):
+            self._timeline.note("placed on a node of its own", name)
+            if len(there) > 1:
+                self._fail(f"{name} was placed on {node} with exclusive work and more")
 
     def _check_reservations(self, workload, replica, uuid):
         spec = workload.spec
@@ -79,8 +88,12 @@ class Placements:
     def _check_dependencies(self, workload):
         for needed in workload.spec.dependencies:
             self._timeline.note("dependant placed", workload.spec.name)
-            ends = {Workload.SUCCEEDED, *[Workload.FAILED, Workload.CANCELLED] * needed.any_end}
-            for other in self._records.members(needed.workload):
+            is_any = needed.any_end or needed.failure
+            ends = {Workload.SUCCEEDED, *[Workload.FAILED, Workload.CANCELLED] * is_any}
+            members = self._records.members(needed.workload)
+            if needed.failure and members and all(m.state == Workload.SUCCEEDED for m in members):
+                self._fail(f"{workload.spec.name} was placed though {needed.workload} succeeded")
+            for other in members:
                 if other.state not in ends:
                     state = Workload.State.Name(other.state)
                     self._fail(

@@ -49,5 +49,9 @@ class Retries:
         # A node that was lost or removed may never have reported how its part ended.
         is_reported = all(part.exit.HasField("code") for part in last.parts)
         parts = {(last.attempt_id, part.node) for part in last.parts}
-        if is_reported and parts <= self._world.promises.succeeded_unprompted:
+        if (
+            is_reported
+            and not last.requeued_by
+            and parts <= self._world.promises.succeeded_unprompted
+        ):
             self._fail(f"{job.spec.name} had exited 0 by itself, and was placed again")

@@ -362,7 +362,9 @@ class Assignment(google.protobuf.message.Message):
 
     @property
     def lead_timer(self) -> global___LeadTimer:
-        """With KEEP, for the parts after the lead: the limit that `warn_signal` is to count back from."""
+        """For the parts after the lead: the limit that `warn_signal` is to count back from. Another set
+        follows once both have started.
+        """
 
     @property
     def interactive(self) -> instance_manager.v1.workload_pb2.Interactive:
@@ -419,7 +421,7 @@ class LeadTimer(google.protobuf.message.Message):
     STARTED_AT_FIELD_NUMBER: builtins.int
     TIME_LIMIT_SECONDS_FIELD_NUMBER: builtins.int
     started_at: builtins.float
-    """By the clock of the lead's node."""
+    """By the clock of the lead's node. 0 until it has started."""
     time_limit_seconds: builtins.float
     def __init__(
         self,

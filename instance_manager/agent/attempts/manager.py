@@ -399,8 +399,7 @@ def _direct(attempt: AttemptRunner, assignment: Assignment | None) -> None:
         attempt.keep()
         if assignment.time_limit_changed:
             attempt.change_limits(assignment.time_limit_seconds, assignment.grace_seconds)
-        if assignment.HasField("lead_timer"):
-            timer = assignment.lead_timer
+        if assignment.HasField("lead_timer") and (timer := assignment.lead_timer).started_at:
             attempt.follow_lead(timer.started_at, timer.time_limit_seconds)
     else:
         is_capped = assignment.HasField("max_grace_seconds")

@@ -77,7 +77,7 @@ def assignments_for(
                     if node in strict:
                         assignment.stop_over_claim = True
                     assignment.claim.CopyFrom(part.claim)
-                    if rank and action == Assignment.KEEP:
+                    if rank and action != Assignment.STOP:
                         add_lead_timer(assignment, spec_at(workload, replica.revision), parts[0])
                     if replica.HasField("changed_time_limit_seconds"):
                         assignment.time_limit_changed = True

@@ -6,6 +6,7 @@ from typing import Final
 
 from instance_manager.common.isolate import Isolate
 from instance_manager.controller.agents.assignments import assignments_for
+from instance_manager.controller.agents.outputs_and_warnings import awaits_lead_timer
 from instance_manager.controller.cluster import Cluster
 from instance_manager.controller.set_aside import SetAside
 from instance_manager.reconciler.config import FleetConfig
@@ -36,6 +37,7 @@ class Delivery:
         self._new: set[str] = set()
         # The nodes whose last set told an attempt to wait, to resolve a tag or to stop. Any change
         # to their replicas may end that wait, bring the digest, or make that stop a forced one.
+        # A part that has yet to learn when its lead started counts as waiting.
         self._unsettled: set[str] = set()
         # By crowded node and then by workload: encoded sets with its assignments, if those keep or
         # stop attempts. They hold until the workload, the node or the config changes.
@@ -123,6 +125,8 @@ def _set_inputs(snapshot: Snapshot, node: str) -> object:
 
 def _is_unsettled(wanted: Assignments) -> bool:
     return any(
-        each.action in (Assignment.WAIT, Assignment.STOP) or (each.image and not each.image_digest)
+        each.action in (Assignment.WAIT, Assignment.STOP)
+        or (each.image and not each.image_digest)
+        or awaits_lead_timer(each)
         for each in wanted.assignments[:]
     )

@@ -19,7 +19,14 @@ def add_output_files(
 
 
 def add_lead_timer(assignment: Assignment, spec: WorkloadSpec, lead: Part) -> None:
-    """For a running part other than the lead, whose time limit ends the whole replica."""
-    if spec.HasField("warn_signal") and lead.state == Part.RUNNING:
+    """For a part other than the lead, whose time limit ends the whole replica."""
+    if spec.HasField("warn_signal"):
         assignment.lead_timer.started_at = lead.started_at
         assignment.lead_timer.time_limit_seconds = spec.time_limit_seconds
+
+
+def awaits_lead_timer(assignment: Assignment) -> bool:
+    """Whether its agent needs another set, once both this part and its lead have started."""
+    return assignment.HasField("lead_timer") and not (
+        assignment.action == Assignment.KEEP and assignment.lead_timer.started_at
+    )

@@ -1,10 +1,10 @@
 import pytest
 
 from instance_manager.common.capabilities import AGENT_CAPABILITIES
-from instance_manager.controller.agents.assignments import assignments_for
+from instance_manager.controller.agents.delivery import Delivery
 from instance_manager.controller.agents.outputs_and_warnings import add_output_files
 from instance_manager.controller.commands.signals import obstacle
-from instance_manager.v1.agent_pb2 import Assignment
+from instance_manager.v1.agent_pb2 import Assignment, LeadTimer
 from instance_manager.v1.workload_pb2 import Part
 
 
@@ -29,13 +29,24 @@ def test_no_part_empties_its_leads_file(world, options, second):
     assert parts[0].truncate and parts[1] == second
 
 
-def test_the_other_parts_are_given_the_leads_timer(world):
-    job = spanning(world, time="1h", warn_signal="USR1@90s")
-    lead, other = job.replicas[0].parts
-    sets = assignments_for(world.storage, world.snapshot, ["a", "b"])
-    timer = sets[other.node].assignments[0].lead_timer
-    assert (timer.started_at, timer.time_limit_seconds) == (lead.started_at, 3600)
-    assert not sets[lead.node].assignments[0].HasField("lead_timer")
+@pytest.mark.parametrize("lead_only", [False, True])
+def test_the_other_part_is_sent_the_leads_timer_whichever_starts_first(world, lead_only):
+    delivery, sent = Delivery(world.loop.cluster, world.loop.set_aside), {}
+    for name in "ab":
+        world.add_node(name, 1, capabilities=tuple(AGENT_CAPABILITIES))
+        delivery.connect(name)
+    world.silent |= {"a", "b"}
+    job = world.submit(gpus=1, nodes=2, time="1h", warn_signal="USR1@90s", lead_only=lead_only)
+    for name in "ba" if lead_only else "ab":
+        sent |= delivery.next_sets(world.loop.config)[1]
+        world.silent.remove(name)
+        world.settle()
+    sent |= delivery.next_sets(world.loop.config)[1]
+
+    (lead,), (other,) = sent["a"].assignments, sent["b"].assignments
+    started_at = world.get(job).replicas[0].parts[0].started_at
+    assert other.action == Assignment.KEEP and not lead.HasField("lead_timer")
+    assert other.lead_timer == LeadTimer(started_at=started_at, time_limit_seconds=3600)
 
 
 def test_an_old_agent_or_supervisor_is_not_asked_for_a_signal(world):

@@ -189,6 +189,7 @@ class Client:
 
     create_token = _blocking(AllCalls.create_token)
     tokens = _blocking(AllCalls.tokens)
+    whoami = _blocking(AllCalls.whoami)
     revoke_token = _blocking(AllCalls.revoke_token)
     create_api_key = _blocking(AllCalls.create_api_key)
     api_keys = _blocking(AllCalls.api_keys)

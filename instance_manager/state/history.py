@@ -2,12 +2,14 @@
 
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Final
 
 from google.protobuf.message import DecodeError
 
 from gim_storage import Storage
+from instance_manager.common.cancellation import check_cancelled
+from instance_manager.common.errors import InvalidInput
 from instance_manager.state.specs import has_labels
 from instance_manager.state.tables import (
     COUNTERS,
@@ -16,23 +18,31 @@ from instance_manager.state.tables import (
     HOUR_SECONDS,
     finished_in,
 )
+from instance_manager.v1.queue_service_pb2 import ListHistoryRequest
 from instance_manager.v1.workload_pb2 import Workload
 
 # The key of a counter: every earlier hour has been purged.
 OLDEST_HOUR: Final = "oldest_finished_hour"
 # Few, as one record may be megabytes.
 _READ_AT_ONCE: Final = 50
+_NAME_MARK: Final = "="
 
 
 def index_entry(workload: Workload) -> str:
     """What the history lists beside a workload's id, so that it can filter without the record.
 
-    Labels can be long, so it holds a checksum of each. A store with labels has format 2, so the
-    first release never reads them.
+    Labels can be long, so it holds a checksum of each, and after them one of the name. A store with
+    labels has format 2, so the first release never reads them.
     """
     spec = workload.spec
     entry = f"{workload.owner}/{spec.project}"
-    return "\0".join([entry, *_checksums(spec.labels)]) if spec.labels else entry
+    if not spec.labels:
+        return entry
+    return "\0".join([entry, *_checksums(spec.labels), _name_mark(spec.name)])
+
+
+def _name_mark(name: str) -> str:
+    return f"{_NAME_MARK}{zlib.crc32(name.encode()):x}"
 
 
 def _checksums(labels: Mapping[str, str]) -> list[str]:
@@ -66,26 +76,69 @@ def latest_finished(
     storage: Storage, now: float, owner: str, project: str, labels: Mapping[str, str] | None = None
 ) -> Iterator[Workload]:
     """The latest first. An empty owner or project means any."""
-    wanted = dict(labels or {})
-    checksums = set(_checksums(wanted))
+    request = ListHistoryRequest(owner=owner, project=project, labels=labels)
+    return (workload for workload, _ in search_finished(storage, now, request))
 
-    def may_match(entry: str) -> bool:
-        whose, *listed = entry.split("\0")
-        its_owner, _, its_project = whose.partition("/")
-        return (
-            owner in ("", its_owner) and project in ("", its_project) and checksums.issubset(listed)
-        )
 
+def search_finished(
+    storage: Storage, now: float, request: ListHistoryRequest
+) -> Iterator[tuple[Workload, str]]:
+    """What matches, the latest first, each with the page token that resumes after it."""
+    hours, wanted, may_match = _hours(storage, now), dict(request.labels), _screen(request)
+    first_hour, _, after = request.page_token.partition(":")
+    if request.page_token:
+        if not (first_hour.isdecimal() and after):
+            raise InvalidInput("the page token is not one that a listing gave; list from the start")
+        hours = itertools.dropwhile(lambda hour: str(hour) != first_hour, hours)
+    for hour in hours:
+        if hour < request.since // HOUR_SECONDS:
+            continue
+        entries, _ = storage.get_all(finished_in(hour).name)
+        keys = sorted(entries, key=lambda key: -entries[key].version)
+        if after in entries:
+            keys = keys[keys.index(after) + 1 :]
+        ids = [key for key in keys if may_match(key, str(entries[key].value))]
+        for key, workload in read_finished(storage, ids):
+            check_cancelled()
+            if workload is None:
+                continue
+            if workload.finished_at < request.since:
+                if _left_as_it_finished(workload):
+                    break  # The rest of this hour is older still.
+            elif request.name in ("", workload.spec.name) and has_labels(workload.spec, wanted):
+                yield workload, f"{hour}:{key}"
+
+
+def _hours(storage: Storage, now: float) -> Iterator[int]:
     oldest, written = COUNTERS.get(storage, OLDEST_HOUR), written_hours(storage)
     this_hour = int(now // HOUR_SECONDS)
     in_range = range(this_hour, (int(oldest.value) if oldest else this_hour) - 1, -1)
     unwritten = (hour for hour in in_range if hour not in written)
-    for hour in itertools.chain(sorted(written, key=lambda hour: -written[hour]), unwritten):
-        entries, _ = storage.get_all(finished_in(hour).name)
-        ids = [
-            key
-            for key, entry in sorted(entries.items(), key=lambda item: -item[1].version)
-            if may_match(str(entry.value))
-        ]
-        found = (workload for _, workload in read_finished(storage, ids) if workload)
-        yield from (workload for workload in found if has_labels(workload.spec, wanted))
+    return itertools.chain(sorted(written, key=lambda hour: -written[hour]), unwritten)
+
+
+def _screen(request: ListHistoryRequest) -> Callable[[str, str], bool]:
+    """A test of an id and its index entry, which spares reading most records that do not match."""
+    checksums, name = set(_checksums(request.labels)), _name_mark(request.name)
+    owner, project, any_name = request.owner, request.project, not request.name
+    prefix = f"{request.array_id}_" if request.array_id else ""
+
+    def may_match(key: str, entry: str) -> bool:
+        whose, *listed = entry.split("\0")
+        its_owner, _, its_project = whose.partition("/")
+        has_mark = bool(listed) and listed[-1].startswith(_NAME_MARK)
+        return (
+            key.startswith(prefix)
+            and owner in ("", its_owner)
+            and project in ("", its_project)
+            and checksums.issubset(listed)
+            and (any_name or not has_mark or listed[-1] == name)
+        )
+
+    return may_match
+
+
+def _left_as_it_finished(workload: Workload) -> bool:
+    """Claims on a lost node, and files that are owed, keep a finished record in the live table."""
+    attempts = workload.earlier[:] + workload.ended[:]
+    return not workload.spec.keep and not any(replica.lost_at for replica in attempts)

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from instance_manager.v1 import cluster_pb2 as instance__manager_dot_v1_dot_cluster__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)instance_manager/v1/cluster_service.proto\x12\x06gim.v1\x1a!instance_manager/v1/cluster.proto\"\x18\n\x16GetCapabilitiesRequest\",\n\x14GetCapabilitiesReply\x12\x14\n\x0c\x63\x61pabilities\x18\x01 \x03(\t\"D\n\x12\x43reateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x04role\x18\x02 \x01(\x0e\x32\x12.gim.v1.Token.Role\"_\n\x10\x43reateTokenReply\x12\x1c\n\x05token\x18\x01 \x01(\x0b\x32\r.gim.v1.Token\x12\x0e\n\x06secret\x18\x02 \x01(\t\x12\x11\n\taddresses\x18\x03 \x03(\t\x12\n\n\x02\x63\x61\x18\x04 \x01(\t\"\x13\n\x11ListTokensRequest\"0\n\x0fListTokensReply\x12\x1d\n\x06tokens\x18\x01 \x03(\x0b\x32\r.gim.v1.Token\"#\n\x12RevokeTokenRequest\x12\r\n\x05token\x18\x01 \x01(\t\"1\n\x10RevokeTokenReply\x12\x1d\n\x06tokens\x18\x01 \x03(\x0b\x32\r.gim.v1.Token\"#\n\x13\x43reateApiKeyRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"%\n\x13RevokeApiKeyRequest\x12\x0e\n\x06key_id\x18\x01 \x01(\t\"M\n\x11ListEventsRequest\x12\r\n\x05limit\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x03 \x01(\t\x12\x0c\n\x04kind\x18\x04 \x01(\t\"0\n\x0fListEventsReply\x12\x1d\n\x06\x65vents\x18\x01 \x03(\x0b\x32\r.gim.v1.Event\"\x0e\n\x0c\x43heckRequest\"\xa7\x02\n\x07\x46inding\x12\"\n\x04kind\x18\x01 \x01(\x0e\x32\x14.gim.v1.Finding.Kind\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\"\xd6\x01\n\x04Kind\x12\x0e\n\nUNVERIFIED\x10\x00\x12\x12\n\x0e\x44OUBLE_BOOKING\x10\x01\x12\x1a\n\x16PROCESS_WITHOUT_RECORD\x10\x02\x12\x1a\n\x16RECORD_WITHOUT_PROCESS\x10\x03\x12\x1a\n\x16MACHINE_WITHOUT_RECORD\x10\x04\x12\x1a\n\x16RECORD_WITHOUT_MACHINE\x10\x05\x12\r\n\tSET_ASIDE\x10\x06\x12\x18\n\x14RECORD_WITHOUT_FILES\x10\x07\x12\x11\n\rOVERDUE_FILES\x10\x08\"s\n\nCheckReply\x12!\n\x08\x66indings\x18\x01 \x03(\x0b\x32\x0f.gim.v1.Finding\x12\r\n\x05nodes\x18\x02 \x01(\r\x12\x10\n\x08\x61ttempts\x18\x03 \x01(\r\x12\x10\n\x08machines\x18\x04 \x01(\r\x12\x0f\n\x07version\x18\x05 \x01(\x03\x32\xf3\x04\n\x0e\x43lusterService\x12\x43\n\x0b\x43reateToken\x12\x1a.gim.v1.CreateTokenRequest\x1a\x18.gim.v1.CreateTokenReply\x12@\n\nListTokens\x12\x19.gim.v1.ListTokensRequest\x1a\x17.gim.v1.ListTokensReply\x12\x43\n\x0bRevokeToken\x12\x1a.gim.v1.RevokeTokenRequest\x1a\x18.gim.v1.RevokeTokenReply\x12\x45\n\x0c\x43reateApiKey\x12\x1b.gim.v1.CreateApiKeyRequest\x1a\x18.gim.v1.CreateTokenReply\x12\x41\n\x0bListApiKeys\x12\x19.gim.v1.ListTokensRequest\x1a\x17.gim.v1.ListTokensReply\x12\x45\n\x0cRevokeApiKey\x12\x1b.gim.v1.RevokeApiKeyRequest\x1a\x18.gim.v1.RevokeTokenReply\x12@\n\nListEvents\x12\x19.gim.v1.ListEventsRequest\x1a\x17.gim.v1.ListEventsReply\x12\x31\n\x05\x43heck\x12\x14.gim.v1.CheckRequest\x1a\x12.gim.v1.CheckReply\x12O\n\x0fGetCapabilities\x12\x1e.gim.v1.GetCapabilitiesRequest\x1a\x1c.gim.v1.GetCapabilitiesReplyB\x0eZ\x0cgim/v1;gimv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)instance_manager/v1/cluster_service.proto\x12\x06gim.v1\x1a!instance_manager/v1/cluster.proto\"\x18\n\x16GetCapabilitiesRequest\"<\n\x14GetCapabilitiesReply\x12\x14\n\x0c\x63\x61pabilities\x18\x01 \x03(\t\x12\x0e\n\x06\x63\x61ller\x18\x02 \x01(\t\"D\n\x12\x43reateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x04role\x18\x02 \x01(\x0e\x32\x12.gim.v1.Token.Role\"_\n\x10\x43reateTokenReply\x12\x1c\n\x05token\x18\x01 \x01(\x0b\x32\r.gim.v1.Token\x12\x0e\n\x06secret\x18\x02 \x01(\t\x12\x11\n\taddresses\x18\x03 \x03(\t\x12\n\n\x02\x63\x61\x18\x04 \x01(\t\"\x13\n\x11ListTokensRequest\"0\n\x0fListTokensReply\x12\x1d\n\x06tokens\x18\x01 \x03(\x0b\x32\r.gim.v1.Token\"#\n\x12RevokeTokenRequest\x12\r\n\x05token\x18\x01 \x01(\t\"1\n\x10RevokeTokenReply\x12\x1d\n\x06tokens\x18\x01 \x03(\x0b\x32\r.gim.v1.Token\"#\n\x13\x43reateApiKeyRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"%\n\x13RevokeApiKeyRequest\x12\x0e\n\x06key_id\x18\x01 \x01(\t\"M\n\x11ListEventsRequest\x12\r\n\x05limit\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05\x61\x63tor\x18\x03 \x01(\t\x12\x0c\n\x04kind\x18\x04 \x01(\t\"0\n\x0fListEventsReply\x12\x1d\n\x06\x65vents\x18\x01 \x03(\x0b\x32\r.gim.v1.Event\"\x0e\n\x0c\x43heckRequest\"\xa7\x02\n\x07\x46inding\x12\"\n\x04kind\x18\x01 \x01(\x0e\x32\x14.gim.v1.Finding.Kind\x12\x0f\n\x07subject\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\"\xd6\x01\n\x04Kind\x12\x0e\n\nUNVERIFIED\x10\x00\x12\x12\n\x0e\x44OUBLE_BOOKING\x10\x01\x12\x1a\n\x16PROCESS_WITHOUT_RECORD\x10\x02\x12\x1a\n\x16RECORD_WITHOUT_PROCESS\x10\x03\x12\x1a\n\x16MACHINE_WITHOUT_RECORD\x10\x04\x12\x1a\n\x16RECORD_WITHOUT_MACHINE\x10\x05\x12\r\n\tSET_ASIDE\x10\x06\x12\x18\n\x14RECORD_WITHOUT_FILES\x10\x07\x12\x11\n\rOVERDUE_FILES\x10\x08\"s\n\nCheckReply\x12!\n\x08\x66indings\x18\x01 \x03(\x0b\x32\x0f.gim.v1.Finding\x12\r\n\x05nodes\x18\x02 \x01(\r\x12\x10\n\x08\x61ttempts\x18\x03 \x01(\r\x12\x10\n\x08machines\x18\x04 \x01(\r\x12\x0f\n\x07version\x18\x05 \x01(\x03\x32\xf3\x04\n\x0e\x43lusterService\x12\x43\n\x0b\x43reateToken\x12\x1a.gim.v1.CreateTokenRequest\x1a\x18.gim.v1.CreateTokenReply\x12@\n\nListTokens\x12\x19.gim.v1.ListTokensRequest\x1a\x17.gim.v1.ListTokensReply\x12\x43\n\x0bRevokeToken\x12\x1a.gim.v1.RevokeTokenRequest\x1a\x18.gim.v1.RevokeTokenReply\x12\x45\n\x0c\x43reateApiKey\x12\x1b.gim.v1.CreateApiKeyRequest\x1a\x18.gim.v1.CreateTokenReply\x12\x41\n\x0bListApiKeys\x12\x19.gim.v1.ListTokensRequest\x1a\x17.gim.v1.ListTokensReply\x12\x45\n\x0cRevokeApiKey\x12\x1b.gim.v1.RevokeApiKeyRequest\x1a\x18.gim.v1.RevokeTokenReply\x12@\n\nListEvents\x12\x19.gim.v1.ListEventsRequest\x1a\x17.gim.v1.ListEventsReply\x12\x31\n\x05\x43heck\x12\x14.gim.v1.CheckRequest\x1a\x12.gim.v1.CheckReply\x12O\n\x0fGetCapabilities\x12\x1e.gim.v1.GetCapabilitiesRequest\x1a\x1c.gim.v1.GetCapabilitiesReplyB\x0eZ\x0cgim/v1;gimv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,35 +26,35 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_GETCAPABILITIESREQUEST']._serialized_start=88
   _globals['_GETCAPABILITIESREQUEST']._serialized_end=112
   _globals['_GETCAPABILITIESREPLY']._serialized_start=114
-  _globals['_GETCAPABILITIESREPLY']._serialized_end=158
-  _globals['_CREATETOKENREQUEST']._serialized_start=160
-  _globals['_CREATETOKENREQUEST']._serialized_end=228
-  _globals['_CREATETOKENREPLY']._serialized_start=230
-  _globals['_CREATETOKENREPLY']._serialized_end=325
-  _globals['_LISTTOKENSREQUEST']._serialized_start=327
-  _globals['_LISTTOKENSREQUEST']._serialized_end=346
-  _globals['_LISTTOKENSREPLY']._serialized_start=348
-  _globals['_LISTTOKENSREPLY']._serialized_end=396
-  _globals['_REVOKETOKENREQUEST']._serialized_start=398
-  _globals['_REVOKETOKENREQUEST']._serialized_end=433
-  _globals['_REVOKETOKENREPLY']._serialized_start=435
-  _globals['_REVOKETOKENREPLY']._serialized_end=484
-  _globals['_CREATEAPIKEYREQUEST']._serialized_start=486
-  _globals['_CREATEAPIKEYREQUEST']._serialized_end=521
-  _globals['_REVOKEAPIKEYREQUEST']._serialized_start=523
-  _globals['_REVOKEAPIKEYREQUEST']._serialized_end=560
-  _globals['_LISTEVENTSREQUEST']._serialized_start=562
-  _globals['_LISTEVENTSREQUEST']._serialized_end=639
-  _globals['_LISTEVENTSREPLY']._serialized_start=641
-  _globals['_LISTEVENTSREPLY']._serialized_end=689
-  _globals['_CHECKREQUEST']._serialized_start=691
-  _globals['_CHECKREQUEST']._serialized_end=705
-  _globals['_FINDING']._serialized_start=708
-  _globals['_FINDING']._serialized_end=1003
-  _globals['_FINDING_KIND']._serialized_start=789
-  _globals['_FINDING_KIND']._serialized_end=1003
-  _globals['_CHECKREPLY']._serialized_start=1005
-  _globals['_CHECKREPLY']._serialized_end=1120
-  _globals['_CLUSTERSERVICE']._serialized_start=1123
-  _globals['_CLUSTERSERVICE']._serialized_end=1750
+  _globals['_GETCAPABILITIESREPLY']._serialized_end=174
+  _globals['_CREATETOKENREQUEST']._serialized_start=176
+  _globals['_CREATETOKENREQUEST']._serialized_end=244
+  _globals['_CREATETOKENREPLY']._serialized_start=246
+  _globals['_CREATETOKENREPLY']._serialized_end=341
+  _globals['_LISTTOKENSREQUEST']._serialized_start=343
+  _globals['_LISTTOKENSREQUEST']._serialized_end=362
+  _globals['_LISTTOKENSREPLY']._serialized_start=364
+  _globals['_LISTTOKENSREPLY']._serialized_end=412
+  _globals['_REVOKETOKENREQUEST']._serialized_start=414
+  _globals['_REVOKETOKENREQUEST']._serialized_end=449
+  _globals['_REVOKETOKENREPLY']._serialized_start=451
+  _globals['_REVOKETOKENREPLY']._serialized_end=500
+  _globals['_CREATEAPIKEYREQUEST']._serialized_start=502
+  _globals['_CREATEAPIKEYREQUEST']._serialized_end=537
+  _globals['_REVOKEAPIKEYREQUEST']._serialized_start=539
+  _globals['_REVOKEAPIKEYREQUEST']._serialized_end=576
+  _globals['_LISTEVENTSREQUEST']._serialized_start=578
+  _globals['_LISTEVENTSREQUEST']._serialized_end=655
+  _globals['_LISTEVENTSREPLY']._serialized_start=657
+  _globals['_LISTEVENTSREPLY']._serialized_end=705
+  _globals['_CHECKREQUEST']._serialized_start=707
+  _globals['_CHECKREQUEST']._serialized_end=721
+  _globals['_FINDING']._serialized_start=724
+  _globals['_FINDING']._serialized_end=1019
+  _globals['_FINDING_KIND']._serialized_start=805
+  _globals['_FINDING_KIND']._serialized_end=1019
+  _globals['_CHECKREPLY']._serialized_start=1021
+  _globals['_CHECKREPLY']._serialized_end=1136
+  _globals['_CLUSTERSERVICE']._serialized_start=1139
+  _globals['_CLUSTERSERVICE']._serialized_end=1766
 # @@protoc_insertion_point(module_scope)

@@ -35,14 +35,18 @@ class GetCapabilitiesReply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     CAPABILITIES_FIELD_NUMBER: builtins.int
+    CALLER_FIELD_NUMBER: builtins.int
+    caller: builtins.str
+    """The name of the caller's token, which owns the work that it submits."""
     @property
     def capabilities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
         capabilities: collections.abc.Iterable[builtins.str] | None = ...,
+        caller: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["capabilities", b"capabilities"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["caller", b"caller", "capabilities", b"capabilities"]) -> None: ...
 
 global___GetCapabilitiesReply = GetCapabilitiesReply
 

@@ -302,10 +302,20 @@ class ListHistoryRequest(google.protobuf.message.Message):
     OWNER_FIELD_NUMBER: builtins.int
     PROJECT_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ARRAY_ID_FIELD_NUMBER: builtins.int
+    SINCE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
     limit: builtins.int
     """Default 50, at most 1,000. The reply also ends before 2 MiB."""
     owner: builtins.str
     project: builtins.str
+    name: builtins.str
+    """The rest need the capability `list-filters`. The first two are as in ListWorkloadsRequest."""
+    array_id: builtins.str
+    since: builtins.float
+    """Only those that finished at this time or later."""
+    page_token: builtins.str
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """It must have all of these. Needs the capability `workload-labels`."""
@@ -317,8 +327,12 @@ class ListHistoryRequest(google.protobuf.message.Message):
         owner: builtins.str = ...,
         project: builtins.str = ...,
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        name: builtins.str = ...,
+        array_id: builtins.str = ...,
+        since: builtins.float = ...,
+        page_token: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["labels", b"labels", "limit", b"limit", "owner", b"owner", "project", b"project"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["array_id", b"array_id", "labels", b"labels", "limit", b"limit", "name", b"name", "owner", b"owner", "page_token", b"page_token", "project", b"project", "since", b"since"]) -> None: ...
 
 global___ListHistoryRequest = ListHistoryRequest
 
@@ -327,14 +341,18 @@ class ListHistoryReply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WORKLOADS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    """Set if the reply is full, so that there may be more."""
     @property
     def workloads(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[instance_manager.v1.workload_pb2.Workload]: ...
     def __init__(
         self,
         *,
         workloads: collections.abc.Iterable[instance_manager.v1.workload_pb2.Workload] | None = ...,
+        next_page_token: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["workloads", b"workloads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "workloads", b"workloads"]) -> None: ...
 
 global___ListHistoryReply = ListHistoryReply
 

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from instance_manager.v1 import workload_pb2 as instance__manager_dot_v1_dot_workload__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n*instance_manager/v1/workload_service.proto\x12\x06gim.v1\x1a\"instance_manager/v1/workload.proto\"u\n\nSubmission\x12\"\n\x04spec\x18\x01 \x01(\x0b\x32\x14.gim.v1.WorkloadSpec\x12(\n\x0b\x65nvironment\x18\x02 \x01(\x0b\x32\x13.gim.v1.Environment\x12\x19\n\x11\x64\x65\x63lined_defaults\x18\x06 \x03(\t\"j\n\rSubmitRequest\x12\'\n\x0bsubmissions\x18\x01 \x03(\x0b\x32\x12.gim.v1.Submission\x12\x17\n\x0fupdate_services\x18\x02 \x01(\x08\x12\x17\n\x0fidempotency_key\x18\x03 \x01(\t\"D\n\x0bSubmitReply\x12#\n\tworkloads\x18\x01 \x03(\x0b\x32\x10.gim.v1.Workload\x12\x10\n\x08warnings\x18\x02 \x03(\t\"&\n\x12GetWorkloadRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\"\x91\x01\n\x13WaitWorkloadRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\x12\x30\n\x05until\x18\x02 \x01(\x0e\x32!.gim.v1.WaitWorkloadRequest.Until\x12\x12\n\nrolled_out\x18\x03 \x01(\x08\"\"\n\x05Until\x12\x0c\n\x08\x46INISHED\x10\x00\x12\x0b\n\x07RUNNING\x10\x01\"\xee\x01\n\x14ListWorkloadsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\r\n\x05owner\x18\x03 \x01(\t\x12\x0f\n\x07project\x18\x04 \x01(\t\x12&\n\x06states\x18\x05 \x03(\x0e\x32\x16.gim.v1.Workload.State\x12\x38\n\x06labels\x18\x06 \x03(\x0b\x32(.gim.v1.ListWorkloadsRequest.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"c\n\x12ListWorkloadsReply\x12#\n\tworkloads\x18\x01 \x03(\x0b\x32\x10.gim.v1.Workload\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x03\"\xaf\x01\n\x15WatchWorkloadsRequest\x12\x1a\n\rsince_version\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x39\n\x06labels\x18\x02 \x03(\x0b\x32).gim.v1.WatchWorkloadsRequest.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x10\n\x0e_since_version\"\xa8\x01\n\x13WatchWorkloadsReply\x12\x31\n\x06\x65vents\x18\x01 \x03(\x0b\x32!.gim.v1.WatchWorkloadsReply.Event\x12\x0f\n\x07version\x18\x02 \x01(\x03\x1aM\n\x05\x45vent\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\"\n\x08workload\x18\x02 \x01(\x0b\x32\x10.gim.v1.Workload\x12\x0f\n\x07\x64\x65leted\x18\x03 \x01(\x08\"H\n\x15\x43\x61ncelWorkloadRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\r\n\x05\x66orce\x18\x03 \x01(\x08\"\xa1\x01\n\x16\x43\x61ncelWorkloadsRequest\x12\r\n\x05owner\x18\x01 \x01(\t\x12\x12\n\nall_owners\x18\x02 \x01(\x08\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0f\n\x07project\x18\x04 \x01(\t\x12&\n\x06states\x18\x05 \x03(\x0e\x32\x16.gim.v1.Workload.State\x12\x0e\n\x06reason\x18\x06 \x01(\t\x12\r\n\x05\x66orce\x18\x07 \x01(\x08\"#\n\x14\x43\x61ncelWorkloadsReply\x12\x0b\n\x03ids\x18\x01 \x03(\t\"\xa1\x01\n\x15UpdateWorkloadRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\x12\x11\n\x04held\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12\x15\n\x08priority\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12\x1f\n\x12time_limit_seconds\x18\x04 \x01(\x01H\x02\x88\x01\x01\x42\x07\n\x05_heldB\x0b\n\t_priorityB\x15\n\x13_time_limit_seconds\"<\n\x0fResubmitRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\x12\x17\n\x0fidempotency_key\x18\x02 \x01(\t\"Q\n\x16RequeueWorkloadRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\x12\x0c\n\x04hold\x18\x02 \x01(\x08\x12\x17\n\x0fidempotency_key\x18\x03 \x01(\t\":\n\x14ScaleWorkloadRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\x12\x10\n\x08replicas\x18\x02 \x01(\r\"*\n\x16RestartWorkloadRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\"D\n\x17RollBackWorkloadRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\x12\x17\n\x0fidempotency_key\x18\x02 \x01(\t\" \n\x0cLeaseRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\"\xae\x01\n\x0eReadLogRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\x12\x0f\n\x07replica\x18\x02 \x01(\r\x12\x0c\n\x04part\x18\x03 \x01(\r\x12\x0e\n\x06\x66ollow\x18\x04 \x01(\x08\x12\x12\n\nattempt_id\x18\x05 \x01(\t\x12\x0e\n\x06offset\x18\x06 \x01(\x03\x12\x0f\n\x07\x61ttempt\x18\x07 \x01(\r\x12\x17\n\ntail_lines\x18\x08 \x01(\rH\x00\x88\x01\x01\x42\r\n\x0b_tail_lines\"]\n\x08LogChunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x12\n\nattempt_id\x18\x03 \x01(\t\x12\x0e\n\x06notice\x18\x04 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x05 \x01(\r2\xa3\x08\n\x0fWorkloadService\x12\x34\n\x06Submit\x12\x15.gim.v1.SubmitRequest\x1a\x13.gim.v1.SubmitReply\x12;\n\x0bGetWorkload\x12\x1a.gim.v1.GetWorkloadRequest\x1a\x10.gim.v1.Workload\x12=\n\x0cWaitWorkload\x12\x1b.gim.v1.WaitWorkloadRequest\x1a\x10.gim.v1.Workload\x12I\n\rListWorkloads\x12\x1c.gim.v1.ListWorkloadsRequest\x1a\x1a.gim.v1.ListWorkloadsReply\x12N\n\x0eWatchWorkloads\x12\x1d.gim.v1.WatchWorkloadsRequest\x1a\x1b.gim.v1.WatchWorkloadsReply0\x01\x12\x41\n\x0e\x43\x61ncelWorkload\x12\x1d.gim.v1.CancelWorkloadRequest\x1a\x10.gim.v1.Workload\x12O\n\x0f\x43\x61ncelWorkloads\x12\x1e.gim.v1.CancelWorkloadsRequest\x1a\x1c.gim.v1.CancelWorkloadsReply\x12\x41\n\x0eUpdateWorkload\x12\x1d.gim.v1.UpdateWorkloadRequest\x1a\x10.gim.v1.Workload\x12\x35\n\x08Resubmit\x12\x17.gim.v1.ResubmitRequest\x1a\x10.gim.v1.Workload\x12\x43\n\x0fRequeueWorkload\x12\x1e.gim.v1.RequeueWorkloadRequest\x1a\x10.gim.v1.Workload\x12?\n\rScaleWorkload\x12\x1c.gim.v1.ScaleWorkloadRequest\x1a\x10.gim.v1.Workload\x12\x43\n\x0fRestartWorkload\x12\x1e.gim.v1.RestartWorkloadRequest\x1a\x10.gim.v1.Workload\x12\x45\n\x10RollBackWorkload\x12\x1f.gim.v1.RollBackWorkloadRequest\x1a\x10.gim.v1.Workload\x12\x34\n\nRenewLease\x12\x14.gim.v1.LeaseRequest\x1a\x10.gim.v1.Workload\x12\x36\n\x0cReleaseLease\x12\x14.gim.v1.LeaseRequest\x1a\x10.gim.v1.Workload\x12\x35\n\x07ReadLog\x12\x16.gim.v1.ReadLogRequest\x1a\x10.gim.v1.LogChunk0\x01\x42\x0eZ\x0cgim/v1;gimv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n*instance_manager/v1/workload_service.proto\x12\x06gim.v1\x1a\"instance_manager/v1/workload.proto\"u\n\nSubmission\x12\"\n\x04spec\x18\x01 \x01(\x0b\x32\x14.gim.v1.WorkloadSpec\x12(\n\x0b\x65nvironment\x18\x02 \x01(\x0b\x32\x13.gim.v1.Environment\x12\x19\n\x11\x64\x65\x63lined_defaults\x18\x06 \x03(\t\"j\n\rSubmitRequest\x12\'\n\x0bsubmissions\x18\x01 \x03(\x0b\x32\x12.gim.v1.Submission\x12\x17\n\x0fupdate_services\x18\x02 \x01(\x08\x12\x17\n\x0fidempotency_key\x18\x03 \x01(\t\"D\n\x0bSubmitReply\x12#\n\tworkloads\x18\x01 \x03(\x0b\x32\x10.gim.v1.Workload\x12\x10\n\x08warnings\x18\x02 \x03(\t\"&\n\x12GetWorkloadRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\"\x91\x01\n\x13WaitWorkloadRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\x12\x30\n\x05until\x18\x02 \x01(\x0e\x32!.gim.v1.WaitWorkloadRequest.Until\x12\x12\n\nrolled_out\x18\x03 \x01(\x08\"\"\n\x05Until\x12\x0c\n\x08\x46INISHED\x10\x00\x12\x0b\n\x07RUNNING\x10\x01\"\x8e\x02\n\x14ListWorkloadsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\r\n\x05owner\x18\x03 \x01(\t\x12\x0f\n\x07project\x18\x04 \x01(\t\x12&\n\x06states\x18\x05 \x03(\x0e\x32\x16.gim.v1.Workload.State\x12\x38\n\x06labels\x18\x06 \x03(\x0b\x32(.gim.v1.ListWorkloadsRequest.LabelsEntry\x12\x0c\n\x04name\x18\x07 \x01(\t\x12\x10\n\x08\x61rray_id\x18\x08 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"c\n\x12ListWorkloadsReply\x12#\n\tworkloads\x18\x01 \x03(\x0b\x32\x10.gim.v1.Workload\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x03\"\xaf\x01\n\x15WatchWorkloadsRequest\x12\x1a\n\rsince_version\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x39\n\x06labels\x18\x02 \x03(\x0b\x32).gim.v1.WatchWorkloadsRequest.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x10\n\x0e_since_version\"\xa8\x01\n\x13WatchWorkloadsReply\x12\x31\n\x06\x65vents\x18\x01 \x03(\x0b\x32!.gim.v1.WatchWorkloadsReply.Event\x12\x0f\n\x07version\x18\x02 \x01(\x03\x1aM\n\x05\x45vent\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\"\n\x08workload\x18\x02 \x01(\x0b\x32\x10.gim.v1.Workload\x12\x0f\n\x07\x64\x65leted\x18\x03 \x01(\x08\"H\n\x15\x43\x61ncelWorkloadRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\r\n\x05\x66orce\x18\x03 \x01(\x08\"\xa1\x01\n\x16\x43\x61ncelWorkloadsRequest\x12\r\n\x05owner\x18\x01 \x01(\t\x12\x12\n\nall_owners\x18\x02 \x01(\x08\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0f\n\x07project\x18\x04 \x01(\t\x12&\n\x06states\x18\x05 \x03(\x0e\x32\x16.gim.v1.Workload.State\x12\x0e\n\x06reason\x18\x06 \x01(\t\x12\r\n\x05\x66orce\x18\x07 \x01(\x08\"#\n\x14\x43\x61ncelWorkloadsReply\x12\x0b\n\x03ids\x18\x01 \x03(\t\"\xa1\x01\n\x15UpdateWorkloadRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\x12\x11\n\x04held\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12\x15\n\x08priority\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12\x1f\n\x12time_limit_seconds\x18\x04 \x01(\x01H\x02\x88\x01\x01\x42\x07\n\x05_heldB\x0b\n\t_priorityB\x15\n\x13_time_limit_seconds\"<\n\x0fResubmitRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\x12\x17\n\x0fidempotency_key\x18\x02 \x01(\t\"Q\n\x16RequeueWorkloadRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\x12\x0c\n\x04hold\x18\x02 \x01(\x08\x12\x17\n\x0fidempotency_key\x18\x03 \x01(\t\":\n\x14ScaleWorkloadRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\x12\x10\n\x08replicas\x18\x02 \x01(\r\"*\n\x16RestartWorkloadRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\"D\n\x17RollBackWorkloadRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\x12\x17\n\x0fidempotency_key\x18\x02 \x01(\t\" \n\x0cLeaseRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\"\xae\x01\n\x0eReadLogRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\x12\x0f\n\x07replica\x18\x02 \x01(\r\x12\x0c\n\x04part\x18\x03 \x01(\r\x12\x0e\n\x06\x66ollow\x18\x04 \x01(\x08\x12\x12\n\nattempt_id\x18\x05 \x01(\t\x12\x0e\n\x06offset\x18\x06 \x01(\x03\x12\x0f\n\x07\x61ttempt\x18\x07 \x01(\r\x12\x17\n\ntail_lines\x18\x08 \x01(\rH\x00\x88\x01\x01\x42\r\n\x0b_tail_lines\"]\n\x08LogChunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\x03\x12\x12\n\nattempt_id\x18\x03 \x01(\t\x12\x0e\n\x06notice\x18\x04 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x05 \x01(\r2\xa3\x08\n\x0fWorkloadService\x12\x34\n\x06Submit\x12\x15.gim.v1.SubmitRequest\x1a\x13.gim.v1.SubmitReply\x12;\n\x0bGetWorkload\x12\x1a.gim.v1.GetWorkloadRequest\x1a\x10.gim.v1.Workload\x12=\n\x0cWaitWorkload\x12\x1b.gim.v1.WaitWorkloadRequest\x1a\x10.gim.v1.Workload\x12I\n\rListWorkloads\x12\x1c.gim.v1.ListWorkloadsRequest\x1a\x1a.gim.v1.ListWorkloadsReply\x12N\n\x0eWatchWorkloads\x12\x1d.gim.v1.WatchWorkloadsRequest\x1a\x1b.gim.v1.WatchWorkloadsReply0\x01\x12\x41\n\x0e\x43\x61ncelWorkload\x12\x1d.gim.v1.CancelWorkloadRequest\x1a\x10.gim.v1.Workload\x12O\n\x0f\x43\x61ncelWorkloads\x12\x1e.gim.v1.CancelWorkloadsRequest\x1a\x1c.gim.v1.CancelWorkloadsReply\x12\x41\n\x0eUpdateWorkload\x12\x1d.gim.v1.UpdateWorkloadRequest\x1a\x10.gim.v1.Workload\x12\x35\n\x08Resubmit\x12\x17.gim.v1.ResubmitRequest\x1a\x10.gim.v1.Workload\x12\x43\n\x0fRequeueWorkload\x12\x1e.gim.v1.RequeueWorkloadRequest\x1a\x10.gim.v1.Workload\x12?\n\rScaleWorkload\x12\x1c.gim.v1.ScaleWorkloadRequest\x1a\x10.gim.v1.Workload\x12\x43\n\x0fRestartWorkload\x12\x1e.gim.v1.RestartWorkloadRequest\x1a\x10.gim.v1.Workload\x12\x45\n\x10RollBackWorkload\x12\x1f.gim.v1.RollBackWorkloadRequest\x1a\x10.gim.v1.Workload\x12\x34\n\nRenewLease\x12\x14.gim.v1.LeaseRequest\x1a\x10.gim.v1.Workload\x12\x36\n\x0cReleaseLease\x12\x14.gim.v1.LeaseRequest\x1a\x10.gim.v1.Workload\x12\x35\n\x07ReadLog\x12\x16.gim.v1.ReadLogRequest\x1a\x10.gim.v1.LogChunk0\x01\x42\x0eZ\x0cgim/v1;gimv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,43 +40,43 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_WAITWORKLOADREQUEST_UNTIL']._serialized_start=539
   _globals['_WAITWORKLOADREQUEST_UNTIL']._serialized_end=573
   _globals['_LISTWORKLOADSREQUEST']._serialized_start=576
-  _globals['_LISTWORKLOADSREQUEST']._serialized_end=814
-  _globals['_LISTWORKLOADSREQUEST_LABELSENTRY']._serialized_start=769
-  _globals['_LISTWORKLOADSREQUEST_LABELSENTRY']._serialized_end=814
-  _globals['_LISTWORKLOADSREPLY']._serialized_start=816
-  _globals['_LISTWORKLOADSREPLY']._serialized_end=915
-  _globals['_WATCHWORKLOADSREQUEST']._serialized_start=918
-  _globals['_WATCHWORKLOADSREQUEST']._serialized_end=1093
-  _globals['_WATCHWORKLOADSREQUEST_LABELSENTRY']._serialized_start=769
-  _globals['_WATCHWORKLOADSREQUEST_LABELSENTRY']._serialized_end=814
-  _globals['_WATCHWORKLOADSREPLY']._serialized_start=1096
-  _globals['_WATCHWORKLOADSREPLY']._serialized_end=1264
-  _globals['_WATCHWORKLOADSREPLY_EVENT']._serialized_start=1187
-  _globals['_WATCHWORKLOADSREPLY_EVENT']._serialized_end=1264
-  _globals['_CANCELWORKLOADREQUEST']._serialized_start=1266
-  _globals['_CANCELWORKLOADREQUEST']._serialized_end=1338
-  _globals['_CANCELWORKLOADSREQUEST']._serialized_start=1341
-  _globals['_CANCELWORKLOADSREQUEST']._serialized_end=1502
-  _globals['_CANCELWORKLOADSREPLY']._serialized_start=1504
-  _globals['_CANCELWORKLOADSREPLY']._serialized_end=1539
-  _globals['_UPDATEWORKLOADREQUEST']._serialized_start=1542
-  _globals['_UPDATEWORKLOADREQUEST']._serialized_end=1703
-  _globals['_RESUBMITREQUEST']._serialized_start=1705
-  _globals['_RESUBMITREQUEST']._serialized_end=1765
-  _globals['_REQUEUEWORKLOADREQUEST']._serialized_start=1767
-  _globals['_REQUEUEWORKLOADREQUEST']._serialized_end=1848
-  _globals['_SCALEWORKLOADREQUEST']._serialized_start=1850
-  _globals['_SCALEWORKLOADREQUEST']._serialized_end=1908
-  _globals['_RESTARTWORKLOADREQUEST']._serialized_start=1910
-  _globals['_RESTARTWORKLOADREQUEST']._serialized_end=1952
-  _globals['_ROLLBACKWORKLOADREQUEST']._serialized_start=1954
-  _globals['_ROLLBACKWORKLOADREQUEST']._serialized_end=2022
-  _globals['_LEASEREQUEST']._serialized_start=2024
-  _globals['_LEASEREQUEST']._serialized_end=2056
-  _globals['_READLOGREQUEST']._serialized_start=2059
-  _globals['_READLOGREQUEST']._serialized_end=2233
-  _globals['_LOGCHUNK']._serialized_start=2235
-  _globals['_LOGCHUNK']._serialized_end=2328
-  _globals['_WORKLOADSERVICE']._serialized_start=2331
-  _globals['_WORKLOADSERVICE']._serialized_end=3390
+  _globals['_LISTWORKLOADSREQUEST']._serialized_end=846
+  _globals['_LISTWORKLOADSREQUEST_LABELSENTRY']._serialized_start=801
+  _globals['_LISTWORKLOADSREQUEST_LABELSENTRY']._serialized_end=846
+  _globals['_LISTWORKLOADSREPLY']._serialized_start=848
+  _globals['_LISTWORKLOADSREPLY']._serialized_end=947
+  _globals['_WATCHWORKLOADSREQUEST']._serialized_start=950
+  _globals['_WATCHWORKLOADSREQUEST']._serialized_end=1125
+  _globals['_WATCHWORKLOADSREQUEST_LABELSENTRY']._serialized_start=801
+  _globals['_WATCHWORKLOADSREQUEST_LABELSENTRY']._serialized_end=846
+  _globals['_WATCHWORKLOADSREPLY']._serialized_start=1128
+  _globals['_WATCHWORKLOADSREPLY']._serialized_end=1296
+  _globals['_WATCHWORKLOADSREPLY_EVENT']._serialized_start=1219
+  _globals['_WATCHWORKLOADSREPLY_EVENT']._serialized_end=1296
+  _globals['_CANCELWORKLOADREQUEST']._serialized_start=1298
+  _globals['_CANCELWORKLOADREQUEST']._serialized_end=1370
+  _globals['_CANCELWORKLOADSREQUEST']._serialized_start=1373
+  _globals['_CANCELWORKLOADSREQUEST']._serialized_end=1534
+  _globals['_CANCELWORKLOADSREPLY']._serialized_start=1536
+  _globals['_CANCELWORKLOADSREPLY']._serialized_end=1571
+  _globals['_UPDATEWORKLOADREQUEST']._serialized_start=1574
+  _globals['_UPDATEWORKLOADREQUEST']._serialized_end=1735
+  _globals['_RESUBMITREQUEST']._serialized_start=1737
+  _globals['_RESUBMITREQUEST']._serialized_end=1797
+  _globals['_REQUEUEWORKLOADREQUEST']._serialized_start=1799
+  _globals['_REQUEUEWORKLOADREQUEST']._serialized_end=1880
+  _globals['_SCALEWORKLOADREQUEST']._serialized_start=1882
+  _globals['_SCALEWORKLOADREQUEST']._serialized_end=1940
+  _globals['_RESTARTWORKLOADREQUEST']._serialized_start=1942
+  _globals['_RESTARTWORKLOADREQUEST']._serialized_end=1984
+  _globals['_ROLLBACKWORKLOADREQUEST']._serialized_start=1986
+  _globals['_ROLLBACKWORKLOADREQUEST']._serialized_end=2054
+  _globals['_LEASEREQUEST']._serialized_start=2056
+  _globals['_LEASEREQUEST']._serialized_end=2088
+  _globals['_READLOGREQUEST']._serialized_start=2091
+  _globals['_READLOGREQUEST']._serialized_end=2265
+  _globals['_LOGCHUNK']._serialized_start=2267
+  _globals['_LOGCHUNK']._serialized_end=2360
+  _globals['_WORKLOADSERVICE']._serialized_start=2363
+  _globals['_WORKLOADSERVICE']._serialized_end=3422
 # @@protoc_insertion_point(module_scope)

@@ -174,12 +174,17 @@ class ListWorkloadsRequest(google.protobuf.message.Message):
     PROJECT_FIELD_NUMBER: builtins.int
     STATES_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ARRAY_ID_FIELD_NUMBER: builtins.int
     page_size: builtins.int
     """Default and most: 1,000. A page also ends before 2 MiB."""
     page_token: builtins.str
     owner: builtins.str
     """Each that is set must match."""
     project: builtins.str
+    name: builtins.str
+    """Only those of this name, and only this array's members. They need the capability `list-filters`."""
+    array_id: builtins.str
     @property
     def states(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[instance_manager.v1.workload_pb2.Workload.State.ValueType]: ...
     @property
@@ -195,8 +200,10 @@ class ListWorkloadsRequest(google.protobuf.message.Message):
         project: builtins.str = ...,
         states: collections.abc.Iterable[instance_manager.v1.workload_pb2.Workload.State.ValueType] | None = ...,
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        name: builtins.str = ...,
+        array_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["labels", b"labels", "owner", b"owner", "page_size", b"page_size", "page_token", b"page_token", "project", b"project", "states", b"states"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["array_id", b"array_id", "labels", b"labels", "name", b"name", "owner", b"owner", "page_size", b"page_size", "page_token", b"page_token", "project", b"project", "states", b"states"]) -> None: ...
 
 global___ListWorkloadsRequest = ListWorkloadsRequest
 

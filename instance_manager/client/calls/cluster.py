@@ -8,6 +8,7 @@ from instance_manager.client.options import Reference
 from instance_manager.client.rpc import Rpc
 from instance_manager.common.credentials import Credentials
 from instance_manager.common.units import parse_duration
+from instance_manager.common.errors import WrongState
 from instance_manager.v1 import cluster_service_pb2 as api
 from instance_manager.v1.cluster_pb2 import Event, Token
 
@@ -26,6 +27,13 @@ class ClusterCalls(Calls):
         request = api.CreateTokenRequest(name=as_text(name), role=number)
         reply = await self._call(_rpc("CreateToken"), request)
         return Credentials(tuple(reply.addresses), reply.secret, reply.ca).to_yaml()
+
+    async def whoami(self) -> str:
+        """The name of this client's token, which owns the work that it submits."""
+        reply = await self._call(_rpc("GetCapabilities"), api.GetCapabilitiesRequest())
+        if not reply.caller:
+            raise WrongState("the server is too old to say who is calling; upgrade it")
+        return str(reply.caller)
 
     async def tokens(self) -> list[Token]:
         request = api.ListTokensRequest()

@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 _rpc = functools.partial(Rpc, api)
 
+_FULL_PAGE = 1_000
+
 
 class QueueCalls(Calls):
     """The calls about the queue as a whole, and about why work waits in it."""
@@ -33,16 +35,34 @@ class QueueCalls(Calls):
     async def history(
         self,
         *,
-        limit: int = 50,
+        limit: int | None = 50,
         user: str = "",
         project: str = "",
         labels: Mapping[str, str] | None = None,
+        name: str = "",
+        array: Reference = "",
+        since: float = 0,
     ) -> list[Workload]:
-        """Finished workloads, the latest first."""
+        """Finished workloads, the latest first. A `limit` of None means all that match.
+
+        `array` is the id of an array, whose members are listed. `since` is the earliest time of
+        finishing, in seconds since the Unix epoch.
+        """
         request = api.ListHistoryRequest(
-            limit=limit, owner=as_text(user), project=as_text(project), labels=as_labels(labels)
+            limit=_FULL_PAGE if limit is None else limit,
+            owner=as_text(user),
+            project=as_text(project),
+            labels=as_labels(labels),
+            name=as_text(name),
+            array_id=as_text(array),
+            since=since,
         )
-        return list((await self._call(_rpc("ListHistory"), request)).workloads)
+        if limit is not None:
+            return list((await self._call(_rpc("ListHistory"), request)).workloads)
+        # An older server would give one page, as if that were all.
+        await self._connection.check_capabilities(api.ListHistoryRequest(since=1))
+        pages = await self._pages(_rpc("ListHistory"), request)
+        return [workload for page in pages for workload in page.workloads]
 
     async def usage(self) -> list[Usage]:
         return list((await self._call(_rpc("GetUsage"), api.GetUsageRequest())).usage)

@@ -205,11 +205,14 @@ class WorkloadCalls(Calls):
         project: str = "",
         states: Iterable[str] = (),
         labels: Mapping[str, str] | None = None,
+        name: str = "",
+        array: Reference = "",
     ) -> list[Workload]:
-        """The workloads that have not finished, oldest first."""
+        """The workloads that have not finished, oldest first. `array` is an array's id."""
         request = api.ListWorkloadsRequest(
             owner=as_text(user), project=as_text(project), labels=as_labels(labels)
         )
+        request.name, request.array_id = as_text(name), as_text(array)
         request.states.extend(state_numbers(states))
         pages = await self._pages(_rpc("ListWorkloads"), request)
         return [workload for page in pages for workload in page.workloads]

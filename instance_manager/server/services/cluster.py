@@ -44,9 +44,9 @@ class ClusterService:
         self._sessions, self._contact, self._file_findings = sessions, contact, file_findings
 
     async def GetCapabilities(
-        self, request: api.GetCapabilitiesRequest, _: Caller
+        self, request: api.GetCapabilitiesRequest, caller: Caller
     ) -> api.GetCapabilitiesReply:
-        return api.GetCapabilitiesReply(capabilities=server_capabilities())
+        return api.GetCapabilitiesReply(capabilities=server_capabilities(), caller=caller.name)
 
     async def CreateToken(
         self, request: api.CreateTokenRequest, caller: Caller

@@ -11,7 +11,7 @@ from instance_manager.controller.loop import ControlLoop
 from instance_manager.server.lanes import in_lane
 from instance_manager.server.queries.queue import QueueQueries
 from instance_manager.server.transport.pagination import DEFAULT_LIMIT, MAX_PAGE_SIZE, PAGE_BYTES
-from instance_manager.state.history import latest_finished
+from instance_manager.state.history import search_finished
 from instance_manager.state.snapshot import reservations_of
 from instance_manager.state.usage import usage_so_far
 from instance_manager.v1 import queue_service_pb2 as api
@@ -72,13 +72,15 @@ class QueueService:
     async def ListHistory(self, request: api.ListHistoryRequest, _: Caller) -> api.ListHistoryReply:
         def read() -> api.ListHistoryReply:
             now, reply, size = self._cluster.clock.time(), api.ListHistoryReply(), 0
-            found = latest_finished(
-                self._cluster.storage, now, request.owner, request.project, request.labels
-            )
-            for one in itertools.islice(found, min(request.limit or DEFAULT_LIMIT, MAX_PAGE_SIZE)):
+            limit = min(request.limit or DEFAULT_LIMIT, MAX_PAGE_SIZE)
+            for one, token in search_finished(self._cluster.storage, now, request):
                 if (size := size + one.ByteSize()) > PAGE_BYTES and reply.workloads:
-                    break
+                    return reply
                 reply.workloads.append(one)
+                reply.next_page_token = token
+                if len(reply.workloads) == limit:
+                    return reply
+            reply.next_page_token = ""
             return reply
 
         return await in_lane(read)

@@ -119,7 +119,7 @@ class WorkloadService:
     async def ListWorkloads(
         self, request: api.ListWorkloadsRequest, _: Caller
     ) -> api.ListWorkloadsReply:
-        is_filtered = bool(request.owner or request.project or request.states or request.labels)
+        is_filtered = any(not field.name.startswith("page_") for field, _ in request.ListFields())
 
         def listed(snapshot: Snapshot, key: str) -> Workload | None:
             record = snapshot.workloads.get(key)
@@ -280,6 +280,8 @@ def _matches(request: api.ListWorkloadsRequest, workload: Workload) -> bool:
     return (
         request.owner in ("", workload.owner)
         and request.project in ("", workload.spec.project)
+        and request.name in ("", workload.spec.name)
+        and request.array_id in ("", workload.array_id)
         and (not request.states or workload.state in request.states)
         and (not request.labels or has_labels(workload.spec, request.labels))
     )

@@ -119,6 +119,7 @@ class PoolStatus(google.protobuf.message.Message):
     ERROR_FIELD_NUMBER: builtins.int
     RETRY_AT_FIELD_NUMBER: builtins.int
     REMOVED_FIELD_NUMBER: builtins.int
+    MAX_TIME_SECONDS_FIELD_NUMBER: builtins.int
     name: builtins.str
     provider: builtins.str
     """Empty for a pool of machines that join by themselves."""
@@ -135,6 +136,8 @@ class PoolStatus(google.protobuf.message.Message):
     retry_at: builtins.float
     removed: builtins.bool
     """It is no longer in the config file, and its machines are leaving."""
+    max_time_seconds: builtins.float
+    """The longest time limit that a job may have there. 0 means any. Older servers leave it unset."""
     def __init__(
         self,
         *,
@@ -150,7 +153,10 @@ class PoolStatus(google.protobuf.message.Message):
         error: builtins.str = ...,
         retry_at: builtins.float = ...,
         removed: builtins.bool = ...,
+        max_time_seconds: builtins.float | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cost_per_hour", b"cost_per_hour", "error", b"error", "gpus", b"gpus", "leaving", b"leaving", "max_machines", b"max_machines", "min_machines", b"min_machines", "name", b"name", "provider", b"provider", "removed", b"removed", "retry_at", b"retry_at", "running", b"running", "starting", b"starting"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_time_seconds", b"_max_time_seconds", "max_time_seconds", b"max_time_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_time_seconds", b"_max_time_seconds", "cost_per_hour", b"cost_per_hour", "error", b"error", "gpus", b"gpus", "leaving", b"leaving", "max_machines", b"max_machines", "max_time_seconds", b"max_time_seconds", "min_machines", b"min_machines", "name", b"name", "provider", b"provider", "removed", b"removed", "retry_at", b"retry_at", "running", b"running", "starting", b"starting"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_max_time_seconds", b"_max_time_seconds"]) -> typing.Literal["max_time_seconds"] | None: ...
 
 global___PoolStatus = PoolStatus

@@ -7,8 +7,8 @@ from instance_manager.client.calls.base import Calls, as_text
 from instance_manager.client.options import Reference
 from instance_manager.client.rpc import Rpc
 from instance_manager.common.credentials import Credentials
-from instance_manager.common.units import parse_duration
 from instance_manager.common.errors import WrongState
+from instance_manager.common.units import parse_duration
 from instance_manager.v1 import cluster_service_pb2 as api
 from instance_manager.v1.cluster_pb2 import Event, Token
 

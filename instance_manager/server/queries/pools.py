@@ -27,6 +27,8 @@ class PoolQueries:
         errors = loop.provisioner.listing_errors if loop.provisioner else {}
         with self._lock:
             pools = self._watcher.statuses(loop.cluster.snapshots.get(), loop.config, errors)
+        for pool in pools:
+            pool.max_time_seconds = loop.workloads.policy.terms_of(pool.name).max_time
         paused = is_paused(loop.cluster.storage)
         return ListPoolsReply(pools=pools, config_error=self._reloader.error, paused=paused)
 

@@ -1,6 +1,5 @@
 """QueueService: seeing into the queue, and reserving GPUs."""
 
-import itertools
 from typing import Final
 
 from instance_manager.controller.commands.auth import Caller

@@ -1,0 +1,1 @@
+"""What `squeue`, `sacct`, `sinfo`, `scancel` and `scontrol` share."""

@@ -10,8 +10,8 @@ import psutil
 
 from instance_manager.v1.node_pb2 import Node
 from tools.bench.report import Row, at_most, main
+from tools.bench.server.swarm import Swarm
 from tools.bench.sites import cpu_seconds, scratch_site
-from tools.bench.swarm import Swarm
 
 AGENTS = 5_000
 HEARTBEAT_SECONDS = 25

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from tools.bench.agent import start_delay_ms
+from tools.bench.jobs.agent import start_delay_ms
 from tools.bench.report import Row, at_least, at_most, main
 from tools.bench.sites import cpu_seconds, scratch_site
 

@@ -17,8 +17,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 from instance_manager.client.request import submission_of
 from tools.bench.report import Row, at_most, main
+from tools.bench.server.swarm import Swarm
 from tools.bench.sites import cpu_seconds, is_busy, scratch_site
-from tools.bench.swarm import Swarm
 
 AGENTS = 300
 PAUSE_SECONDS = 0.2

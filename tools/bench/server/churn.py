@@ -26,8 +26,8 @@ from instance_manager.common.credentials import load_credentials
 from instance_manager.v1.workload_service_pb2 import WatchWorkloadsRequest
 from instance_manager.v1.workload_service_pb2_grpc import WorkloadServiceStub
 from tools.bench.report import Row, at_most, main
+from tools.bench.server.swarm import Swarm
 from tools.bench.sites import scratch_site
-from tools.bench.swarm import Swarm
 
 AGENTS, CALLS_PER_SECOND, SAMPLE_SECONDS = 100, 20, 20
 UNITS = {"memory": "MB", "store file": "MB", "entries": "", "change feed": "MB"}

@@ -17,10 +17,10 @@ from instance_manager.common.paths import default_store
 from instance_manager.v1.workload_service_pb2 import WatchWorkloadsRequest
 from instance_manager.v1.workload_service_pb2_grpc import WorkloadServiceStub
 from tests.support.world import World
-from tools.bench.long_queue import WAITING, fill
 from tools.bench.report import Row, at_most, main
+from tools.bench.server.long_queue import WAITING, fill
+from tools.bench.server.swarm import Swarm
 from tools.bench.sites import cpu_seconds, scratch_site, wait_until_idle
-from tools.bench.swarm import Swarm
 
 WATCHERS = 1_000
 

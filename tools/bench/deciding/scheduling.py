@@ -32,7 +32,7 @@ from instance_manager.scheduler.scheduler import Scheduler
 from instance_manager.simulation.fleet import SimulatedFleet, scheduler_for, shuffled
 from instance_manager.simulation.trace import WHOLE, Arrival, TraceNode, capacity_of
 from instance_manager.state.transactions import commit_transactions
-from tools.bench.packing import arrival_sequence, read_trace
+from tools.bench.deciding.packing import arrival_sequence, read_trace
 from tools.bench.report import Row, at_least, faster, main, median_rate
 
 BATCH = 100

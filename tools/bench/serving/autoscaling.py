@@ -15,7 +15,7 @@ from pathlib import Path
 from instance_manager.controller.autoscaling.rule import History, decide, growth_limit, observe
 from instance_manager.v1.workload_pb2 import Autoscale, WorkloadSpec
 from tools.bench.report import Row, main
-from tools.bench.serving_model import RayServeRule, Request, Result, replay
+from tools.bench.serving.serving_model import RayServeRule, Request, Result, replay
 
 # The target and the minimum are Ray Serve's defaults.
 POLICY = Autoscale(min=1, max=32, target=2, idle_after_seconds=600)

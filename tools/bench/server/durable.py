@@ -14,8 +14,8 @@ import time
 
 from instance_manager.client.request import submission_of
 from tools.bench.report import Row, main, median_rate
+from tools.bench.server.swarm import GPUS, Swarm
 from tools.bench.sites import cpu_seconds, scratch_site
-from tools.bench.swarm import GPUS, Swarm
 
 AGENTS, BATCH, GOAL = 1_000, 1_000, 2_000
 

@@ -31,8 +31,12 @@ def install(folder: Path) -> None:
 
 
 def _may_write(path: Path) -> bool:
-    if path.is_symlink() or not path.is_file():
-        return not os.path.lexists(path)
+    return not os.path.lexists(path) or (not path.is_symlink() and is_ours(path))
+
+
+def is_ours(path: Path) -> bool:
+    if not (os.access(path, os.R_OK) and path.is_file()):
+        return False
     with path.open("rb") as file:
         return file.read(512).split(b"\n")[1:2] == [_MARK.encode()]
 

@@ -10,6 +10,7 @@ from instance_manager.cli.commands.slurm import script_with_directives
 from instance_manager.common.job_variables import users_variables
 from instance_manager.slurm import claims, hostlist, ids
 from instance_manager.slurm.__main__ import run
+from instance_manager.slurm.install import install
 from instance_manager.slurm.sbatch import job, script
 
 SH = "#!/bin/sh\n"
@@ -27,10 +28,10 @@ def options(text, flags="", environ=None, warn=lambda _: None):
     return job.options_of(text, flags.split(), environ or {}, warn)
 
 
-def translate(flags="", text=SH, environ=None, folder="/w", arguments=()):
+def translate(flags="", text=SH, environ=None, folder="/w", arguments=(), commands=""):
     given = options(text, flags, environ)
     claim = claims.claim_for(given, lambda _: [claims.NodeOffer(16, 1000, 4)], print)
-    submitter = job.Submitter("ann", os.getuid(), 0, "login", str(folder), environ or {})
+    submitter = job.Submitter("ann", os.getuid(), 0, "login", str(folder), environ or {}, commands)
     return job.batch_job(text, ["/w/a.sh", *arguments], given, claim, submitter, print)
 
 
@@ -124,6 +125,15 @@ def test_export_passes_on_what_it_names():
     for export, expected in {"ALL,A=3": "3 2 /t", "B,C": "- 2 /t", "NONE": "- - /t"}.items():
         found = variables(f"--export={export}", environ)
         assert " ".join(found.get(name, "-") for name in environ) == expected
+
+
+def test_a_script_finds_gims_srun_before_any_other(tmp_path):
+    ours, other = tmp_path / "ours", tmp_path / "other"
+    install(ours)
+    install(other)
+    for environ in ({}, {"PATH": f"{other}:{ours}"}):
+        batch = translate("", SH + "command -v srun", environ, commands=str(ours))
+        assert start(batch).stdout.decode() == f"{ours}/srun\n"
 
 
 def test_a_jobs_variables_do_not_reach_the_work_that_it_submits():

@@ -3,7 +3,7 @@
 import logging
 import os
 import pwd
-import shutil
+import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Final
 import instance_manager
 from instance_manager import GimError, InvalidInput
 from instance_manager.slurm import claims, hostlist, messages
+from instance_manager.slurm.install import is_ours
 from instance_manager.slurm.options import scan
 from instance_manager.slurm.sbatch import script, table
 from instance_manager.slurm.sbatch.job import BatchJob, Submitter, batch_job, options_of
@@ -70,8 +71,8 @@ def _submitter() -> Submitter:
         user = pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
         user = str(os.getuid())
-    srun = shutil.which("srun")
-    commands = str(Path(srun).absolute().parent) if srun else ""
+    folders = map(Path, [*os.get_exec_path(), str(Path(sys.argv[0]).parent)])
+    commands = next((str(each.absolute()) for each in folders if is_ours(each / "srun")), "")
     host, folder = os.uname().nodename, str(Path.cwd())
     return Submitter(user, os.getuid(), os.getgid(), host, folder, dict(os.environ), commands)
 

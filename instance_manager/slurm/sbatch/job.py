@@ -1,6 +1,7 @@
 """From a script and its options to the workload that runs it."""
 
 import shlex
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final, NamedTuple
@@ -26,7 +27,7 @@ class Submitter(NamedTuple):
     host: str
     folder: str
     environ: Mapping[str, str]
-    # The folder on their PATH that holds srun, if any does.
+    # The folder that holds gim's srun, if it is known.
     commands: str = ""
 
 
@@ -93,8 +94,10 @@ def batch_job(
     inherited, env = variables.exported(options.get("export", ""), submitter.environ)
     # The client would leave out these, which an outer batch job has marked as its own.
     env = {key: inherited[key] for key in inherited if key.startswith("SLURM_")} | env
-    if submitter.commands and "PATH" not in inherited | env:
-        lines.append(f'export PATH="$PATH":{shlex.quote(submitter.commands)}')
+    # Slurm's own srun may be installed too, and would take this job's id for one of its own.
+    srun = shutil.which("srun", path=(inherited | env).get("PATH", ""))
+    if submitter.commands and srun != str(Path(submitter.commands, "srun")):
+        lines.append(f'export PATH={shlex.quote(submitter.commands)}:"$PATH"')
     env |= variables.of_claim(options, claim) | variables.of_options(options)
     env |= variables.of_array(indexes) if indexes else {}
     env |= {

@@ -34,8 +34,8 @@ _VARIABLES: Final = {"SINFO_PARTITION": "partition", "SINFO_SORT": "sort"}
 # The first whose options are all given is used.
 _LAYOUTS: Final = (
     ({"summarize"}, "%#P %.5a %.10l %.16F %N"),
-    ({"Node", "long"}, "%#N %.6D %#P %.11T %4c %.8z %.6m %.8d %.6w %.8f %20E"),
-    ({"Node"}, "%#N %.6D %#P %6t"),
+    ({"Node", "long"}, "%#N %.6D %.#P %.11T %4c %.8z %.6m %.8d %.6w %.8f %20E"),
+    ({"Node"}, "%#N %.6D %.#P %6t"),
     ({"list-reasons", "long"}, "%20E %12U %19H %6t %N"),
     ({"list-reasons"}, "%20E %9u %19H %N"),
     ({"long"}, "%#P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %N"),

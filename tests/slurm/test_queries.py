@@ -60,6 +60,10 @@ def test_default_tables_are_laid_out_as_slurms(client, slurm):
         "PARTITION AVAIL  TIMELIMIT  NODES  STATE NODELIST",
         "default*     up   infinite      1   idle a",
     ]
+    assert slurm("sinfo -N") == [
+        "NODELIST   NODES PARTITION STATE ",
+        "a              1  default* idle  ",
+    ]
 
 
 def test_an_array_is_folded_while_it_waits_and_its_members_have_two_ids(client, slurm):

@@ -97,9 +97,11 @@ def checked_width(digits: str) -> int:
 def lines(columns: Sequence[Column], rows: Iterable[Any], has_heading: bool) -> Iterator[str]:
     table = [[column.field.heading for column in columns]]
     table += ([shown(column.field.value(row)) for column in columns] for row in rows)
-    # A width of -1 is that of the widest value.
+    # A width of -1 is that of the widest value, but at least 9, as in Slurm.
     columns = [
-        column._replace(width=max(len(row[at]) for row in table)) if column.width < 0 else column
+        column._replace(width=max(9, *(len(row[at]) for row in table)))
+        if column.width < 0
+        else column
         for at, column in enumerate(columns)
     ]
     return ("".join(map(Column.cell, columns, texts)) for texts in table[not has_heading :])

@@ -71,6 +71,8 @@ def print_workload(workload: Workload) -> None:
         **{kind.label: n and kind.format(n) for kind, n in amounts_of(need).items()},
         "resources": formatting.pairs(need.named_resources),
         "nodes": spec.nodes > 1 and spec.nodes,
+        "takes": spec.exclusive and "each node whole",
+        "runs on": spec.lead_only and spec.nodes > 1 and "the lead part only",
         "only on": ",".join(spec.node_names),
         "not on": ",".join(spec.excluded_nodes),
         "priority": spec.priority,

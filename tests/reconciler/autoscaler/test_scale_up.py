@@ -38,6 +38,17 @@ def test_machines_on_their_way_are_counted():
     assert outlook(world, jobs[0]) == "pool burst: 2 machines on the way"
 
 
+def test_each_exclusive_job_gets_a_machine_unless_that_would_exceed_its_quota():
+    world = CloudWorld(pool(), queue={"user_quotas": {"*": {"gpus": 5}}})
+
+    world.submit(exclusive=True, array="0-1")
+    world.submit(exclusive=True)
+    world.advance(30)
+
+    assert world.cloud.pools() == {"burst": 2}
+    assert world.get("1").reason == "2 running"
+
+
 def test_shares_are_fitted_gpu_by_gpu():
     world = CloudWorld(pool(gpus="H100:8"))
     world.boots = False

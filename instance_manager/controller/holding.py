@@ -12,3 +12,4 @@ def hold_only(assignment: Assignment) -> None:
     """Make it a part that runs nothing of the job's. Its tasks still get the job's signals."""
     assignment.command[:] = "/bin/sh", "-c", _COMMAND
     assignment.holds_only = True
+    assignment.ClearField("interactive")

@@ -171,7 +171,7 @@ _RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
     (
         lambda s: (
             s.HasField("interactive")
-            and (s.kind != WorkloadSpec.JOB or s.array or s.replicas * s.nodes > 1)
+            and (s.kind != WorkloadSpec.JOB or s.array or s.replicas * (s.lead_only or s.nodes) > 1)
         ),
         "-i and -t are for one job with one replica on one node; submit it without them, and use "
         "`gim exec -it` on the part that you want",

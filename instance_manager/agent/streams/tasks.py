@@ -61,6 +61,8 @@ class _TaskStream:
                 await first_of(self._pass_output(supervisor), self._pass_input(supervisor))
         if self._is_complete:
             return
+        if supervisor and self._request.durable and not self._is_own:
+            raise Unavailable("its supervisor broke off the stream")
         if not self._is_own:
             raise WrongState("the attempt has ended, or its supervisor does not answer")
         await first_of(self._send_end(), self._discard_input())

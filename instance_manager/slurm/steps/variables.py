@@ -27,7 +27,7 @@ def exported(export: str, env: Mapping[str, str]) -> dict[str, str]:
         name: value
         for name, value in env.items()
         if (is_all or name.startswith(("SLURM_", "GIM_")))
-        and not name.startswith(("SLURM_STEP_", "SLURM_GPUS_ON_NODE"))
+        and not name.startswith(("SLURM_STEP_", "SLURM_GPUS_ON_NODE", "SLURM_TASK_PID"))
     }
     for name, equals, value in (entry.partition("=") for entry in entries):
         if equals:

@@ -177,7 +177,7 @@ class Leader:
             if ended:
                 # An attempt may be newer than the snapshot.
                 with contextlib.suppress(StorageError):
-                    fresh = await self.watcher.fresh()
+                    fresh = await asyncio.to_thread(self.loop.cluster.snapshots.get)
                     ended = {secret for secret in ended if not running_attempt(fresh, secret)}
                     authorizer.end_calls(attempt_ended(), ended.__contains__)
             await asyncio.sleep(_JOB_CHECK_SECONDS)

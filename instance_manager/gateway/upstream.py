@@ -24,6 +24,7 @@ BROKEN: Final = (ClientError, HttpProcessingError, EofStream, OSError)
 
 # Long enough for one lost SYN to be sent again.
 _CONNECT_SECONDS: Final = 2.0
+_CONNECT_STEPS: Final = 20
 # A machine that loses power closes nothing. These probes notice that after a silent minute.
 _PROBES: Final = (
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
@@ -96,10 +97,25 @@ async def connect(address: str) -> Upstream:
     """Raises OSError, which includes TimeoutError."""
     host, _, port = address.rpartition(":")
     loop = asyncio.get_running_loop()
-    async with asyncio.timeout(_CONNECT_SECONDS):
-        transport, upstream = await loop.create_connection(
-            lambda: Upstream(loop), host.strip("[]"), int(port)
-        )
+    timer: asyncio.TimerHandle
+
+    # The time is counted in steps, so that a slow turn of our own loop uses up only one. Otherwise
+    # a burst of requests would time out together, and then be tried again together, without end.
+    def count_down(steps: int) -> None:
+        nonlocal timer
+        if steps:
+            timer = loop.call_later(_CONNECT_SECONDS / _CONNECT_STEPS, count_down, steps - 1)
+        else:
+            limit.reschedule(0)
+
+    async with asyncio.timeout(None) as limit:
+        count_down(_CONNECT_STEPS)
+        try:
+            transport, upstream = await loop.create_connection(
+                lambda: Upstream(loop), host.strip("[]"), int(port)
+            )
+        finally:
+            timer.cancel()
     for option in _PROBES:
         transport.get_extra_info("socket").setsockopt(*option)
     return upstream

@@ -9,10 +9,10 @@ from typing import Final
 import instance_manager as gim
 from instance_manager.slurm import ids, labels, messages, units
 from instance_manager.slurm.steps import table, variables
-from instance_manager.slurm.steps.layout import Node, Rank, Shape
+from instance_manager.slurm.steps.layout import Node, Rank, StepShape
 from instance_manager.slurm.steps.ledger import Ledger
 from instance_manager.slurm.steps.stdio import Input, Outputs
-from instance_manager.slurm.steps.watchdog import Watchdog, patiently
+from instance_manager.slurm.steps.watchdog import StepWatchdog, patiently
 
 OPTIONS: Final = table.OPTIONS
 USAGE: Final = "srun [OPTIONS] COMMAND [ARGUMENTS]"
@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> int:
     is_inside = workload_id == os.environ.get("GIM_WORKLOAD_ID")
     # The watchdog shares the ledger's locks, so a killed step's GPUs are held until it has gone.
     ledger = Ledger(os.environ["GIM_ATTEMPT_ID"]) if is_inside else None
-    watchdog = Watchdog()
+    watchdog = StepWatchdog()
     client = gim.Client()  # It is left open, as threads may be using it when srun gives up.
     if not workload_id:
         from instance_manager.slurm.steps.allocation import allocation
@@ -48,14 +48,14 @@ def _run_step(
     command: list[str],
     env: Mapping[str, str],
     ledger: Ledger | None,
-    watchdog: Watchdog | None,
+    watchdog: StepWatchdog | None,
 ) -> int:
     from instance_manager.slurm.steps.running import Step
 
     number, nodes = ids.job_id(job.id), _nodes_of(job, env["GIM_ATTEMPT_ID"] if ledger else "")
     say = (lambda _: None) if "quiet" in options else messages.say
     try:
-        shape = Shape(options, nodes, lambda text: say(f"Warning: {text}"))
+        shape = StepShape(options, nodes, lambda text: say(f"Warning: {text}"))
     except gim.InvalidInput as error:
         raise gim.InvalidInput(f"Unable to create step for job {number}: {error}") from None
     step = ledger.next_step() if ledger else 0

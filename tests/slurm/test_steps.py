@@ -6,16 +6,16 @@ import pytest
 
 from instance_manager import InvalidInput
 from instance_manager.slurm.steps import table, variables
-from instance_manager.slurm.steps.layout import Node, Shape
+from instance_manager.slurm.steps.layout import Node, StepShape
 from instance_manager.slurm.steps.ledger import Ledger
-from instance_manager.slurm.steps.stdio import Lines, file_name
+from instance_manager.slurm.steps.stdio import LineBuffer, file_name
 
 NODES = [Node(part, f"n{part + 1}", range(8), range(2)) for part in range(2)]
 JOB = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2", "SLURM_NTASKS": "4"}
 
 
 def shape_of(flags, env=JOB):
-    return Shape(table.read([*flags.split(), "true"], env)[0], NODES, lambda _: None)
+    return StepShape(table.read([*flags.split(), "true"], env)[0], NODES, lambda _: None)
 
 
 def described(ranks):
@@ -112,7 +112,7 @@ def test_patterns_pad_numbers_and_a_backslash_turns_them_off():
 
 def test_only_whole_lines_are_passed_on_each_with_its_label():
     written = []
-    lines = Lines(written.append, b"3: ", is_buffered=True)
+    lines = LineBuffer(written.append, b"3: ", is_buffered=True)
     for data in (b"a", b"b\nc\nd"):
         lines(data)
     lines.close()

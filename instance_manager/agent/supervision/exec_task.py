@@ -16,7 +16,7 @@ from instance_manager.agent.runtime.exec import become_task
 from instance_manager.agent.runtime.supervisor_protocol import ExecSpec, ExitRecord
 from instance_manager.agent.runtime.task_protocol import Kind, Message, TaskRequest
 from instance_manager.agent.supervision.link import CHUNK_BYTES
-from instance_manager.agent.supervision.task import OUTPUT_BYTES, Spool, Task
+from instance_manager.agent.supervision.task import OUTPUT_BYTES, AttachableTask, Spool
 from instance_manager.agent.supervision.wiring import Wiring, read_ready
 from instance_manager.common import procfs
 from instance_manager.common.units import format_duration
@@ -27,7 +27,7 @@ _HANG_UP_SECONDS: Final = 2
 _KILL_INTERVAL_SECONDS: Final = 0.1
 
 
-class ExecTask(Task):
+class ExecTask(AttachableTask):
     """Its output is kept until a client acknowledges it, so the command waits for a slow one."""
 
     _END_SIGNAL = signal.SIGHUP

@@ -6,7 +6,7 @@ from typing import Final
 
 from instance_manager.agent.runtime.supervisor_protocol import Interactive
 from instance_manager.agent.runtime.task_protocol import REPLAY_BYTES, Kind, Message
-from instance_manager.agent.supervision.task import OUTPUT_BYTES, Spool, Task
+from instance_manager.agent.supervision.task import OUTPUT_BYTES, AttachableTask, Spool
 from instance_manager.agent.supervision.wiring import Wiring
 from instance_manager.common import procfs
 from instance_manager.common.procfs import ProcessInfo
@@ -16,7 +16,7 @@ from instance_manager.common.units import format_duration
 _IGNORED_BY_SHELLS: Final = frozenset({signal.SIGTERM, signal.SIGTSTP})
 
 
-class OwnTask(Task):
+class OwnTask(AttachableTask):
     """Its output never waits for a client. The agent takes what a slow one missed from the log."""
 
     def __init__(

@@ -41,7 +41,7 @@ class Spool:
             self.start += count
 
 
-class Task(abc.ABC):
+class AttachableTask(abc.ABC):
     """A command that one client at a time may be attached to, and may come back to.
 
     Input is acknowledged once it is in the command's pipe or terminal. Subclasses say where the

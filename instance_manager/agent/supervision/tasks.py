@@ -23,7 +23,7 @@ from instance_manager.agent.supervision.exec_task import ExecTask
 from instance_manager.agent.supervision.link import TaskLink
 from instance_manager.agent.supervision.own_task import OwnTask
 from instance_manager.agent.supervision.signals import Signals
-from instance_manager.agent.supervision.task import Task
+from instance_manager.agent.supervision.task import AttachableTask
 from instance_manager.common.procfs import ProcessInfo
 
 MAX_TASKS: Final = 64
@@ -155,7 +155,7 @@ class Tasks:
         while self._links and (left := deadline - time.monotonic()) > 0:
             self.advance(self.wait((), left))
 
-    def _all(self) -> list[Task]:
+    def _all(self) -> list[AttachableTask]:
         return [*filter(None, [self.own]), *(t for t in self._execs.values() if not t.is_over)]
 
     def _running_pids(self) -> list[int]:
@@ -181,7 +181,7 @@ class Tasks:
             except (OSError, ValueError, TypeError, AttributeError) as error:
                 link.refuse(f"its node cannot start the command: {error}")
 
-    def _find_or_start(self, request: TaskRequest) -> Task:
+    def _find_or_start(self, request: TaskRequest) -> AttachableTask:
         if request.task_id == OWN_COMMAND:
             if not self.own:
                 raise _Refused("it was not started with -i or -t; use `gim logs` or `gim exec`")

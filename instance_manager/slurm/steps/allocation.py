@@ -15,7 +15,7 @@ from instance_manager import Client, GimError, Task, Unavailable, Workload, Wron
 from instance_manager.slurm import claims, labels, messages
 from instance_manager.slurm.sbatch import variables
 from instance_manager.slurm.sbatch.timing import timing
-from instance_manager.slurm.steps.watchdog import Watchdog
+from instance_manager.slurm.steps.watchdog import StepWatchdog
 
 # The job's command waits to be told the step's exit code, so that the job ends as the step did.
 # The signals that it ignores are meant for the tasks.
@@ -38,7 +38,7 @@ class Allocation:
 
 @contextlib.contextmanager
 def allocation(
-    client: Client, options: Mapping[str, str], command: list[str], watchdog: Watchdog
+    client: Client, options: Mapping[str, str], command: list[str], watchdog: StepWatchdog
 ) -> Iterator[Allocation]:
     """If srun is killed, its watchdog cancels the job. If its whole machine goes, the job ends for
     having nobody attached."""

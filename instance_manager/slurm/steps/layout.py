@@ -28,7 +28,7 @@ class Rank(NamedTuple):
     gpus: Sequence[int]
 
 
-class Shape:
+class StepShape:
     """What the options ask of a job's nodes. Raises InvalidInput if they could never have it."""
 
     def __init__(

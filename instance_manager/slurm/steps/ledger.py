@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Final
 
 from instance_manager import GimError
-from instance_manager.slurm.steps.layout import Node, Rank, Shape, by_node
+from instance_manager.slurm.steps.layout import Node, Rank, StepShape, by_node
 
 _FLOCK: Final = struct.Struct("hhqqi4x")
 _PER_KIND: Final = 2**20
@@ -40,7 +40,7 @@ class Ledger:
             self._sweep()
         return count
 
-    def take(self, shape: Shape, nodes: Sequence[Node]) -> list[Rank] | None:
+    def take(self, shape: StepShape, nodes: Sequence[Node]) -> list[Rank] | None:
         """Place the step in what other steps have left, and hold that."""
         with self._turn():
             ranks = shape.place([self._free_part_of(node) for node in nodes])

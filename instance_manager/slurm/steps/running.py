@@ -15,7 +15,7 @@ from typing import Final
 
 from instance_manager import Client, GimError, Task, Workload
 from instance_manager.slurm import hostlist, messages, units
-from instance_manager.slurm.steps.stdio import Lines
+from instance_manager.slurm.steps.stdio import LineBuffer
 from instance_manager.v1.workload_pb2 import Exit
 
 _FORWARDED: Final = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
@@ -98,7 +98,7 @@ class Step:
         try:
             end = client.run_task(job, task)
             for output in (task.stdout, task.stderr):
-                if isinstance(output, Lines):
+                if isinstance(output, LineBuffer):
                     output.close()
         except Exception as error:
             end = error

@@ -37,7 +37,7 @@ def _is_on_node(pattern: str) -> bool:
     return "\\" not in pattern and any(letter in "tnN" for _, letter in _PATTERN.findall(pattern))
 
 
-class Lines:
+class LineBuffer:
     """One task's share of an output that others write to as well. It passes on whole lines."""
 
     def __init__(self, write: Callable[[bytes], None], label: bytes, is_buffered: bool) -> None:
@@ -75,12 +75,12 @@ class Outputs:
         self._files: dict[str, int] = {}
         self._lock = threading.Lock()
 
-    def of_task(self, number: int, fields: Fields) -> tuple[Lines | str, Lines | str]:
+    def of_task(self, number: int, fields: Fields) -> tuple[LineBuffer | str, LineBuffer | str]:
         output = self._options.get("output", "all")
         error = self._options.get("error", output)
         return self._one(output, 1, number, fields), self._one(error, 2, number, fields)
 
-    def _one(self, pattern: str, descriptor: int, number: int, fields: Fields) -> Lines | str:
+    def _one(self, pattern: str, descriptor: int, number: int, fields: Fields) -> LineBuffer | str:
         if pattern.lower() == "none" or (pattern.isdecimal() and int(pattern) != number):
             return os.devnull
         is_labelled = "label" in self._options
@@ -91,7 +91,7 @@ class Outputs:
             descriptor = self._open(path)
         label = f"{number:{len(str(self._tasks - 1))}}: ".encode() * is_labelled
         is_buffered = self._tasks > 1 and "unbuffered" not in self._options
-        return Lines(lambda data: self._write(descriptor, data), label, is_buffered)
+        return LineBuffer(lambda data: self._write(descriptor, data), label, is_buffered)
 
     def _open(self, path: str) -> int:
         if path not in self._files:

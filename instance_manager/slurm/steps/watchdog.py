@@ -29,7 +29,7 @@ def patiently(call: Callable[[], T], is_wanted: Callable[[], bool] = lambda: Tru
         time.sleep(pause := min(2 * pause, 2))
 
 
-class Watchdog:
+class StepWatchdog:
     """Make it before gRPC is used, as it forks."""
 
     def __init__(self) -> None:

@@ -193,3 +193,12 @@ def test_plans_are_the_same_without_the_fast_paths(seed):
 
         assert not fleet.scheduler.differences
     assert fleet.scheduler.placed > 5
+
+
+def test_a_gang_that_waits_for_a_silent_node_does_not_preempt_one_job_without_end():
+    """In this fleet, the gang's nomination leaves its victim's GPU open."""
+    fleet = RandomFleet(25)
+    for _ in range(50):
+        fleet.step()  # This raises if the loop never comes to rest.
+
+    assert any(w.promised_nodes for w, _ in fleet.world.snapshot.workloads.values())

@@ -34,7 +34,7 @@ from instance_manager.state.limits.records import victims_at_once
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.specs import spec_at
 from instance_manager.state.tables import copy_of
-from instance_manager.v1.workload_pb2 import Replica, Workload
+from instance_manager.v1.workload_pb2 import Part, Replica, Workload
 
 
 class Preemptor:
@@ -99,7 +99,7 @@ class Preemptor:
         # once, and for more if its count rises while those victims stop.
         is_burst = workload.spec.HasField("autoscale")
         if cache.preemption_futile_at.get(pending.fit_key) == occasion or (
-            not is_burst and self.victims_remain(workload)
+            not is_burst and (self.victims_remain(workload) or self._awaits_others(workload))
         ):
             return []
         lower = (w for w in cache.preemptible.values() if w.spec.priority < occasion[0])
@@ -139,6 +139,19 @@ class Preemptor:
             if (record := self._snapshot.workloads.get(victim_id))
             for replica in record.value.replicas
             if replica.stop_cause != Replica.NODE_LOST
+        )
+
+    def _awaits_others(self, workload: Workload) -> bool:
+        """Whether it has preempted before, and any attempt is still stopping on its nodes.
+
+        It could not start before those have ended. Placing a gang is greedy, so its nomination may
+        not cover the room that it made, and it would preempt whatever started there without end.
+        """
+        nodes = set(workload.promised_nodes)
+        return bool(nodes) and any(
+            part.node in nodes and part.state != Part.ENDED
+            for victim in victims_in(self._cache.terminating.values(), is_terminating)
+            for part in victim.replica.parts
         )
 
     def _most_replicas_without(

@@ -8,6 +8,7 @@ if a test fails with no bug planted.
 """
 
 import argparse
+import compileall
 import os
 import shutil
 import subprocess
@@ -16,6 +17,7 @@ import tempfile
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
+from py_compile import PycInvalidationMode
 from typing import NamedTuple
 
 import pytest
@@ -34,8 +36,9 @@ class Bug(NamedTuple):
 
 
 def run_tests(copy: Path, tests: Iterable[str]) -> subprocess.CompletedProcess[str]:
-    # The path makes the processes that a test starts use the copy too. Python checks its cached
-    # bytecode by a file's size and second of change, which could hide a bug, so it writes none.
+    # The path makes the processes that a test starts use the copy too. Python checks the
+    # bytecode that it caches by a file's size and second of change, which could hide a bug, so it
+    # writes none.
     environment = os.environ | {"PYTHONPATH": str(copy), "PYTHONDONTWRITEBYTECODE": "1"}
     command = [sys.executable, "-m", "pytest", "-qx", "--tb=short", *tests]
     return subprocess.run(command, cwd=copy, env=environment, capture_output=True, text=True)
@@ -75,6 +78,8 @@ def main() -> None:
             shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
         for name in ("pyproject.toml", "gim_storage.py"):
             shutil.copy(ROOT / name, copy)
+        # This bytecode is checked by a hash of its source, so a planted bug is always seen.
+        compileall.compile_dir(copy, quiet=1, invalidation_mode=PycInvalidationMode.CHECKED_HASH)
         clean = run_tests(copy, sorted({bug.test for bug in bugs.values()}))
         if clean.returncode:
             sys.exit(f"{clean.stdout}{clean.stderr}\nthe tests do not pass with no bug planted")

@@ -4,44 +4,54 @@ import ast
 from collections import Counter, defaultdict
 from pathlib import Path
 
+import pytest
+
 import gim_storage
 import instance_manager
 
 MAX_MODULES = 20
-SOURCES = {
-    path: ast.parse(path.read_text(encoding="utf-8"))
-    for package in (instance_manager, gim_storage)
-    for path in sorted(Path(package.__file__).parent.rglob("*.py"))
-    if path.parent.name != "v1"
-}
-CLASSES = [
-    (path, node)
-    for path, tree in SOURCES.items()
-    for node in tree.body
-    if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
-]
 
 
-def test_no_folder_has_too_many_modules():
-    counts = Counter(path.parent for path in SOURCES if path.name != "__init__.py")
+@pytest.fixture(scope="module")
+def sources():
+    return {
+        path: ast.parse(path.read_text(encoding="utf-8"))
+        for package in (instance_manager, gim_storage)
+        for path in sorted(Path(package.__file__).parent.rglob("*.py"))
+        if path.parent.name != "v1"
+    }
+
+
+@pytest.fixture
+def classes(sources):
+    return [
+        (path, node)
+        for path, tree in sources.items()
+        for node in tree.body
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+    ]
+
+
+def test_no_folder_has_too_many_modules(sources):
+    counts = Counter(path.parent for path in sources if path.name != "__init__.py")
     assert {folder.name: count for folder, count in counts.items() if count > MAX_MODULES} == {}
 
 
-def test_one_name_means_one_class():
+def test_one_name_means_one_class(classes):
     files = defaultdict(list)
-    for path, node in CLASSES:
+    for path, node in classes:
         files[node.name].append(path.name)
     assert {name: where for name, where in files.items() if len(where) > 1} == {}
 
 
-def test_every_class_that_other_modules_may_use_has_a_docstring():
-    assert [f"{path.name}: {n.name}" for path, n in CLASSES if not ast.get_docstring(n)] == []
+def test_every_class_that_other_modules_may_use_has_a_docstring(classes):
+    assert [f"{path.name}: {n.name}" for path, n in classes if not ast.get_docstring(n)] == []
 
 
-def test_no_package_imports_the_private_names_of_another():
+def test_no_package_imports_the_private_names_of_another(sources):
     reaches = [
         f"{path.name}: {node.module}.{alias.name}"
-        for path, tree in SOURCES.items()
+        for path, tree in sources.items()
         for node in ast.walk(tree)
         if isinstance(node, ast.ImportFrom) and node.module.startswith(("instance_", "gim_"))
         for alias in node.names

@@ -12,7 +12,6 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
-import openai
 import psutil
 import pytest
 
@@ -73,6 +72,8 @@ def new_token(site, name):
 
 
 def openai_client(site, token):
+    import openai
+
     direct = openai.DefaultHttpxClient(trust_env=False, verify=False)
     return openai.OpenAI(
         base_url=f"{site.url}/v1", api_key=token, max_retries=0, timeout=20, http_client=direct
@@ -92,6 +93,8 @@ def test_the_openai_client_works_unchanged(served):
 
 
 def test_the_openai_client_gets_errors_of_the_right_classes(served):
+    import openai
+
     stranger = openai_client(served, new_token(served, "bob"))
     assert list(stranger.models.list()) == []
     with pytest.raises(openai.NotFoundError) as hidden:

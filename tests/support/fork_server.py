@@ -29,9 +29,16 @@ _PRELOADED = (
     "instance_manager.cli.commands.agent_flags",
     "instance_manager.cli.output.queue",
     "instance_manager.cli.output.tables",
+    "instance_manager.cli.streams.attach",
     "instance_manager.client.client",
+    "instance_manager.client.files.download",
+    "instance_manager.client.files.upload",
+    "instance_manager.client.request",
+    "instance_manager.gateway.daemon",
     "instance_manager.server.server",
+    "instance_manager.server.web.site",
     "gim_storage._redis",
+    "typer.rich_utils",
 )
 _NUMBER = struct.Struct("i")
 

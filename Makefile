@@ -3,22 +3,24 @@ VENV ?= .venv
 # Many tests mostly wait, so four workers pay even on two cores.
 WORKERS ?= 4
 BIN := $(VENV)/bin
+# The tests start hundreds of processes, which would each compile the source if none may cache it.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n $(WORKERS)
 
-.PHONY: demo test test-isolation bench lint protos
+.PHONY: demo test test-slow test-isolation bench lint protos
 
 demo: $(VENV)/installed
 	$(BIN)/python tools/demo.py
 
-# The tests start hundreds of processes, which would each compile the source if none may cache it.
 # By default xdist runs the files with the fewest tests last, and those are among the slowest.
 test: $(VENV)/installed-test
-	$(BIN)/python -m compileall -q instance_manager storage
-	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
+	$(PYTEST) --dist loadfile --no-loadscope-reorder
+
+test-slow: $(VENV)/installed-test
+	$(PYTEST) --dist loadfile -m slow
 
 # The guest cannot keep what it compiles. ARGS go to pytest, as in ARGS="-k restart".
 test-isolation: $(VENV)/installed-test
 	$(BIN)/python -m compileall -q instance_manager storage tests/support
-	$(if $(ARGS),,$(BIN)/python -m pytest -m slow_isolation)
 	$(BIN)/python -m tools.guest $(ARGS)
 
 bench: $(VENV)/installed-test $(VENV)/installed-ray

@@ -1,6 +1,7 @@
 """Fixtures for any test: a store on each back end, a simulated world, and real servers."""
 
 import contextlib
+import fcntl
 import gc
 import importlib.util
 import itertools
@@ -34,13 +35,23 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "ray: compares with Ray itself; skipped without it")
     config.addinivalue_line("markers", "programs(*names): skipped without these, except in CI")
-    config.addinivalue_line("markers", "slow_isolation: runs only if -m asks for it")
+    config.addinivalue_line("markers", "slow: runs only with `-m slow`, as in `make test-slow`")
     # Each process that imports NumPy would otherwise spend 0.2 s starting threads for BLAS.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # As in a server. At the default threshold, garbage collection takes a fifth of the tests' time.
     gc.set_threshold(20_000)
     # The forked commands and agents inherit these, and load gRPC before they could set them.
     set_grpc_defaults()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """Workers take turns at a file, so one rewrites its asserts and the rest load the result."""
+    if not isinstance(collector, pytest.Module):
+        return (yield)
+    with collector.path.open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        return (yield)
 
 
 def pytest_collection_finish():
@@ -52,11 +63,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs Ray: pip install --group ray")
     if item.path.is_relative_to(GUEST_TESTS) and not os.environ.get("GIM_TEST_GUEST"):
         pytest.skip("tests/isolation needs a virtual machine: run `make test-isolation`")
-    if (
-        item.get_closest_marker("slow_isolation")
-        and item.config.option.markexpr != "slow_isolation"
-    ):
-        pytest.skip("a slow test of isolation or containers: run `make test-isolation`")
+    if item.get_closest_marker("slow") and "slow" not in item.config.option.markexpr:
+        pytest.skip("a slow test, of containers or of more random cases: run `make test-slow`")
     programs = [name for marker in item.iter_markers("programs") for name in marker.args]
     show_apptainer("apptainer" in programs)
     require_programs(*programs)

@@ -1,14 +1,39 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
+from unittest import mock
 
-from tests.support.processes import processes_in
+import pytest
+
+from tests.support.processes import Site, processes_in
+from tests.support.slow import slow
+from tools import demo
 
 
-def test_the_demo_shows_gpus_and_a_reason_and_leaves_nothing_behind(pytestconfig, tmp_path):
-    demo = [sys.executable, pytestconfig.rootpath / "tools/demo.py"]
+def as_a_script(folder, capsys):
+    variables = {**os.environ, "TMPDIR": str(folder)}
+    return subprocess.check_output([sys.executable, demo.__file__], text=True, env=variables)
 
-    output = subprocess.check_output(demo, text=True, env={**os.environ, "TMPDIR": str(tmp_path)})
+
+def with_forked_commands(folder, capsys):
+    def gim(*arguments):
+        done = Site(folder, forks=True).gim(*arguments, env=dict(os.environ), cwd=Path.cwd())
+        print(done.stdout, done.stderr)
+        done.check_returncode()
+
+    with (
+        mock.patch.object(demo, "gim", gim),
+        mock.patch("tempfile.tempdir", str(folder)),
+        mock.patch.dict(os.environ, TMPDIR=str(folder)),
+    ):
+        demo.main()
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize("run", [with_forked_commands, slow(as_a_script)])
+def test_the_demo_shows_gpus_and_a_reason_and_leaves_nothing_behind(run, tmp_path, capsys):
+    output = run(tmp_path, capsys)
 
     assert "with GPU-fake-" in output
     assert "from step 100" in output

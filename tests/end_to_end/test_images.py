@@ -12,7 +12,7 @@ from tests.support.registry import PASSWORD, USER, Registry, needs_apptainer, ne
 from tests.support.registry_front import Front
 from tests.support.waiting import wait_until
 
-pytestmark = [needs_apptainer, needs_registry, pytest.mark.slow_isolation]
+pytestmark = [needs_apptainer, needs_registry, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ import pytest
 
 from instance_manager import Instance, NoCapacity, ProviderError
 from tests.support.cloud import CloudWorld, pool
+from tests.support.slow import seeds
 
 TIMEOUTS = dict.fromkeys(("launch", "join", "listing_lag", "lost", "move", "terminate"), "20s")
 TIMEOUTS |= {"gpus": "10s", "vanished": "10s", "drain": "100s"}
@@ -64,7 +65,7 @@ def restart(world, dice):
     world.restart()
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", seeds(6, quick={0, 1}))
 def test_the_fleet_comes_to_rest_as_configured_and_then_empties(seed):
     dice, world = random.Random(seed), CloudWorld()
     cloud = world.cloud

@@ -16,6 +16,7 @@ from instance_manager.scheduler.scheduler import (
     set_policy,
 )
 from instance_manager.v1.queue_service_pb2 import CreateReservationRequest
+from tests.support.slow import seeds
 from tests.support.world import ADMIN, KEY, World, inventory
 
 NODES = 4
@@ -185,7 +186,8 @@ def fussy(candidate):
     return "no" if others or is_barred or is_lonely or len(candidate.holders) > 2 else None
 
 
-@pytest.mark.parametrize("seed", range(18))
+# The quick seeds have quotas, preemption or neither, each with screening and without, and a filter.
+@pytest.mark.parametrize("seed", seeds(18, quick={0, 1, 2, 3, 8, 13, 17}))
 def test_plans_are_the_same_without_the_fast_paths(seed):
     fleet = RandomFleet(seed) if seed < 16 else RandomFleet(seed - 16, [Filter("fussy", fussy)])
     for _ in range(STEPS):

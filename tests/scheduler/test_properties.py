@@ -1,8 +1,16 @@
 """Two schedulers share one store, and commit their plans late and in any order."""
 
-from hypothesis import settings
+import pytest
+from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from instance_manager.common.units import GIB
 from instance_manager.controller.agents.reports import report_transactions
@@ -11,6 +19,7 @@ from instance_manager.controller.plan_apply import plan_transactions
 from instance_manager.state.snapshot import SnapshotCache
 from instance_manager.state.transactions import commit_transactions
 from instance_manager.v1.workload_pb2 import WorkloadSpec
+from tests.support.slow import slow
 from tests.support.world import ADMIN, KEY, World, check_nothing_overcommitted, inventory
 
 NODES = {
@@ -142,7 +151,15 @@ class TwoSchedulers(RuleBasedStateMachine):
             assert len(active) == len(set(active))
 
 
-TestTwoSchedulers = TwoSchedulers.TestCase
-TestTwoSchedulers.settings = settings(
-    max_examples=60, stateful_step_count=40, derandomize=True, deadline=None
-)
+@pytest.mark.parametrize("examples", [15, slow(60)])
+def test_two_schedulers_keep_every_invariant(examples):
+    run_state_machine_as_test(
+        TwoSchedulers,
+        settings=settings(
+            max_examples=examples,
+            stateful_step_count=40,
+            derandomize=True,
+            deadline=None,
+            suppress_health_check=list(HealthCheck),
+        ),
+    )

@@ -17,7 +17,7 @@ FACTS = (
 
 
 @pytest.mark.parametrize(
-    "owner", ["nobody", pytest.param("no-such-account", marks=pytest.mark.slow_isolation)]
+    "owner", ["nobody", pytest.param("no-such-account", marks=pytest.mark.slow)]
 )
 def test_a_task_sees_what_the_command_sees_and_may_do_no_more(node, image, machine, owner):
     script = f"{FACTS} > /tmp/facts; echo > /tmp/ready; cd /; exec sleep 60"
@@ -53,7 +53,7 @@ def test_a_shell_in_a_container_has_a_terminal_and_stops_at_once(node, image):
     assert client.output.count(b"caught") == 1
 
 
-@pytest.mark.slow_isolation
+@pytest.mark.slow
 def test_a_task_does_not_keep_a_container_whose_command_has_ended(node, image):
     script = "until [ -e /tmp/go ]; do sleep 0.01; done; exit 4"
     node.assign(job("over", script, gpus=node.uuids[:1], grace_seconds=600, **image))

@@ -7,7 +7,7 @@ from tests.agent.harness import job
 from tests.support.cgroups import group_of, needs_cgroups
 from tests.support.registry import needs_apptainer, needs_registry
 
-pytestmark = [needs_apptainer, needs_registry, pytest.mark.slow_isolation]
+pytestmark = [needs_apptainer, needs_registry, pytest.mark.slow]
 
 
 def test_a_containers_use_of_a_gpu_counts_against_its_claim(server, start_agent, driver, image):

@@ -160,7 +160,7 @@ def test_an_agent_that_can_isolate_none_of_its_gpus_exits(server, tmp_path):
     assert not server.hellos
 
 
-@pytest.mark.slow_isolation
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sabotage", "failure"),
     [

@@ -8,6 +8,7 @@ from instance_manager.state.snapshot import reservations_of
 from instance_manager.state.usage import usage_so_far
 from instance_manager.v1.queue_service_pb2 import CreateReservationRequest
 from tests.support.cloud import CloudWorld, pool
+from tests.support.slow import slow
 from tests.support.world import ADMIN, submission
 
 ADA, BOB = Caller("ada", is_admin=False), Caller("bob", is_admin=False)
@@ -113,10 +114,11 @@ def test_nothing_is_held_for_a_job_that_services_will_always_keep_out(world):
     assert running(world, world.submit(gpus=7)) == [True]
 
 
-def test_blocked_jobs_are_not_tried_again_until_room_appears(world, monkeypatch):
+@pytest.mark.parametrize("jobs", [1_000, slow(10_000)])
+def test_blocked_jobs_are_not_tried_again_until_room_appears(world, monkeypatch, jobs):
     world.add_node("a", 2)
     world.submit(gpus=2)
-    world.loop.workloads.submit([submission(gpus=1 + n % 2) for n in range(10_000)], ADMIN)
+    world.loop.workloads.submit([submission(gpus=1 + n % 2) for n in range(jobs)], ADMIN)
     world.loop.run_once()
     tries = []
     monkeypatch.setattr(Placer, "place", lambda *arguments: tries.append(arguments) or ())

@@ -11,6 +11,7 @@ from instance_manager.scheduler.placement.pack.fragmentation import expected_was
 from instance_manager.scheduler.placement.scorer import Scorer
 from instance_manager.scheduler.placement.strategies import STRATEGIES
 from instance_manager.scheduler.scheduler import Scheduler, scheduler_with
+from tests.support.slow import slow
 from tests.support.world import ADMIN, KEY, World, inventory, submission
 
 # It changes no ranking, but its presence sends every placement through the filters and the chain.
@@ -236,16 +237,20 @@ def random_request(draw):
     return gpus | host | ({} if "gpu_uuids" in gpus else more)
 
 
+@pytest.mark.parametrize("steps", [30, slow(100)])
 @pytest.mark.parametrize(
-    ("seed", "strategy"), list(enumerate(["pack"] * 4 + ["binpack", "spread"]))
+    ("seed", "strategy"),
+    [(0, "pack"), (1, "pack"), slow(2, "pack"), slow(3, "pack"), (4, "binpack"), (5, "spread")],
 )
-def test_fast_paths_and_caches_choose_as_a_fresh_chain_does(world, monkeypatch, strategy, seed):
+def test_fast_paths_and_caches_choose_as_a_fresh_chain_does(
+    world, monkeypatch, strategy, seed, steps
+):
     if seed % 2:
         # Tables this small overflow many times.
         monkeypatch.setattr(pack_strategy, "_MAX_REQUESTS", 5)
         monkeypatch.setattr(pack_strategy, "_SPARE_STATES", 4)
     draw, cached, live, placed = random.Random(seed), Scheduler(), [], 0
-    for step in range(100):
+    for step in range(steps):
         if step < 8 or draw.random() < 0.1:
             name = f"n{draw.randrange(12)}"
             if name not in world.attempts:
@@ -261,5 +266,6 @@ def test_fast_paths_and_caches_choose_as_a_fresh_chain_does(world, monkeypatch, 
         placed += len(plan.decisions)
         world.settle()
         while len(live) > 24:
-            world.cancel(live.pop(draw.randrange(len(live))))
-    assert placed > 50
+            world.loop.workloads.cancel(live.pop(draw.randrange(len(live))), ADMIN)
+        world.settle()
+    assert placed > steps / 2

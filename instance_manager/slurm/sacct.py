@@ -242,7 +242,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _jobs(
-    client: Client, options: Mapping[str, str], references: Sequence[selection.Reference]
+    client: Client, options: Mapping[str, str], references: Sequence[selection.JobReference]
 ) -> list[Job]:
     finder, wanted = selection.Finder(client), selection.filter_of(options, client.whoami)
     states, (start, end) = parse_states(listed(options, "state")), window(options, finder.now)

@@ -10,7 +10,7 @@ from instance_manager.slurm import messages
 from instance_manager.slurm.options import harmless, honoured, refused
 from instance_manager.slurm.queries import selection
 from instance_manager.slurm.queries.jobs import Job, parse_states
-from instance_manager.slurm.queries.selection import Filter, listed
+from instance_manager.slurm.queries.selection import JobFilter, listed
 from instance_manager.v1.workload_pb2 import Workload, WorkloadSpec
 
 USAGE: Final = "scancel [OPTIONS] [JOB[_INDEX]...]"
@@ -63,7 +63,7 @@ def main(arguments: Sequence[str]) -> int:
         return max([_act(client, target, options) for target in targets], default=0)
 
 
-def filter_of(options: Mapping[str, str]) -> Filter:
+def filter_of(options: Mapping[str, str]) -> JobFilter:
     """Unlike those of `squeue`, each of these takes one value, commas and all."""
 
     def one(*spellings: str) -> list[str]:
@@ -71,10 +71,10 @@ def filter_of(options: Mapping[str, str]) -> Filter:
 
     nodes = selection.nodes_of(options)
     users = [selection.user_name(user) for user in one("user")]
-    return Filter(users, one("name", "jobname"), one("account"), one("partition"), nodes)
+    return JobFilter(users, one("name", "jobname"), one("account"), one("partition"), nodes)
 
 
-def chosen(jobs: Sequence[Job], wanted: Filter, states: set[str]) -> list[Job]:
+def chosen(jobs: Sequence[Job], wanted: JobFilter, states: set[str]) -> list[Job]:
     """Those that wait come first, or they would start in the others' place."""
     matching = (
         job
@@ -88,7 +88,7 @@ def chosen(jobs: Sequence[Job], wanted: Filter, states: set[str]) -> list[Job]:
 
 
 def _targets(
-    client: Client, options: Mapping[str, str], references: Sequence[selection.Reference]
+    client: Client, options: Mapping[str, str], references: Sequence[selection.JobReference]
 ) -> list[str]:
     """The ids of the workloads and arrays to act on."""
     finder, wanted = selection.Finder(client), filter_of(options)

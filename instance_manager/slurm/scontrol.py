@@ -77,7 +77,7 @@ def _show_jobs(name: str, options: _Options) -> int:
         finder = selection.Finder(client)
         references = selection.parse_references([name])
         if not references:
-            jobs = finder.matching(selection.Filter(), finder.now - selection.MIN_JOB_AGE)
+            jobs = finder.matching(selection.JobFilter(), finder.now - selection.MIN_JOB_AGE)
         elif not (jobs := finder.all_named(references)):
             return _fail(f"slurm_load_jobs error: {selection.INVALID_ID}")
         if not jobs:

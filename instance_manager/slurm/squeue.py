@@ -61,7 +61,7 @@ def main(arguments: Sequence[str]) -> int:
 def _report(
     client: Client,
     options: Mapping[str, str],
-    references: Sequence[selection.Reference],
+    references: Sequence[selection.JobReference],
     columns: Sequence[tables.Column],
 ) -> int:
     usual = {"PENDING"} if "start" in options else LIVE_STATES

@@ -13,7 +13,7 @@ from instance_manager.slurm.labels import JobFacts, to_labels
 from instance_manager.slurm.queries import nodes, tables
 from instance_manager.slurm.queries.job_fields import exit_text
 from instance_manager.slurm.queries.jobs import Job
-from instance_manager.slurm.queries.selection import Filter
+from instance_manager.slurm.queries.selection import JobFilter
 from instance_manager.v1.fleet_service_pb2 import NodeStatus
 from instance_manager.v1.pool_pb2 import PoolStatus
 from instance_manager.v1.workload_pb2 import Workload
@@ -185,7 +185,7 @@ def test_a_job_that_will_run_again_never_looks_finished(cause):
 
 def test_a_partition_cancels_no_job_that_could_run_in_another():
     either, pinned = job(pools=("a", "b")), job(id="8", spec={"pool": "a"})
-    assert scancel.chosen([either, pinned], Filter(partitions=["a"]), set()) == [pinned]
+    assert scancel.chosen([either, pinned], JobFilter(partitions=["a"]), set()) == [pinned]
 
 
 def test_sacct_takes_its_period_from_the_other_options():

@@ -65,7 +65,7 @@ def user_name(text: str) -> str:
         raise InvalidInput(f"Invalid user: {text}") from None
 
 
-class Reference(NamedTuple):
+class JobReference(NamedTuple):
     """A job, a member or an array, and for ARRAY_[RANGES], which of its members."""
 
     text: str
@@ -73,7 +73,7 @@ class Reference(NamedTuple):
     spans: Sequence[range] = ()
 
 
-def parse_references(words: Iterable[str]) -> list[Reference]:
+def parse_references(words: Iterable[str]) -> list[JobReference]:
     return [_reference(text) for word in words for text in split_ids(word)]
 
 
@@ -82,10 +82,10 @@ def split_ids(text: str) -> list[str]:
     return re.findall(r"(?:\[[^\]]*\]|[^,\s])+", text)
 
 
-def _reference(text: str) -> Reference:
+def _reference(text: str) -> JobReference:
     invalid = InvalidInput(f"Invalid job id: {text}")
     if re.fullmatch(r"[0-9]{1,19}(_[0-9]{1,10})?", text):
-        return Reference(text, ids.workload_id(text))
+        return JobReference(text, ids.workload_id(text))
     if not (found := re.fullmatch(r"([0-9]{1,9})_(?:\*|\[([^%]+)(?:%[0-9]+)?\])", text)):
         raise invalid
     spans = []
@@ -94,10 +94,10 @@ def _reference(text: str) -> Reference:
         if not ends or int(ends[2] or ends[1]) < int(ends[1]):
             raise invalid
         spans.append(range(int(ends[1]), int(ends[2] or ends[1]) + 1, int(ends[3] or 1)))
-    return Reference(text, str(int(found[1])), spans)
+    return JobReference(text, str(int(found[1])), spans)
 
 
-class Filter(NamedTuple):
+class JobFilter(NamedTuple):
     """A job must match one item of each list that is not empty."""
 
     users: Sequence[str] = ()
@@ -124,10 +124,10 @@ class Filter(NamedTuple):
         return [{"user": user, "project": project, **named} for user, project, named in choices]
 
 
-def filter_of(options: Mapping[str, str], me: Callable[[], str]) -> Filter:
+def filter_of(options: Mapping[str, str], me: Callable[[], str]) -> JobFilter:
     """From the filters of `squeue` or `sacct`, under any of their spellings."""
     users = [user_name(user) for user in listed(options, "user", "users", "uid")]
-    return Filter(
+    return JobFilter(
         [me()] if "me" in options else users,
         listed(options, "name"),
         listed(options, "account", "accounts"),
@@ -149,7 +149,7 @@ class Finder:
     def job(self, workload: Workload) -> Job:
         return Job(workload, self.now, self._pools_of)
 
-    def named(self, reference: Reference, *, finished: bool = True) -> list[Job] | None:
+    def named(self, reference: JobReference, *, finished: bool = True) -> list[Job] | None:
         """None if there is no such job. Without `finished`, an array gives only live members."""
         try:
             found = self._client.show(reference.workload)
@@ -161,11 +161,11 @@ class Finder:
         spans = reference.spans
         return [j for j in members if not spans or any(j.order[1] in span for span in spans)]
 
-    def all_named(self, references: Iterable[Reference], *, finished: bool = True) -> list[Job]:
+    def all_named(self, references: Iterable[JobReference], *, finished: bool = True) -> list[Job]:
         found = (self.named(reference, finished=finished) or () for reference in references)
         return list({job.id: job for jobs in found for job in jobs}.values())
 
-    def matching(self, wanted: Filter, since: float | None = None) -> list[Job]:
+    def matching(self, wanted: JobFilter, since: float | None = None) -> list[Job]:
         """The live jobs and, if `since` is given, those that have finished since then."""
         return list(filter(wanted.matches, self._listing(wanted.queries(), since)))
 

@@ -7,7 +7,7 @@ import contextlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -82,6 +82,11 @@ def find_trees(is_root: Callable[[ProcessInfo], bool]) -> set[ProcessInfo]:
         found.add(process := waiting.pop())
         waiting += children.pop(process.pid, ())
     return found
+
+
+def oldest_first(processes: Iterable[ProcessInfo]) -> list[ProcessInfo]:
+    """The order to signal them in. A shell whose child died first might exit without its trap."""
+    return sorted(processes, key=lambda process: process.id[::-1])
 
 
 def descendants(pid: int) -> set[ProcessInfo]:

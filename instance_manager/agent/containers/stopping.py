@@ -42,7 +42,7 @@ class ContainerStop:
         if work and not self._is_signalled:
             self._is_signalled = True
             os.kill(self._runtime, signal.SIGSTOP)
-            for process in work:
+            for process in procfs.oldest_first(work):
                 procfs.send_signals(process.id, signal.SIGTERM, signal.SIGCONT)
             self._on_signalled(work)
         elif self._is_signalled and not work:

@@ -153,6 +153,6 @@ class ExecTask(AttachableTask):
             return False
 
         processes = procfs.find_trees(is_ours)
-        for process in processes:
+        for process in procfs.oldest_first(processes):
             procfs.send_signals(process.id, *signals)
         return bool(processes)

@@ -532,7 +532,7 @@ class Signal(google.protobuf.message.Message):
         COMMAND: Signal._Target.ValueType  # 0
         """The process of the attempt's command, but not its children."""
         TASKS: Signal._Target.ValueType  # 1
-        """The process of each command that exec started, but not their children."""
+        """Each command that exec started, with all its descendants."""
         ALL: Signal._Target.ValueType  # 2
         """Every process of the attempt."""
 
@@ -540,7 +540,7 @@ class Signal(google.protobuf.message.Message):
     COMMAND: Signal.Target.ValueType  # 0
     """The process of the attempt's command, but not its children."""
     TASKS: Signal.Target.ValueType  # 1
-    """The process of each command that exec started, but not their children."""
+    """Each command that exec started, with all its descendants."""
     ALL: Signal.Target.ValueType  # 2
     """Every process of the attempt."""
 

@@ -78,7 +78,8 @@ class Signals:
 
     def _find(self, to: str) -> Collection[ProcessInfo]:
         if to == "tasks":
-            return [process for pid in self._list_tasks() if (process := procfs.find(pid))]
+            tasks = set(self._list_tasks())
+            return procfs.find_trees(lambda process: process.pid in tasks)
         found = self._work() if to == "all" else self._command()
         spared = {process.id for process in self._command()} if self._holds_only else ()
         return [process for process in found if process.id not in spared]

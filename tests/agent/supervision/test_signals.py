@@ -38,8 +38,8 @@ def test_each_target_reaches_its_processes_once(node, tmp_path):
     for _ in range(2):
         assert send_signal(node, "a", "USR1", key="repeated").signalled == 1
     assert notes(file, 1) == ["command"]
-    assert send_signal(node, "a", "USR1", "tasks").signalled == 1
-    assert notes(file, 1) == ["task"]
+    assert send_signal(node, "a", "USR1", "tasks").signalled >= 2
+    assert notes(file, 2) == ["helper", "task"]
     assert send_signal(node, "a", "USR1", "all").signalled >= 4
     assert notes(file, 4) == everyone
 

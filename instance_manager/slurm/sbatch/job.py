@@ -99,7 +99,7 @@ def batch_job(
     if submitter.commands and srun != str(Path(submitter.commands, "srun")):
         lines.append(f'export PATH={shlex.quote(submitter.commands)}:"$PATH"')
     env |= variables.of_claim(options, claim) | variables.of_options(options)
-    env |= variables.of_array(indexes) if indexes else {}
+    env |= variables.of_array(indexes, options["array"]) if indexes else {}
     env |= {
         "SLURM_CLUSTER_NAME": "gim",
         "SLURM_JOB_NAME": name,

@@ -127,6 +127,8 @@ def carrying(
         _IDS_OF_MEMBER if is_array else _IDS,
         _SEVERAL_NODES if nodes > 1 else _NODES,
         _PLACEMENT,
+        # srun tells its tasks where it runs, and some take that as their MASTER_ADDR.
+        f"export GIM_SBATCH_ADDRESS={'$MASTER_ADDR' if nodes > 1 else '127.0.0.1'}",
         *[_ONLY_ONCE] * only_once,
         *last_lines,
         _OPEN_COPY,

@@ -1,6 +1,5 @@
 """The variables of a batch job that are known at submit. The prologue adds the rest."""
 
-import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Final
@@ -68,10 +67,11 @@ def of_claim(options: Mapping[str, str], claim: Claim) -> dict[str, str]:
     return _named(values)
 
 
-def of_array(indexes: Sequence[int]) -> dict[str, str]:
-    steps = {after - before for before, after in itertools.pairwise(indexes)}
+def of_array(indexes: Sequence[int], spelling: str) -> dict[str, str]:
+    """Slurm takes the step from the first that --array spells out, whatever the indexes are."""
+    step = re.search(r":([0-9]+)", spelling)
     values = {"count": len(indexes), "min": indexes[0], "max": indexes[-1]}
-    values["step"] = steps.pop() if len(steps) == 1 else 1
+    values["step"] = int(step[1]) if step else 1
     return _named({f"array-task-{name}": value for name, value in values.items()})
 
 

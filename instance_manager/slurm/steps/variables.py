@@ -78,6 +78,8 @@ def of_tasks(
         _OWN: f"{base.get(_OWN, '')} SLURM_* SLURMD_*".strip(),
         **dict(zip(_SIZES, (len(ranks), len(ranks), len(nodes)), strict=True)),
     }
+    if address := base.get("GIM_SBATCH_ADDRESS"):
+        shared["SLURM_LAUNCH_NODE_IPADDR"] = address
     if "preserve-env" in options:
         shared |= {name: base[name] for name in (*_SIZES, "SLURM_TASKS_PER_NODE") if name in base}
 

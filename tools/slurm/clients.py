@@ -67,6 +67,7 @@ def main():
     flags = parser.parse_args()
     if unknown := set(flags.names) - CLIENTS.keys():
         parser.error(f"no such client: {', '.join(sorted(unknown))}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the fleet is stopped.
     failed = False
     with gim_fleet(first_on_path=[flags.python.absolute().parent]) as site:
         for name in flags.names or CLIENTS:

@@ -35,9 +35,9 @@ def scenario_names():
     return re.findall(r"^((?:shared|alone)_\w+)\(\)", SCENARIOS.read_text(), re.MULTILINE)
 
 
-def observe(name, env):
+def observe(name, env, parent):
     """Run one scenario, and return the text of each thing that it saw."""
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as scratch:
         folder, ids, log = (Path(scratch, each) for each in ("work", "ids", "log"))
         folder.mkdir()
         ids.touch()
@@ -51,6 +51,8 @@ def observe(name, env):
             os.killpg(shell.pid, signal.SIGKILL)
             shell.wait()
         if not (folder / "finished").exists():
+            # Its jobs would hold up the scenarios that need both nodes.
+            subprocess.run(["scancel", *ids.read_text().split()], env=env, capture_output=True)
             return {"unfinished": log.read_text()[-1000:]}
         return read_folder(folder, ids.read_text().split())
 
@@ -74,11 +76,12 @@ def read_folder(folder, ids):
     return seen
 
 
-def observe_all(names, env):
+def observe_all(names, env, parent=None):
     shared = [name for name in names if name.startswith("shared_")]
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        seen = dict(zip(shared, pool.map(lambda name: observe(name, env), shared), strict=True))
-    return seen | {name: observe(name, env) for name in names if name not in seen}
+        results = pool.map(lambda name: observe(name, env, parent), shared)
+        seen = dict(zip(shared, results, strict=True))
+    return seen | {name: observe(name, env, parent) for name in names if name not in seen}
 
 
 def on_slurm(names):
@@ -92,7 +95,7 @@ def on_gim(names):
         # Use up the small ids, so that both sides' are equally wide.
         for _ in range(FIRST_JOB_ID - 1):
             client.cancel(client.submit(["true"], hold=True).id)
-        return observe_all(names, site.env)
+        return observe_all(names, site.env, site.folder)
 
 
 def differing(slurms, gims):

@@ -131,7 +131,7 @@ shared_array() {
     echo $SLURM_JOB_ID >>$IDS.members; [ $SLURM_ARRAY_TASK_ID != 3 ]'
   members states
   see distinct-ids grep -cE '^[0-9]+$' <(sort -u "$IDS.members")
-  submit --array=0-1 -o '%A-%3a.out' --wrap 'echo $SLURM_ARRAY_TASK_ID'; members patterns
+  submit --array=0,2 -o '%A-%3a.out' --wrap 'echo $SLURM_ARRAY_TASK_STEP'; members patterns
 }
 
 shared_array_limit() {
@@ -254,15 +254,18 @@ shared_wait() {
   see array sbatch --wait --quiet -o /dev/null -a 0-2 --wrap 'exit $((SLURM_ARRAY_TASK_ID % 2 * 4))'
 }
 
+# Slurm lists a job's nodes by name and gim lists its lead first, so they are told by their place.
 shared_srun_ranks() {
   script job.sh <<'END'
+hosts=($(scontrol show hostnames "$SLURM_JOB_NODELIST"))
+placed() { sed "s/${hosts[0]}/first/; s/${hosts[1]}/second/"; }
+echo "${#hosts[@]} nodes, and the script is on the $SLURMD_NODENAME" | placed
 ranks() { srun "$@" sh -c 'echo $SLURM_PROCID/$SLURM_NTASKS $SLURM_LOCALID $SLURM_NODEID \
-  $SLURMD_NODENAME step $SLURM_STEP_ID' | sort; }
+  $SLURMD_NODENAME step $SLURM_STEP_ID' | placed | sort; }
 ranks >all
 ranks -n 3 >three
 ranks --ntasks-per-node=1 -n 2 >one-each
-ranks -N 1 -n 1 -w n2 >second-node
-scontrol show hostnames "$SLURM_JOB_NODELIST" >hosts
+ranks -N 1 -n 1 -w "${hosts[1]}" >second-node
 END
   submit -N 2 --ntasks-per-node=2 job.sh; ended job
 }
@@ -295,7 +298,7 @@ END
 
 shared_srun_outside_a_job() {
   see one srun sh -c 'echo $SLURM_NTASKS $SLURM_JOB_NAME; exit 3'
-  srun -N 2 -n 4 --ntasks-per-node=2 -l printenv SLURMD_NODENAME | sort >four
+  srun -N 2 -n 4 --ntasks-per-node=2 -l printenv SLURM_NODEID | sort >four
   see input srun tr a-z A-Z <<<typed
 }
 

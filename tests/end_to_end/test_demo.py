@@ -31,9 +31,17 @@ def with_forked_commands(folder, capsys):
     return capsys.readouterr().out
 
 
+@pytest.fixture
+def folder(tmp_path):
+    """The demo's daemons have sessions of their own, and would outlive a test that times out."""
+    yield tmp_path
+    Site(tmp_path).close()
+
+
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize("run", [with_forked_commands, slow(as_a_script)])
-def test_the_demo_shows_gpus_and_a_reason_and_leaves_nothing_behind(run, tmp_path, capsys):
-    output = run(tmp_path, capsys)
+def test_the_demo_shows_gpus_and_a_reason_and_leaves_nothing_behind(run, folder, capsys):
+    output = run(folder, capsys)
 
     assert "with GPU-fake-" in output
     assert "from step 100" in output
@@ -41,5 +49,5 @@ def test_the_demo_shows_gpus_and_a_reason_and_leaves_nothing_behind(run, tmp_pat
     assert "2 needed" in output
     assert "Hello from a replica." in output
     assert "the provider no longer lists it" in output
-    assert list(tmp_path.iterdir()) == []
-    assert not processes_in(tmp_path)
+    assert list(folder.iterdir()) == []
+    assert not processes_in(folder)

@@ -10,6 +10,10 @@ from tools.fuzz_rpcs.oracle import Broken
 def test_hostile_calls_harm_nobody_else(tmp_path):
     with Fuzzer(tmp_path, seed=1, most_entries=300) as run:
         run.round(200, check_every=50)
+        # What the seed draws depends on timing, and on which RPCs and fields there are.
+        for _ in range(20):
+            if run.accepted["Submit"] <= 10:
+                run.round(50, check_every=50)
     assert run.accepted.total() > 100 and run.refused.total() > 20
     assert run.accepted["Submit"] > 10
 

@@ -222,4 +222,4 @@ def test_the_systemd_units_are_valid(pytestconfig):
 
     done = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True)
 
-    assert (len(units), done.returncode, "gim-" in done.stderr) == (2, 0, False), done.stderr
+    assert (len(units), done.returncode, "gim-" in done.stderr) == (3, 0, False), done.stderr

@@ -7,7 +7,7 @@ import contextlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -143,3 +143,21 @@ def send_signals(process: ProcessId, *signals: int) -> bool:
                 syscalls.pidfd_send_signal(handle, number)
         return True
     return False
+
+
+def signal_with_groups(processes: Collection[ProcessInfo], *signals: int) -> None:
+    """Signal each process once, oldest first, and as a whole any group that one of them leads.
+
+    A signal to a group also reaches a child that was forked since the processes were listed.
+    """
+    leaders = {process.pid: process.id for process in processes if process.group == process.pid}
+    signalled = set()
+    for process in oldest_first(processes):
+        # A group's number cannot be reused while its leader lives.
+        if (leader := leaders.pop(process.group, None)) and send_signals(leader, 0):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                for number in signals:
+                    os.killpg(process.group, number)
+                    signalled.add(process.group)
+        if process.group not in signalled:
+            send_signals(process.id, *signals)

@@ -267,5 +267,4 @@ class Supervisor:
                 for number in signals:
                     os.killpg(self._pid, number)
                 tree = {process for process in tree if process.group != self._pid}
-        for process in procfs.oldest_first(tree):
-            procfs.send_signals(process.id, *signals)
+        procfs.signal_with_groups(tree, *signals)

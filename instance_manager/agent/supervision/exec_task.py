@@ -153,6 +153,5 @@ class ExecTask(AttachableTask):
             return False
 
         processes = procfs.find_trees(is_ours)
-        for process in procfs.oldest_first(processes):
-            procfs.send_signals(process.id, *signals)
+        procfs.signal_with_groups(processes, *signals)
         return bool(processes)

@@ -26,9 +26,10 @@ def mebibytes(text: str, option: str = "mem") -> int:
 
 
 def minutes(text: str, option: str = "time") -> int:
-    """From M, M:S, H:M:S, D-H, D-H:M or D-H:M:S, rounded up. 0 means no limit."""
+    """From M, M:S, H:M:S, D-, D-H, D-H:M or D-H:M:S, rounded up. 0 means no limit."""
     if text.lower() in ("-1", "infinite", "unlimited"):
         return 0
+    text += "0" * bool(re.fullmatch("[0-9]+-", text))
     if not (time := re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text)):
         raise InvalidInput(
             f"Invalid --{option} specification '{text}'; write minutes, H:M:S or D-H:M:S"

@@ -11,7 +11,7 @@ from instance_manager.slurm import hostlist, ids, labels, units
 
 def test_times_are_minutes_rounded_up():
     expected = {"10": 10, "10:00": 10, "0:30": 1, "1:00:01": 61, "2-3": 3060, "1-0:5": 1445}
-    expected |= {"1-00:00:01": 1441, "0": 0, "UNLIMITED": 0}
+    expected |= {"1-00:00:01": 1441, "2-": 2880, "0": 0, "UNLIMITED": 0}
     assert {text: units.minutes(text) for text in expected} == expected
 
 

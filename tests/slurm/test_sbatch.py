@@ -120,6 +120,14 @@ def test_only_a_job_that_counts_tasks_gets_their_number():
     assert (env["SLURM_NTASKS"], env["SLURM_TASKS_PER_NODE"]) == ("6", "3(x2)")
 
 
+@pytest.mark.parametrize(
+    ("flags", "cpus"),
+    [("-N1 --cores=4", 4), ("-N2 -B 2:3:*", 6), ("--cores=4", 1), ("-N1 -n2 --cores=4", 2)],
+)
+def test_sockets_and_cores_count_the_tasks_of_a_job_that_counts_only_nodes(flags, cpus):
+    assert translate(flags).keywords["cpus"] == cpus
+
+
 def test_export_passes_on_what_it_names():
     environ = {"A": "1", "B": "2", "SLURM_TMPDIR": "/t"}
     for export, expected in {"ALL,A=3": "3 2 /t", "B,C": "- 2 /t", "NONE": "- - /t"}.items():

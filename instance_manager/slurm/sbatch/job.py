@@ -1,5 +1,6 @@
 """From a script and its options to the workload that runs it."""
 
+import math
 import shlex
 import shutil
 from collections.abc import Callable, Mapping, Sequence
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 from instance_manager import InvalidInput
-from instance_manager.slurm import claims, labels
+from instance_manager.slurm import claims, labels, units
 from instance_manager.slurm.options import accept, scan
 from instance_manager.slurm.sbatch import paths, prologue, script, table, variables
 from instance_manager.slurm.sbatch.timing import array_of, timing
@@ -15,6 +16,7 @@ from instance_manager.slurm.sbatch.timing import array_of, timing
 # Slurm's default KillWait.
 _GRACE: Final = "30s"
 _MAX_COMMENT: Final = 1_024
+_TOPOLOGY: Final = ("sockets-per-node", "cores-per-socket", "threads-per-core")
 _OPPOSITES: Final = {"requeue": "no-requeue", "no-requeue": "requeue"}
 
 
@@ -57,9 +59,25 @@ def options_of(
             options["nodelist"] = str(Path(value).absolute())
         else:
             options["ntasks-per-node" if name == "tasks-per-node" else name] = value
+    if tasks := _tasks_by_topology(options):
+        options["ntasks"] = str(tasks)
     if "ignore-pbs" not in options:
         script.check_other_directives(text, warn)
     return options
+
+
+def _tasks_by_topology(options: Mapping[str, str]) -> int:
+    """With --nodes and no count of tasks, Slurm has one for each socket, core or thread named."""
+    if "nodes" not in options or options.keys() & {"ntasks", "ntasks-per-node", "ntasks-per-gpu"}:
+        return 0
+    counts = dict(zip(_TOPOLOGY, options.get("extra-node-info", "").split(":"), strict=False))
+    counts |= {name: options[name] for name in _TOPOLOGY if name in options}
+    each = math.prod(_least(text, name) for name, text in counts.items() if text not in ("", "*"))
+    return each * _least(options["nodes"], "nodes") if each > 1 else 0
+
+
+def _least(span: str, option: str) -> int:
+    return units.count(span.partition("-")[0], option)
 
 
 def batch_job(

@@ -28,8 +28,11 @@ OPTIONS: Final = [
     *harmless("reservation=", "a job uses its owner's or project's reservations by itself"),
     *harmless("time-min=", "the job always gets the whole of --time"),
     *harmless(
-        "B|extra-node-info= sockets-per-node= cores-per-socket= threads-per-core= hint= "
-        "ntasks-per-core= ntasks-per-socket= mem-bind= gres-flags= S|core-spec= thread-spec=",
+        "B|extra-node-info= sockets-per-node= cores-per-socket= threads-per-core=",
+        "gim knows no sockets or cores, and only counts tasks by them if --nodes stands alone",
+    ),
+    *harmless(
+        "hint= ntasks-per-core= ntasks-per-socket= mem-bind= gres-flags= S|core-spec= thread-spec=",
         "gim counts CPUs, and does not bind tasks to cores or sockets",
     ),
     *harmless("cpu-freq= gpu-freq= power=", "gim leaves clock speeds and power as they are"),

@@ -26,6 +26,7 @@ OPTIONS: Final = [
     *honoured("w|nodelist= x|exclude="),
     *honoured("p|partition=", "one pool"),
     *honoured("C|constraint=", "node labels, joined by &: NAME=VALUE, or NAME for NAME=true"),
+    *honoured("wait-for-nodes", "gim's own: queue the job even if no node could hold it yet"),
 ]
 MEMORY_OPTIONS: Final = ("mem", "mem-per-cpu", "mem-per-gpu")
 _MAX_NODES: Final = 2_000
@@ -90,6 +91,7 @@ def placement(options: Mapping[str, str]) -> dict[str, Any]:
         "node_labels": {name: value or "true" for name, _, value in features} or None,
         "node": _node_names(options, "nodelist") or None,
         "exclude": _node_names(options, "exclude") or None,
+        "wait_for_nodes": "wait-for-nodes" in options or None,
     }
 
 

@@ -101,6 +101,7 @@ def test_flags_override_variables_which_override_directives():
         ("-D 1% -e e --open-mode=append", {"error": "/w/1%%/e", "truncate": False}),
         ("-o a\\%j", {"output": "/w/a%%j"}),
         ("-t 10:00 -p big -A lab", {"time": "10m", "pool": "big", "project": "lab"}),
+        ("--wait-for-nodes", {"wait_for_nodes": True}),
         ("--signal=USR2", {"warn_signal": "tasks:USR2@60s"}),
         ("--signal=B:10@5 --nice", {"warn_signal": "command:10@5s", "priority": -100}),
         (

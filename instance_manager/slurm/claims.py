@@ -24,7 +24,7 @@ OPTIONS: Final = [
     *honoured("mem-per-cpu= mem-per-gpu= O|overcommit use-min-nodes"),
     *honoured("exclusive[=]", "whole nodes; =user and =mcs are refused"),
     *honoured("w|nodelist= x|exclude="),
-    *honoured("p|partition=", "one pool"),
+    *honoured("p|partition=", "a pool; of several, sbatch takes the one that can start it first"),
     *honoured("C|constraint=", "node labels, joined by &: NAME=VALUE, or NAME for NAME=true"),
     *honoured("wait-for-nodes", "gim's own: queue the job even if no node could hold it yet"),
 ]

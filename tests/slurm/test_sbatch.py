@@ -11,7 +11,7 @@ from instance_manager.common.job_variables import users_variables
 from instance_manager.slurm import claims, hostlist, ids
 from instance_manager.slurm.__main__ import run
 from instance_manager.slurm.install import install
-from instance_manager.slurm.sbatch import job, script
+from instance_manager.slurm.sbatch import job, script, soonest_pool
 
 SH = "#!/bin/sh\n"
 PLACED = {
@@ -129,6 +129,17 @@ def test_sockets_and_cores_count_the_tasks_of_a_job_that_counts_only_nodes(flags
     assert translate(flags).keywords["cpus"] == cpus
 
 
+def test_of_several_partitions_the_first_that_starts_soonest_is_taken():
+    def start_in(pool):
+        if pool == "small":
+            raise InvalidInput("too few GPUs")
+        return {"busy": 500, "idle": 0, "spare": 0}[pool]
+
+    assert soonest_pool("small,busy,idle,spare", start_in) == "idle"
+    with pytest.raises(InvalidInput, match="small: too few GPUs"):
+        soonest_pool("small,", start_in)
+
+
 def test_export_passes_on_what_it_names():
     environ = {"A": "1", "B": "2", "SLURM_TMPDIR": "/t"}
     for export, expected in {"ALL,A=3": "3 2 /t", "B,C": "- 2 /t", "NONE": "- - /t"}.items():
@@ -206,7 +217,10 @@ def test_gim_submit_notices_a_script_with_directives(tmp_path):
 def test_an_array_runs_on_a_real_fleet(shared_site, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GIM_CREDENTIALS", str(shared_site.credentials))
-    text = SH + "#SBATCH -G4 -a 1-2\necho $CUDA_VISIBLE_DEVICES $SLURM_JOB_PARTITION\n"
+    text = (
+        SH
+        + "#SBATCH -G4 -a 1-2 -p absent,default\necho $CUDA_VISIBLE_DEVICES $SLURM_JOB_PARTITION\n"
+    )
     text += "exit $SLURM_ARRAY_TASK_ID\n"
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
     assert run("sbatch", ["--wait", "--parsable"]) == 2

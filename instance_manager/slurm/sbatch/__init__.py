@@ -1,15 +1,17 @@
 """sbatch: submit a batch script as one workload."""
 
 import logging
+import math
 import os
 import pwd
 import sys
 import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
 import instance_manager
-from instance_manager import GimError, InvalidInput
+from instance_manager import GimError, InvalidInput, PermissionDenied
 from instance_manager.slurm import claims, hostlist, messages
 from instance_manager.slurm.install import is_ours
 from instance_manager.slurm.options import scan
@@ -22,14 +24,29 @@ if TYPE_CHECKING:
 OPTIONS: Final = table.OPTIONS
 USAGE: Final = "sbatch [OPTIONS] [SCRIPT [ARGUMENTS]]"
 
+_Translation = tuple[BatchJob, claims.Claim]
+
 
 def main(arguments: list[str]) -> int:
     text, operands = _script(arguments)
     options = options_of(text, arguments, os.environ, messages.warn)
     logging.basicConfig(format="sbatch: warning: %(message)s")  # for the server's warnings
     with instance_manager.Client() as client:
-        claim = claims.claim_for(options, claims.sizes_in(client, options), messages.warn)
-        job = batch_job(text, operands, options, claim, _submitter(), messages.warn)
+        submitter = _submitter()
+
+        def translate(given: Mapping[str, str], warn: Callable[[str], None]) -> _Translation:
+            claim = claims.claim_for(given, claims.sizes_in(client, given), warn)
+            return batch_job(text, operands, given, claim, submitter, warn), claim
+
+        def start_in(pool: str) -> float:
+            job, _ = translate(options | {"partition": pool}, lambda _: None)
+            found = client.dry_run(job.command, **job.keywords)
+            return 0 if found.preview else found.estimated_start or math.inf
+
+        if "," in (pools := options.get("partition", "")):
+            options["partition"] = pool = soonest_pool(pools, start_in)
+            messages.warn(f"a job has one partition, so of {pools} it goes to {pool}")
+        job, claim = translate(options, messages.warn)
         # The client passes on this process's variables.
         for name in os.environ.keys() - job.inherited.keys():
             del os.environ[name]
@@ -44,6 +61,19 @@ def main(arguments: list[str]) -> int:
             prefix = "" if "parsable" in options else "Submitted batch job "
             print(prefix + workload.id, flush=True)
         return _wait(client, workload) if "wait" in options else 0
+
+
+def soonest_pool(pools: str, start_in: Callable[[str], float]) -> str:
+    """Of a list, the pool where the job would start first. Those that refuse it are passed over."""
+    starts, refusals = {}, []
+    for pool in filter(None, pools.split(",")):
+        try:
+            starts[pool] = start_in(pool)
+        except (InvalidInput, PermissionDenied) as error:
+            refusals.append(f"{pool}: {error}")
+    if not starts:
+        raise InvalidInput("; ".join(["no partition in the list can take the job", *refusals]))
+    return min(starts, key=starts.__getitem__)
 
 
 def _script(arguments: list[str]) -> tuple[str, list[str]]:

@@ -16,7 +16,7 @@ _NOT_FOR_REPLICAS: Final = _HOP_BY_HOP | frozenset(
 )
 # A public service's caller may send a token where the gateway does not look for one, as OpenAI's
 # browser client does in a WebSocket's subprotocol.
-_ANY_TOKEN: Final = re.compile(rb"gim_[\w-]{43}(?![\w-])")
+_ANY_TOKEN: Final = re.compile(rb"gim_[\w-]{43}(?![\w-])|gim-job\.\w+\.[0-9a-f]{64}\.")
 
 
 def secret_in(headers: RawHeaders) -> bytes:

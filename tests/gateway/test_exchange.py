@@ -12,10 +12,12 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from instance_manager.controller.commands.job_tokens import job_token
 from instance_manager.controller.commands.tokens import new_token
 from instance_manager.gateway.table import hash_of
 from instance_manager.v1.cluster_pb2 import Token
 from instance_manager.v1.gateway_service_pb2 import RoutesUpdate
+from instance_manager.v1.workload_pb2 import Workload
 from tests.gateway.rig import Held, echo, head, until, with_rig
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
@@ -74,8 +76,9 @@ async def test_a_public_service_sees_no_token_that_came_in_another_header(rig):
     await rig.serve(echo, public=True)
     _, token = new_token(Token(name="ann"), "root", 0)
     sent = {"Api-Key": token, "Sec-WebSocket-Protocol": f"key.{token}, b", "Job": "gim_demo"}
+    sent["Own"] = own = job_token(b"secret", Workload(id="15_3"), "attempt")
     seen = await (await rig.call(who=None, headers=sent.items())).text()
-    assert (token in seen, "gim_demo" in seen) == (False, True)
+    assert (token in seen, own in seen, "gim_demo" in seen) == (False, False, True)
 
 
 @with_rig(proxies=["127.0.0.1"])

@@ -7,6 +7,10 @@ from datetime import datetime
 import pytest
 
 from instance_manager import InvalidInput
+from instance_manager.agent.isolation.limits import SPARE_MEMORY
+from instance_manager.agent.isolation.verdict import out_of_memory
+from instance_manager.controller.commands.auth import Caller
+from instance_manager.controller.commands.reservations import reserve
 from instance_manager.slurm import ids, sacct, scancel, sinfo
 from instance_manager.slurm.__main__ import run
 from instance_manager.slurm.labels import JobFacts, to_labels
@@ -16,6 +20,7 @@ from instance_manager.slurm.queries.jobs import Job
 from instance_manager.slurm.queries.selection import JobFilter
 from instance_manager.v1.fleet_service_pb2 import NodeStatus
 from instance_manager.v1.pool_pb2 import PoolStatus
+from instance_manager.v1.queue_service_pb2 import CreateReservationRequest
 from instance_manager.v1.workload_pb2 import Workload
 from tests.support.waiting import wait_until
 
@@ -165,7 +170,6 @@ def test_unknown_ids_get_slurms_answers(slurm):
     [
         ("FAILED", {"code": 139}, ("FAILED", "139:0")),
         ("FAILED", {"code": 143, "timed_out": True}, ("TIMEOUT", "0:15")),
-        ("FAILED", {"code": 137, "reason": "it ran out of memory (…)"}, ("OUT_OF_MEMORY", "0:9")),
         ("FAILED", {"reason": "its machine restarted"}, ("NODE_FAIL", "")),
         ("CANCELLED", {"code": 143}, ("CANCELLED", "0:15")),
     ],
@@ -213,3 +217,35 @@ def test_sinfo_groups_nodes_that_look_alike():
         "gpu          up 1-00:00:00      2   idle n[9-10]",
         "spot         up        n/a      0    n/a ",
     ]
+
+
+@pytest.mark.parametrize(
+    ("parent", "limit", "own_ooms"),
+    [("any", "1024", 1), ("any", "1024", 0), ("any", "max", 0), (SPARE_MEMORY, "max", 0)],
+)
+def test_each_of_an_agents_verdicts_on_memory_is_out_of_memory(tmp_path, parent, limit, own_ooms):
+    (group := tmp_path / parent / "attempt").mkdir(parents=True)
+    (group / "memory.events").write_text(f"oom {own_ooms}\noom_kill 1\n")
+    (group / "memory.max").write_text(limit)
+    exit = {"code": 137, "reason": out_of_memory(group)}
+    ended = job(state="FAILED", outcome="FAILED", ended=[{"exit": exit, "failed_part": 0}])
+    assert (ended.state, exit_text(ended)) == ("OUT_OF_MEMORY", "0:9")
+
+
+def test_the_schedulers_own_words_give_the_pending_reasons(world):
+    def reason(user="bob", **options):
+        waiting = world.submit(caller=Caller(user, is_admin=False), **options)
+        return job(state="QUEUED", reason=world.reason(waiting)).reason
+
+    world.configure(user_quotas={"ada": {"gpus": 1}})
+    world.add_node("a", 8)
+    world.submit(gpus=1, caller=Caller("ada", is_admin=False))
+    assert reason("ada", gpus=1) == "AssociationResourceLimit"
+    large = world.submit(gpus=8, priority=100)
+    assert reason(gpus=8) == "Resources"
+    assert reason(gpus=1) == "Priority"
+    world.cancel(large)
+    request = CreateReservationRequest(user="eve", gpus=6, duration_seconds=3600)
+    request.start = world.clock.now
+    reserve(world.loop.cluster, request)
+    assert reason(gpus=4) == "Reservation"

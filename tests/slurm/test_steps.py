@@ -7,7 +7,7 @@ import pytest
 from instance_manager import InvalidInput
 from instance_manager.slurm.steps import table, variables
 from instance_manager.slurm.steps.layout import Node, StepShape
-from instance_manager.slurm.steps.ledger import Ledger
+from instance_manager.slurm.steps.ledger import Ledger, own_folder
 from instance_manager.slurm.steps.stdio import LineBuffer, file_name
 
 NODES = [Node(part, f"n{part + 1}", range(8), range(2)) for part in range(2)]
@@ -118,3 +118,9 @@ def test_only_whole_lines_are_passed_on_each_with_its_label():
     lines.close()
 
     assert written == [b"3: ab\n3: c\n", b"3: d\n"]
+
+
+def test_a_name_that_is_taken_in_tmp_stops_no_step(tmp_path):
+    (tmp_path / "steps").symlink_to(tmp_path)
+    (tmp_path / "steps.1").touch()
+    assert [own_folder(f"{tmp_path}/steps").name for _ in range(2)] == ["steps.2"] * 2

@@ -8,12 +8,12 @@ srun and its watchdog have both gone, however they end.
 import contextlib
 import fcntl
 import os
+import stat
 import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Final
 
-from instance_manager import GimError
 from instance_manager.slurm.steps.layout import Node, Rank, StepShape, by_node
 
 _FLOCK: Final = struct.Struct("hhqqi4x")
@@ -25,10 +25,7 @@ class Ledger:
 
     def __init__(self, attempt_id: str) -> None:
         # TMPDIR would not do, as a script may change it between steps.
-        self._folder = folder = Path(f"/tmp/gim-steps-{os.geteuid()}")
-        folder.mkdir(0o700, exist_ok=True)
-        if folder.lstat().st_uid != os.geteuid():
-            raise GimError(f"{folder} belongs to another user; have it removed")
+        self._folder = folder = own_folder(f"/tmp/gim-steps-{os.geteuid()}")
         self._file = os.open(folder / attempt_id, os.O_RDWR | os.O_CREAT, 0o600)
         self._lock(fcntl.F_RDLCK, 1)  # This says that the file is in use.
 
@@ -77,6 +74,19 @@ class Ledger:
                 has_ended = content and not Path(f"/proc/{content[1]}").exists()
                 if has_ended and _is_free(file.fileno(), 1):
                     path.unlink()
+
+
+def own_folder(name: str) -> Path:
+    """A private folder by this name or, if another user has taken that, by NAME.1 and so on."""
+    folder, taken = Path(name), 0
+    while True:
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir(0o700)
+        found = folder.lstat()
+        if stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid():
+            return folder
+        taken += 1
+        folder = Path(f"{name}.{taken}")
 
 
 def _content(file: int) -> tuple[int, ...]:

@@ -22,6 +22,7 @@ from instance_manager.cli.commands import (
     simulate,
     slurm,
     streams,
+    submit,
     tokens,
     workloads,
 )
@@ -44,6 +45,7 @@ app = typer.Typer(
 for group in (
     daemons,
     gateway,
+    submit,
     workloads,
     streams,
     listings,

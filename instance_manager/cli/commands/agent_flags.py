@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from instance_manager.agent.settings import ISOLATION_KINDS, AgentSettings
-from instance_manager.cli.commands.workloads import parse_pairs
+from instance_manager.cli.commands.arguments import parse_pairs
 from instance_manager.common.amounts import parse_resources
 from instance_manager.common.errors import InvalidInput
 from instance_manager.common.fake_gpus import fake_gpus

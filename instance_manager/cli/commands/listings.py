@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from instance_manager.cli.commands.workloads import OneWorkload, look_up, parse_pairs, split_commas
+from instance_manager.cli.commands.arguments import OneWorkload, look_up, parse_pairs, split_commas
 from instance_manager.cli.connect import connect
 from instance_manager.cli.output.render import AsJson, print_result, say
 from instance_manager.common.errors import NotFound

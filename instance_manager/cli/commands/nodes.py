@@ -6,7 +6,7 @@ from typing import Annotated, Final
 import typer
 from typer import Argument, Option
 
-from instance_manager.cli.commands.workloads import Reason
+from instance_manager.cli.commands.arguments import Reason
 from instance_manager.cli.connect import connect
 from instance_manager.cli.output.render import say
 from instance_manager.common.errors import WrongState

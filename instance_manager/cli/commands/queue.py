@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from instance_manager.cli.commands.arguments import OneWorkload, Workloads, look_up, parse_pairs
 from instance_manager.cli.commands.listings import Labels, Owner, Project
-from instance_manager.cli.commands.workloads import OneWorkload, Workloads, look_up, parse_pairs
 from instance_manager.cli.connect import connect
 from instance_manager.cli.output.render import AsJson, print_result, say
 from instance_manager.common.errors import InvalidInput

@@ -7,7 +7,7 @@ from typing import Annotated, Any, cast
 import typer
 from typer import Argument, Option
 
-from instance_manager.cli.commands.workloads import OneWorkload, Stdin, Tty, look_up
+from instance_manager.cli.commands.arguments import OneWorkload, Stdin, Tty, look_up
 from instance_manager.cli.connect import connect
 from instance_manager.cli.output.render import say
 from instance_manager.common.errors import WrongState

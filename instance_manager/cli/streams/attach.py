@@ -5,7 +5,7 @@ import os
 import time
 from typing import Final
 
-from instance_manager.cli.commands.workloads import exit_code_of, saying_why_it_waits
+from instance_manager.cli.output.following import exit_code_of, saying_why_it_waits
 from instance_manager.cli.output.render import say
 from instance_manager.cli.streams import terminal
 from instance_manager.cli.streams.console import Console, Left

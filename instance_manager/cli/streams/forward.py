@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Final, NamedTuple
 
-from instance_manager.cli.commands.workloads import saying_why_it_waits
+from instance_manager.cli.output.following import saying_why_it_waits
 from instance_manager.cli.output.formatting import outcome
 from instance_manager.cli.output.render import say
 from instance_manager.client.client import Client

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from instance_manager.cli.output.following import TIMED_OUT
 from instance_manager.cli.commands.arguments import (
     OneWorkload,
     Reason,
@@ -21,7 +20,7 @@ from instance_manager.cli.commands.arguments import (
     split_commas,
 )
 from instance_manager.cli.connect import connect
-from instance_manager.cli.output.following import label, saying_why_it_waits
+from instance_manager.cli.output.following import TIMED_OUT, label, saying_why_it_waits
 from instance_manager.cli.output.render import printable, say
 from instance_manager.common.errors import InvalidInput, WrongState
 from instance_manager.common.units import parse_duration, plural

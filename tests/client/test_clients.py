@@ -34,7 +34,10 @@ def test_both_have_the_same_methods_with_the_same_parameters():
     def parameters(kind):
         return {name: inspect.signature(each).parameters for name, each in methods(kind).items()}
 
-    assert parameters(Client) == parameters(AsyncClient)
+    # A gateway's callbacks run on its event loop, so that link has no blocking form.
+    shared = parameters(AsyncClient)
+    del shared["gateway_link"]
+    assert parameters(Client) == shared
 
 
 def test_only_the_async_clients_methods_are_coroutines():
@@ -42,7 +45,7 @@ def test_only_the_async_clients_methods_are_coroutines():
         return {n for n, each in methods(kind).items() if not inspect.iscoroutinefunction(each)}
 
     streams = {"logs", "watch_workloads", "watch_nodes", "watch_instances"}
-    assert plain(AsyncClient) == {"lease", *streams}
+    assert plain(AsyncClient) == {"lease", "gateway_link", *streams}
     assert plain(Client) == methods(Client).keys()
 
 

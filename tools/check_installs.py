@@ -69,6 +69,7 @@ def run_the_demo_on_conda(folder: Path, wheel: Path, version: str) -> None:
     create = ["micromamba", "create", "-q", "-y", "-p", folder, *channel]
     subprocess.run([*create, f"python={version}", "pip"], check=True)
     python = folder / "bin/python"
+    subprocess.run([python, ROOT / "tools/check_system_names.py"], check=True)
     subprocess.run([python, "-m", "pip", "install", "--quiet", wheel], check=True)
     subprocess.run([python, ROOT / "tools/demo.py"], cwd=folder, check=True, timeout=300)
     print(f"conda-forge's Python {version}: ran the demo")

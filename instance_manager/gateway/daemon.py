@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 _BACKLOG: Final = 4096
 _UNSENT_BYTES: Final = 128 * 1024
+# Linux's number for the option. conda's Python has no name for it.
+_TCP_NOTSENT_LOWAT: Final = 25
 _SWEEP_SECONDS: Final = 0.5
 _FIRST_TABLE_SECONDS: Final = 2.0
 _STOPPING_POLL_SECONDS: Final = 0.02
@@ -51,7 +53,7 @@ async def run_gateway(
     """
     asyncio.sslproto.SSLProtocol.max_size = _TLS_BUFFER_BYTES
     # Otherwise the kernel takes megabytes for a slow reader, who then seems to have stalled.
-    settings.listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+    settings.listener.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
     table = KnownRoutes(lambda: link.report_now())
     router = Router(table, settings.limits)
     connections = Connections(router.handle, settings.limits, settings.proxies, router.unrouted)

@@ -4,7 +4,7 @@ from instance_manager import Unavailable
 from instance_manager.controller.gateways import DROP_SECONDS, MAX_GATEWAYS, STALE_SECONDS, Gateways
 from instance_manager.state.snapshot import gateways_of
 from instance_manager.state.tables import GATEWAYS
-from instance_manager.v1.gateway_service_pb2 import Gateway, GatewayReport
+from instance_manager.v1.gateway_service_pb2 import Gateway, GatewayReport, ServiceLoad
 
 
 @pytest.fixture
@@ -26,9 +26,9 @@ def gateways(world, wakes):
 def test_load_is_summed_over_the_gateways_that_are_reporting(world, gateways):
     one, two = gateways.join("one"), gateways.join("two")
     assert not gateways.is_reporting()
-    gateways.report(one, GatewayReport(services={"1": {"in_flight": 2, "mean_waiting": 0.5}}))
+    gateways.report(one, GatewayReport(services={"1": ServiceLoad(in_flight=2, mean_waiting=0.5)}))
     world.clock.now += STALE_SECONDS - 1
-    gateways.report(two, GatewayReport(services={"1": {"in_flight": 3, "waiting": 1}}))
+    gateways.report(two, GatewayReport(services={"1": ServiceLoad(in_flight=3, waiting=1)}))
 
     assert (gateways.load("1"), gateways.load("2")) == ((5, 1, 0, 0.5), (0, 0, 0, 0))
     world.clock.now += 1
@@ -62,10 +62,12 @@ def test_only_reports_that_matter_wake_the_loop(gateways, wakes):
         gateways.report(call, GatewayReport(**fields))
         return bool(wakes)
 
-    assert not wakes_for(version=2, services={"1": {"in_flight": 9}}, attempts={"a": 9})
-    assert not wakes_for(version=2, services={"1": {"waiting": 1}, "unknown": {"waiting": 1}})
-    assert wakes_for(version=2, services={"2": {"waiting": 1}})
-    assert not wakes_for(version=2, services={"2": {"waiting": 2}}, attempts={"a": 2})
+    assert not wakes_for(version=2, services={"1": ServiceLoad(in_flight=9)}, attempts={"a": 9})
+    assert not wakes_for(
+        version=2, services={"1": ServiceLoad(waiting=1), "unknown": ServiceLoad(waiting=1)}
+    )
+    assert wakes_for(version=2, services={"2": ServiceLoad(waiting=1)})
+    assert not wakes_for(version=2, services={"2": ServiceLoad(waiting=2)}, attempts={"a": 2})
     gateways.note_route("1", [], 3)
     assert wakes_for(version=3, attempts={"a": 2})
     assert not wakes_for(version=4, attempts={"a": 1})

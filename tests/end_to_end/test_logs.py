@@ -26,7 +26,7 @@ def test_logs_outlive_their_node_even_if_they_ended_while_nobody_listened(site):
     wait_until(lambda: not list(site.folder.glob("a/**/unfinished/*")))
     agent.crash()
     site.server()
-    agent = site.agent("a")
+    agent, client = site.agent("a"), site.client()
     wait_until(lambda: not list(site.folder.glob("a/**/unsent/*")))
     assert stored(site, f"{late.id}.*/*.last") and not stored(site, f"{silent.id}.*")
     assert site.out("logs", retried.id, "--attempt", 1, "--tail", 1) == "100000\n"

@@ -1,11 +1,11 @@
 """What an agent may reach."""
 
 from instance_manager.server.files.access import node_serves, trees_of
-from instance_manager.v1.workload_pb2 import Workload
+from instance_manager.v1.workload_pb2 import Workload, WorkloadSpec
 
 JOB = Workload(
     spec={"upload": "new"},
-    earlier_specs={0: {"upload": "old"}},
+    earlier_specs={0: WorkloadSpec(upload="old")},
     replicas=[{"attempt_id": "live", "parts": [{"node": "a"}]}],
     ended=[{"attempt_id": "done", "parts": [{"node": "c"}]}],
     owed=[{"attempt_id": "owing", "node": "b"}],

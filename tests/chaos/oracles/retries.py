@@ -49,9 +49,12 @@ class Retries:
         # A node that was lost or removed may never have reported how its part ended.
         is_reported = all(part.exit.HasField("code") for part in last.parts)
         parts = {(last.attempt_id, part.node) for part in last.parts}
+        # Results that went with their node have to be made again.
+        stored = {(kept.attempt_id, kept.node) for kept in job.kept}
+        lost_results = job.spec.keep and last.stop_cause == Replica.NODE_LOST and parts - stored
         if (
             is_reported
-            and not last.requeued_by
+            and not (last.requeued_by or lost_results)
             and parts <= self._world.promises.succeeded_unprompted
         ):
             self._fail(f"{job.spec.name} had exited 0 by itself, and was placed again")

@@ -23,7 +23,12 @@ def write_private(path: Path, data: bytes) -> None:
         with contextlib.suppress(OSError):  # Repeated tries on a full disk would use up its inodes.
             Path(draft).unlink()
         raise
-    folder = os.open(path.parent, os.O_RDONLY)
+    sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
+    """Make durable the names that were added to the folder."""
+    folder = os.open(path, os.O_RDONLY)
     try:
         os.fsync(folder)
     finally:

@@ -5,7 +5,6 @@ import base64
 import contextlib
 import functools
 import hashlib
-import ipaddress
 import json
 import os
 import re
@@ -20,6 +19,7 @@ import aiohttp
 from yarl import URL
 
 from instance_manager.agent.images.errors import Unreachable, plain
+from instance_manager.common.channels import is_loopback
 from instance_manager.common.errors import PermanentFailure
 from instance_manager.common.images.reference import DOCKER_HUB, ImageReference, is_digest
 
@@ -233,7 +233,9 @@ class Repository:
 
     def _is_named_insecure(self, url: URL) -> bool:
         named = (URL(f"http://{registry}") for registry in self._insecure)
-        return _is_loopback(url) or any((n.host, n.port) == (url.host, url.port) for n in named)
+        return is_loopback(url.host or "") or any(
+            (n.host, n.port) == (url.host, url.port) for n in named
+        )
 
 
 class _Blob:
@@ -261,17 +263,10 @@ def _tls_context() -> ssl.SSLContext:
 
 
 def _proxy_for(url: URL) -> str | None:
-    if _is_loopback(url) or urllib.request.proxy_bypass(f"{url.host}:{url.port}"):
+    if is_loopback(url.host or "") or urllib.request.proxy_bypass(f"{url.host}:{url.port}"):
         return None
     proxy = urllib.request.getproxies().get(url.scheme)
     return f"http://{proxy}" if proxy and "://" not in proxy else proxy
-
-
-def _is_loopback(url: URL) -> bool:
-    try:
-        return ipaddress.ip_address(url.host or "").is_loopback
-    except ValueError:
-        return url.host == "localhost"
 
 
 def _url(text: str, base: URL) -> URL:

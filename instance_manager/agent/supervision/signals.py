@@ -86,7 +86,9 @@ class Signals:
 
     def _command(self) -> list[ProcessInfo]:
         if self._is_container and self.child:
-            return _oldest_first([each for each in self._work() if each.parent == self.child])[:1]
+            return procfs.oldest_first(
+                [each for each in self._work() if each.parent == self.child]
+            )[:1]
         return [process] if (process := procfs.find(self.child)) else []
 
     def _work(self) -> Collection[ProcessInfo]:
@@ -96,8 +98,6 @@ class Signals:
 
 def _send(processes: Collection[ProcessInfo], number: int) -> int:
     """Parents go first, or a shell could exit with its child before its own trap had run."""
-    return sum(procfs.send_signals(process.id, number) for process in _oldest_first(processes))
-
-
-def _oldest_first(processes: Collection[ProcessInfo]) -> list[ProcessInfo]:
-    return sorted(processes, key=lambda process: (process.started, process.pid))
+    return sum(
+        procfs.send_signals(process.id, number) for process in procfs.oldest_first(processes)
+    )

@@ -23,7 +23,7 @@ from instance_manager.common.trees.chunking import (
 )
 from instance_manager.common.trees.folders import RootFolder, shown
 from instance_manager.common.trees.scanning import FileInfo
-from instance_manager.common.units import MIB, format_size
+from instance_manager.common.units import format_file_size
 from instance_manager.v1 import file_service_pb2 as api
 from instance_manager.v1.files_pb2 import FileTree
 
@@ -272,10 +272,11 @@ def _refusal(files: list[FileInfo], rest: Iterator[FileInfo], limit: Limit) -> I
         pass
     least, size = "" if is_whole else "at least ", sum(file.size for file in files)
     largest = heapq.nlargest(_MOST_NAMED, (f for f in files if f.size), key=lambda f: f.size)
-    named = ", ".join(f"{shown(file.path)} ({_size(file.size)})" for file in largest)
+    named = ", ".join(f"{shown(file.path)} ({format_file_size(file.size)})" for file in largest)
     notes = [f"its largest files are {named}"] * bool(named)
     if size > limit.file_bytes:
-        excess = f"{least}{_size(size)}, and the limit is {_size(limit.file_bytes)}"
+        most = format_file_size(limit.file_bytes)
+        excess = f"{least}{format_file_size(size)}, and the limit is {most}"
     else:
         excess = f"{least}{len(files):,} files and folders, and the limit is {limit.entries:,}"
         notes = [*_fullest_folder(files), *notes]
@@ -285,7 +286,3 @@ def _refusal(files: list[FileInfo], rest: Iterator[FileInfo], limit: Limit) -> I
 def _fullest_folder(files: Iterable[FileInfo]) -> list[str]:
     counts = Counter(file.path.partition(b"/")[0] for file in files if b"/" in file.path)
     return [f"{count:,} are in {shown(folder)}" for folder, count in counts.most_common(1)]
-
-
-def _size(size: int) -> str:
-    return format_size(size) if size >= MIB else f"{size:,} bytes"

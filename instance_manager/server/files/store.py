@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Final, NamedTuple, TypeVar
 
 from instance_manager.common.cancellation import check_cancelled
 from instance_manager.common.errors import Unavailable, WrongState
+from instance_manager.common.files import sync_folder
 
 if TYPE_CHECKING:
     from obstore.store import LocalStore, S3Store
@@ -96,7 +97,7 @@ class FileStore:
         """Make durable the objects that an interrupted `put` left directly under this prefix."""
         if self._folder:
             with self._errors():
-                _sync_folder(self._folder / prefix)
+                sync_folder(self._folder / prefix)
 
     def get(self, key: str) -> bytes | None:
         with self._errors(), contextlib.suppress(FileNotFoundError):
@@ -272,12 +273,4 @@ def make_folder(path: Path) -> None:
     if not path.is_dir():
         make_folder(path.parent)
         path.mkdir(mode=0o700, exist_ok=True)
-        _sync_folder(path.parent)
-
-
-def _sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        sync_folder(path.parent)

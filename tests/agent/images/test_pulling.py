@@ -423,7 +423,7 @@ async def test_tls_needs_a_trusted_certificate_and_is_never_left(
             await node.get(front.name_of(registry.public))
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "tls.pem"))
         client._tls_context.cache_clear()
-        monkeypatch.setattr(client, "_is_loopback", lambda _: False)
+        monkeypatch.setattr(client, "is_loopback", lambda _: False)
         monkeypatch.setenv("no_proxy", "*")
         assert (await node.get(front.name_of(registry.public))).exists()
         front.challenge = f'Bearer realm="http://{registry.host}/token"'
@@ -435,7 +435,7 @@ async def test_tls_needs_a_trusted_certificate_and_is_never_left(
 async def test_a_remote_registry_gets_plain_http_only_if_named_and_uses_the_proxy(
     registry, front, monkeypatch
 ):
-    monkeypatch.setattr(client, "_is_loopback", lambda _: False)
+    monkeypatch.setattr(client, "is_loopback", lambda _: False)
     for name in ("http_proxy", "https_proxy", "no_proxy", "NO_PROXY"):
         monkeypatch.setenv(name, "")
 

@@ -13,11 +13,12 @@ _sym_db = _symbol_database.Default()
 
 
 from instance_manager.v1 import node_pb2 as instance__manager_dot_v1_dot_node__pb2
+from instance_manager.v1 import readings_pb2 as instance__manager_dot_v1_dot_readings__pb2
 from instance_manager.v1 import stream_service_pb2 as instance__manager_dot_v1_dot_stream__service__pb2
 from instance_manager.v1 import workload_pb2 as instance__manager_dot_v1_dot_workload__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1finstance_manager/v1/agent.proto\x12\x06gim.v1\x1a\x1einstance_manager/v1/node.proto\x1a(instance_manager/v1/stream_service.proto\x1a\"instance_manager/v1/workload.proto\"\xab\x01\n\x0c\x41gentMessage\x12\x1e\n\x05hello\x18\x01 \x01(\x0b\x32\r.gim.v1.HelloH\x00\x12 \n\x06report\x18\x02 \x01(\x0b\x32\x0e.gim.v1.ReportH\x00\x12&\n\tinventory\x18\x03 \x01(\x0b\x32\x11.gim.v1.InventoryH\x00\x12&\n\theartbeat\x18\x04 \x01(\x0b\x32\x11.gim.v1.HeartbeatH\x00\x42\t\n\x07message\"\xc6\x01\n\rServerMessage\x12\"\n\x07welcome\x18\x01 \x01(\x0b\x32\x0f.gim.v1.WelcomeH\x00\x12*\n\x0b\x61ssignments\x18\x02 \x01(\x0b\x32\x13.gim.v1.AssignmentsH\x00\x12)\n\x0blog_request\x18\x03 \x01(\x0b\x32\x12.gim.v1.LogRequestH\x00\x12/\n\x0estream_request\x18\x06 \x01(\x0b\x32\x15.gim.v1.StreamRequestH\x00\x42\t\n\x07message\"\xa5\x01\n\x05Hello\x12\x11\n\tnode_name\x18\x01 \x01(\t\x12\x10\n\x08node_key\x18\x02 \x01(\t\x12$\n\tinventory\x18\x03 \x01(\x0b\x32\x11.gim.v1.Inventory\x12\x12\n\ncluster_id\x18\x04 \x01(\t\x12\x0e\n\x06run_id\x18\x05 \x01(\t\x12\x17\n\x0fseen_cluster_id\x18\x06 \x01(\t\x12\x14\n\x0cseen_version\x18\x07 \x01(\x03\"N\n\x07Welcome\x12\x12\n\ncluster_id\x18\x01 \x01(\t\x12\x19\n\x11heartbeat_seconds\x18\x02 \x01(\x01\x12\x14\n\x0c\x63\x61pabilities\x18\x03 \x03(\t\"+\n\tHeartbeat\x12\x1e\n\x04gpus\x18\x01 \x03(\x0b\x32\x10.gim.v1.GpuUsage\"a\n\x0b\x41ssignments\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\'\n\x0b\x61ssignments\x18\x02 \x03(\x0b\x32\x12.gim.v1.Assignment\x12\x18\n\x10quarantined_gpus\x18\x03 \x03(\t\"\xaf\x07\n\nAssignment\x12\x12\n\nattempt_id\x18\x01 \x01(\t\x12)\n\x06\x61\x63tion\x18\x02 \x01(\x0e\x32\x19.gim.v1.Assignment.Action\x12\x13\n\x0bworkload_id\x18\x03 \x01(\t\x12\x1c\n\x05\x63laim\x18\x04 \x01(\x0b\x32\r.gim.v1.Claim\x12\x17\n\x0fstop_over_claim\x18\x0e \x01(\x08\x12\x16\n\x0elinger_seconds\x18\x0f \x01(\x01\x12\x1e\n\x11max_grace_seconds\x18\x10 \x01(\x01H\x00\x88\x01\x01\x12\x1a\n\x12time_limit_changed\x18\x19 \x01(\x08\x12\x0f\n\x07\x63ommand\x18\x05 \x03(\t\x12(\n\x0b\x65nvironment\x18\x06 \x01(\x0b\x32\x13.gim.v1.Environment\x12\r\n\x05owner\x18\x07 \x01(\t\x12\x16\n\x0eowner_is_admin\x18\x08 \x01(\x08\x12\x1a\n\x12time_limit_seconds\x18\t \x01(\x01\x12\x15\n\rgrace_seconds\x18\n \x01(\x01\x12\x16\n\x0eport_variables\x18\x0b \x03(\t\x12$\n\treadiness\x18\x0c \x01(\x0b\x32\x11.gim.v1.Readiness\x12\x13\n\x0bgpu_indexes\x18\r \x01(\x08\x12\x15\n\rown_variables\x18\x16 \x03(\t\x12\r\n\x05image\x18\x1a \x01(\t\x12\x1d\n\x06mounts\x18\x1b \x03(\x0b\x32\r.gim.v1.Mount\x12\x17\n\x0foffloaded_bytes\x18\x1c \x01(\x03\x12\x14\n\x0cimage_digest\x18\x1e \x01(\t\x12\x0e\n\x06upload\x18# \x01(\t\x12\x0c\n\x04keep\x18& \x03(\t\x12\x12\n\nkept_trees\x18$ \x03(\t\x12\x0c\n\x04rank\x18% \x01(\r\x12\x0e\n\x06output\x18\x32 \x01(\t\x12\r\n\x05\x65rror\x18P \x01(\t\x12\x10\n\x08truncate\x18Q \x01(\x08\x12\'\n\x0bwarn_signal\x18R \x01(\x0b\x32\x12.gim.v1.WarnSignal\x12%\n\nlead_timer\x18S \x01(\x0b\x32\x11.gim.v1.LeadTimer\x12\x12\n\nholds_only\x18T \x01(\x08\x12(\n\x0binteractive\x18( \x01(\x0b\x32\x13.gim.v1.Interactive\x12\x11\n\tjob_token\x18Z \x01(\t\">\n\x06\x41\x63tion\x12\t\n\x05START\x10\x00\x12\x08\n\x04WAIT\x10\x01\x12\x08\n\x04KEEP\x10\x02\x12\x08\n\x04STOP\x10\x03\x12\x0b\n\x07\x43OLLECT\x10\x04\x42\x14\n\x12_max_grace_seconds\";\n\tLeadTimer\x12\x12\n\nstarted_at\x18\x01 \x01(\x01\x12\x1a\n\x12time_limit_seconds\x18\x02 \x01(\x01\"]\n\x06Report\x12\x17\n\x0f\x61pplied_version\x18\x01 \x01(\x03\x12\'\n\x08\x61ttempts\x18\x02 \x03(\x0b\x32\x15.gim.v1.AttemptStatus\x12\x11\n\towes_logs\x18\x03 \x01(\x08\"\x84\x03\n\rAttemptStatus\x12\x12\n\nattempt_id\x18\x01 \x01(\t\x12!\n\x05state\x18\x02 \x01(\x0e\x32\x12.gim.v1.Part.State\x12\r\n\x05ready\x18\x03 \x01(\x08\x12\r\n\x05ports\x18\x04 \x03(\r\x12\x12\n\nstarted_at\x18\x05 \x01(\x01\x12\x1a\n\x04\x65xit\x18\x06 \x01(\x0b\x32\x0c.gim.v1.Exit\x12\x0e\n\x06\x64\x65tail\x18\x07 \x01(\t\x12\x10\n\x08log_tail\x18\x08 \x01(\x0c\x12\x17\n\x0flog_tail_offset\x18\t \x01(\x03\x12\x12\n\nover_claim\x18\n \x01(\x08\x12\x1e\n\x04gpus\x18\x0b \x03(\x0b\x32\x10.gim.v1.GpuClaim\x12\x1a\n\x12supervisor_version\x18\x0c \x01(\r\x12\x14\n\x0cimage_digest\x18\x14 \x01(\t\x12\x10\n\x08prepared\x18\x15 \x01(\x08\x12\x13\n\x0bscratch_dir\x18\x19 \x01(\t\x12&\n\x07\x63ollect\x18\x1a \x01(\x0b\x32\x15.gim.v1.CollectStatus\"\xcc\x01\n\rCollectStatus\x12*\n\x05state\x18\x01 \x01(\x0e\x32\x1b.gim.v1.CollectStatus.State\x12\x0f\n\x07tree_id\x18\x02 \x01(\t\x12\x12\n\nfile_bytes\x18\x03 \x01(\x03\x12\x12\n\nsent_bytes\x18\x04 \x01(\x03\x12\x0e\n\x06\x64\x65tail\x18\x05 \x01(\t\x12\x0e\n\x06\x66older\x18\x06 \x01(\t\"6\n\x05State\x12\x0b\n\x07STORING\x10\x00\x12\n\n\x06STORED\x10\x01\x12\n\n\x06\x46\x41ILED\x10\x02\x12\x08\n\x04GONE\x10\x03\"|\n\nLogRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nattempt_id\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x03\x12\x0e\n\x06\x66ollow\x18\x04 \x01(\x08\x12\x17\n\ntail_lines\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\r\n\x0b_tail_lines\"\x8a\x01\n\x0eSendLogRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07missing\x18\x02 \x01(\x08\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x05 \x01(\x08\x12\x18\n\x0btail_offset\x18\x06 \x01(\x03H\x00\x88\x01\x01\x42\x0e\n\x0c_tail_offset\"\x0e\n\x0cSendLogReply\"\xd5\x01\n\x10StoreLogsRequest\x12\x11\n\tnode_name\x18\x01 \x01(\t\x12\x10\n\x08node_key\x18\x02 \x01(\t\x12.\n\x06pieces\x18\x03 \x03(\x0b\x32\x1e.gim.v1.StoreLogsRequest.Piece\x1al\n\x05Piece\x12\x13\n\x0bworkload_id\x18\x01 \x01(\t\x12\x12\n\nattempt_id\x18\x02 \x01(\t\x12\x0e\n\x06stored\x18\x03 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x0e\n\x06offset\x18\x05 \x01(\x03\x12\x0c\n\x04last\x18\x06 \x01(\x08\"3\n\x0eStoreLogsReply\x12\x0e\n\x06stored\x18\x01 \x03(\x03\x12\x11\n\tcap_bytes\x18\x02 \x01(\x03\"G\n\x0cSignalTarget\x12\x1e\n\x06signal\x18\x01 \x01(\x0b\x32\x0e.gim.v1.Signal\x12\x17\n\x0fidempotency_key\x18\x02 \x01(\t\"\xb1\x01\n\rStreamRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nattempt_id\x18\x02 \x01(\t\x12\"\n\x04task\x18\x03 \x01(\x0b\x32\x12.gim.v1.TaskTargetH\x00\x12\"\n\x04port\x18\x04 \x01(\x0b\x32\x12.gim.v1.PortTargetH\x00\x12&\n\x06signal\x18\n \x01(\x0b\x32\x14.gim.v1.SignalTargetH\x00\x42\x08\n\x06target2\xf0\x01\n\x0c\x41gentService\x12:\n\x07\x43onnect\x12\x14.gim.v1.AgentMessage\x1a\x15.gim.v1.ServerMessage(\x01\x30\x01\x12\x39\n\x07SendLog\x12\x16.gim.v1.SendLogRequest\x1a\x14.gim.v1.SendLogReply(\x01\x12=\n\tStoreLogs\x12\x18.gim.v1.StoreLogsRequest\x1a\x16.gim.v1.StoreLogsReply\x12*\n\x06Stream\x12\r.gim.v1.Frame\x1a\r.gim.v1.Frame(\x01\x30\x01\x42\x0eZ\x0cgim/v1;gimv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1finstance_manager/v1/agent.proto\x12\x06gim.v1\x1a\x1einstance_manager/v1/node.proto\x1a\"instance_manager/v1/readings.proto\x1a(instance_manager/v1/stream_service.proto\x1a\"instance_manager/v1/workload.proto\"\xab\x01\n\x0c\x41gentMessage\x12\x1e\n\x05hello\x18\x01 \x01(\x0b\x32\r.gim.v1.HelloH\x00\x12 \n\x06report\x18\x02 \x01(\x0b\x32\x0e.gim.v1.ReportH\x00\x12&\n\tinventory\x18\x03 \x01(\x0b\x32\x11.gim.v1.InventoryH\x00\x12&\n\theartbeat\x18\x04 \x01(\x0b\x32\x11.gim.v1.HeartbeatH\x00\x42\t\n\x07message\"\xc6\x01\n\rServerMessage\x12\"\n\x07welcome\x18\x01 \x01(\x0b\x32\x0f.gim.v1.WelcomeH\x00\x12*\n\x0b\x61ssignments\x18\x02 \x01(\x0b\x32\x13.gim.v1.AssignmentsH\x00\x12)\n\x0blog_request\x18\x03 \x01(\x0b\x32\x12.gim.v1.LogRequestH\x00\x12/\n\x0estream_request\x18\x06 \x01(\x0b\x32\x15.gim.v1.StreamRequestH\x00\x42\t\n\x07message\"\xa5\x01\n\x05Hello\x12\x11\n\tnode_name\x18\x01 \x01(\t\x12\x10\n\x08node_key\x18\x02 \x01(\t\x12$\n\tinventory\x18\x03 \x01(\x0b\x32\x11.gim.v1.Inventory\x12\x12\n\ncluster_id\x18\x04 \x01(\t\x12\x0e\n\x06run_id\x18\x05 \x01(\t\x12\x17\n\x0fseen_cluster_id\x18\x06 \x01(\t\x12\x14\n\x0cseen_version\x18\x07 \x01(\x03\"N\n\x07Welcome\x12\x12\n\ncluster_id\x18\x01 \x01(\t\x12\x19\n\x11heartbeat_seconds\x18\x02 \x01(\x01\x12\x14\n\x0c\x63\x61pabilities\x18\x03 \x03(\t\"V\n\tHeartbeat\x12\x1e\n\x04gpus\x18\x01 \x03(\x0b\x32\x10.gim.v1.GpuUsage\x12)\n\x08\x61ttempts\x18\x02 \x03(\x0b\x32\x17.gim.v1.AttemptReadings\"a\n\x0b\x41ssignments\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\'\n\x0b\x61ssignments\x18\x02 \x03(\x0b\x32\x12.gim.v1.Assignment\x12\x18\n\x10quarantined_gpus\x18\x03 \x03(\t\"\xaf\x07\n\nAssignment\x12\x12\n\nattempt_id\x18\x01 \x01(\t\x12)\n\x06\x61\x63tion\x18\x02 \x01(\x0e\x32\x19.gim.v1.Assignment.Action\x12\x13\n\x0bworkload_id\x18\x03 \x01(\t\x12\x1c\n\x05\x63laim\x18\x04 \x01(\x0b\x32\r.gim.v1.Claim\x12\x17\n\x0fstop_over_claim\x18\x0e \x01(\x08\x12\x16\n\x0elinger_seconds\x18\x0f \x01(\x01\x12\x1e\n\x11max_grace_seconds\x18\x10 \x01(\x01H\x00\x88\x01\x01\x12\x1a\n\x12time_limit_changed\x18\x19 \x01(\x08\x12\x0f\n\x07\x63ommand\x18\x05 \x03(\t\x12(\n\x0b\x65nvironment\x18\x06 \x01(\x0b\x32\x13.gim.v1.Environment\x12\r\n\x05owner\x18\x07 \x01(\t\x12\x16\n\x0eowner_is_admin\x18\x08 \x01(\x08\x12\x1a\n\x12time_limit_seconds\x18\t \x01(\x01\x12\x15\n\rgrace_seconds\x18\n \x01(\x01\x12\x16\n\x0eport_variables\x18\x0b \x03(\t\x12$\n\treadiness\x18\x0c \x01(\x0b\x32\x11.gim.v1.Readiness\x12\x13\n\x0bgpu_indexes\x18\r \x01(\x08\x12\x15\n\rown_variables\x18\x16 \x03(\t\x12\r\n\x05image\x18\x1a \x01(\t\x12\x1d\n\x06mounts\x18\x1b \x03(\x0b\x32\r.gim.v1.Mount\x12\x17\n\x0foffloaded_bytes\x18\x1c \x01(\x03\x12\x14\n\x0cimage_digest\x18\x1e \x01(\t\x12\x0e\n\x06upload\x18# \x01(\t\x12\x0c\n\x04keep\x18& \x03(\t\x12\x12\n\nkept_trees\x18$ \x03(\t\x12\x0c\n\x04rank\x18% \x01(\r\x12\x0e\n\x06output\x18\x32 \x01(\t\x12\r\n\x05\x65rror\x18P \x01(\t\x12\x10\n\x08truncate\x18Q \x01(\x08\x12\'\n\x0bwarn_signal\x18R \x01(\x0b\x32\x12.gim.v1.WarnSignal\x12%\n\nlead_timer\x18S \x01(\x0b\x32\x11.gim.v1.LeadTimer\x12\x12\n\nholds_only\x18T \x01(\x08\x12(\n\x0binteractive\x18( \x01(\x0b\x32\x13.gim.v1.Interactive\x12\x11\n\tjob_token\x18Z \x01(\t\">\n\x06\x41\x63tion\x12\t\n\x05START\x10\x00\x12\x08\n\x04WAIT\x10\x01\x12\x08\n\x04KEEP\x10\x02\x12\x08\n\x04STOP\x10\x03\x12\x0b\n\x07\x43OLLECT\x10\x04\x42\x14\n\x12_max_grace_seconds\";\n\tLeadTimer\x12\x12\n\nstarted_at\x18\x01 \x01(\x01\x12\x1a\n\x12time_limit_seconds\x18\x02 \x01(\x01\"]\n\x06Report\x12\x17\n\x0f\x61pplied_version\x18\x01 \x01(\x03\x12\'\n\x08\x61ttempts\x18\x02 \x03(\x0b\x32\x15.gim.v1.AttemptStatus\x12\x11\n\towes_logs\x18\x03 \x01(\x08\"\xa9\x03\n\rAttemptStatus\x12\x12\n\nattempt_id\x18\x01 \x01(\t\x12!\n\x05state\x18\x02 \x01(\x0e\x32\x12.gim.v1.Part.State\x12\r\n\x05ready\x18\x03 \x01(\x08\x12\r\n\x05ports\x18\x04 \x03(\r\x12\x12\n\nstarted_at\x18\x05 \x01(\x01\x12\x1a\n\x04\x65xit\x18\x06 \x01(\x0b\x32\x0c.gim.v1.Exit\x12\x0e\n\x06\x64\x65tail\x18\x07 \x01(\t\x12\x10\n\x08log_tail\x18\x08 \x01(\x0c\x12\x17\n\x0flog_tail_offset\x18\t \x01(\x03\x12\x12\n\nover_claim\x18\n \x01(\x08\x12\x1e\n\x04gpus\x18\x0b \x03(\x0b\x32\x10.gim.v1.GpuClaim\x12\x1a\n\x12supervisor_version\x18\x0c \x01(\r\x12\x14\n\x0cimage_digest\x18\x14 \x01(\t\x12\x10\n\x08prepared\x18\x15 \x01(\x08\x12\x13\n\x0bscratch_dir\x18\x19 \x01(\t\x12&\n\x07\x63ollect\x18\x1a \x01(\x0b\x32\x15.gim.v1.CollectStatus\x12#\n\x05usage\x18\x1b \x01(\x0b\x32\x14.gim.v1.UsageSummary\"\xcc\x01\n\rCollectStatus\x12*\n\x05state\x18\x01 \x01(\x0e\x32\x1b.gim.v1.CollectStatus.State\x12\x0f\n\x07tree_id\x18\x02 \x01(\t\x12\x12\n\nfile_bytes\x18\x03 \x01(\x03\x12\x12\n\nsent_bytes\x18\x04 \x01(\x03\x12\x0e\n\x06\x64\x65tail\x18\x05 \x01(\t\x12\x0e\n\x06\x66older\x18\x06 \x01(\t\"6\n\x05State\x12\x0b\n\x07STORING\x10\x00\x12\n\n\x06STORED\x10\x01\x12\n\n\x06\x46\x41ILED\x10\x02\x12\x08\n\x04GONE\x10\x03\"|\n\nLogRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nattempt_id\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x03\x12\x0e\n\x06\x66ollow\x18\x04 \x01(\x08\x12\x17\n\ntail_lines\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\r\n\x0b_tail_lines\"\x8a\x01\n\x0eSendLogRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0f\n\x07missing\x18\x02 \x01(\x08\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x0b\n\x03\x65nd\x18\x05 \x01(\x08\x12\x18\n\x0btail_offset\x18\x06 \x01(\x03H\x00\x88\x01\x01\x42\x0e\n\x0c_tail_offset\"\x0e\n\x0cSendLogReply\"\xd5\x01\n\x10StoreLogsRequest\x12\x11\n\tnode_name\x18\x01 \x01(\t\x12\x10\n\x08node_key\x18\x02 \x01(\t\x12.\n\x06pieces\x18\x03 \x03(\x0b\x32\x1e.gim.v1.StoreLogsRequest.Piece\x1al\n\x05Piece\x12\x13\n\x0bworkload_id\x18\x01 \x01(\t\x12\x12\n\nattempt_id\x18\x02 \x01(\t\x12\x0e\n\x06stored\x18\x03 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x0e\n\x06offset\x18\x05 \x01(\x03\x12\x0c\n\x04last\x18\x06 \x01(\x08\"3\n\x0eStoreLogsReply\x12\x0e\n\x06stored\x18\x01 \x03(\x03\x12\x11\n\tcap_bytes\x18\x02 \x01(\x03\"G\n\x0cSignalTarget\x12\x1e\n\x06signal\x18\x01 \x01(\x0b\x32\x0e.gim.v1.Signal\x12\x17\n\x0fidempotency_key\x18\x02 \x01(\t\"\xb1\x01\n\rStreamRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nattempt_id\x18\x02 \x01(\t\x12\"\n\x04task\x18\x03 \x01(\x0b\x32\x12.gim.v1.TaskTargetH\x00\x12\"\n\x04port\x18\x04 \x01(\x0b\x32\x12.gim.v1.PortTargetH\x00\x12&\n\x06signal\x18\n \x01(\x0b\x32\x14.gim.v1.SignalTargetH\x00\x42\x08\n\x06target2\xf0\x01\n\x0c\x41gentService\x12:\n\x07\x43onnect\x12\x14.gim.v1.AgentMessage\x1a\x15.gim.v1.ServerMessage(\x01\x30\x01\x12\x39\n\x07SendLog\x12\x16.gim.v1.SendLogRequest\x1a\x14.gim.v1.SendLogReply(\x01\x12=\n\tStoreLogs\x12\x18.gim.v1.StoreLogsRequest\x1a\x16.gim.v1.StoreLogsReply\x12*\n\x06Stream\x12\r.gim.v1.Frame\x1a\r.gim.v1.Frame(\x01\x30\x01\x42\x0eZ\x0cgim/v1;gimv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,48 +26,48 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'instance_manager.v1.agent_p
 if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['DESCRIPTOR']._options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\014gim/v1;gimv1'
-  _globals['_AGENTMESSAGE']._serialized_start=154
-  _globals['_AGENTMESSAGE']._serialized_end=325
-  _globals['_SERVERMESSAGE']._serialized_start=328
-  _globals['_SERVERMESSAGE']._serialized_end=526
-  _globals['_HELLO']._serialized_start=529
-  _globals['_HELLO']._serialized_end=694
-  _globals['_WELCOME']._serialized_start=696
-  _globals['_WELCOME']._serialized_end=774
-  _globals['_HEARTBEAT']._serialized_start=776
-  _globals['_HEARTBEAT']._serialized_end=819
-  _globals['_ASSIGNMENTS']._serialized_start=821
-  _globals['_ASSIGNMENTS']._serialized_end=918
-  _globals['_ASSIGNMENT']._serialized_start=921
-  _globals['_ASSIGNMENT']._serialized_end=1864
-  _globals['_ASSIGNMENT_ACTION']._serialized_start=1780
-  _globals['_ASSIGNMENT_ACTION']._serialized_end=1842
-  _globals['_LEADTIMER']._serialized_start=1866
-  _globals['_LEADTIMER']._serialized_end=1925
-  _globals['_REPORT']._serialized_start=1927
-  _globals['_REPORT']._serialized_end=2020
-  _globals['_ATTEMPTSTATUS']._serialized_start=2023
-  _globals['_ATTEMPTSTATUS']._serialized_end=2411
-  _globals['_COLLECTSTATUS']._serialized_start=2414
-  _globals['_COLLECTSTATUS']._serialized_end=2618
-  _globals['_COLLECTSTATUS_STATE']._serialized_start=2564
-  _globals['_COLLECTSTATUS_STATE']._serialized_end=2618
-  _globals['_LOGREQUEST']._serialized_start=2620
-  _globals['_LOGREQUEST']._serialized_end=2744
-  _globals['_SENDLOGREQUEST']._serialized_start=2747
-  _globals['_SENDLOGREQUEST']._serialized_end=2885
-  _globals['_SENDLOGREPLY']._serialized_start=2887
-  _globals['_SENDLOGREPLY']._serialized_end=2901
-  _globals['_STORELOGSREQUEST']._serialized_start=2904
-  _globals['_STORELOGSREQUEST']._serialized_end=3117
-  _globals['_STORELOGSREQUEST_PIECE']._serialized_start=3009
-  _globals['_STORELOGSREQUEST_PIECE']._serialized_end=3117
-  _globals['_STORELOGSREPLY']._serialized_start=3119
-  _globals['_STORELOGSREPLY']._serialized_end=3170
-  _globals['_SIGNALTARGET']._serialized_start=3172
-  _globals['_SIGNALTARGET']._serialized_end=3243
-  _globals['_STREAMREQUEST']._serialized_start=3246
-  _globals['_STREAMREQUEST']._serialized_end=3423
-  _globals['_AGENTSERVICE']._serialized_start=3426
-  _globals['_AGENTSERVICE']._serialized_end=3666
+  _globals['_AGENTMESSAGE']._serialized_start=190
+  _globals['_AGENTMESSAGE']._serialized_end=361
+  _globals['_SERVERMESSAGE']._serialized_start=364
+  _globals['_SERVERMESSAGE']._serialized_end=562
+  _globals['_HELLO']._serialized_start=565
+  _globals['_HELLO']._serialized_end=730
+  _globals['_WELCOME']._serialized_start=732
+  _globals['_WELCOME']._serialized_end=810
+  _globals['_HEARTBEAT']._serialized_start=812
+  _globals['_HEARTBEAT']._serialized_end=898
+  _globals['_ASSIGNMENTS']._serialized_start=900
+  _globals['_ASSIGNMENTS']._serialized_end=997
+  _globals['_ASSIGNMENT']._serialized_start=1000
+  _globals['_ASSIGNMENT']._serialized_end=1943
+  _globals['_ASSIGNMENT_ACTION']._serialized_start=1859
+  _globals['_ASSIGNMENT_ACTION']._serialized_end=1921
+  _globals['_LEADTIMER']._serialized_start=1945
+  _globals['_LEADTIMER']._serialized_end=2004
+  _globals['_REPORT']._serialized_start=2006
+  _globals['_REPORT']._serialized_end=2099
+  _globals['_ATTEMPTSTATUS']._serialized_start=2102
+  _globals['_ATTEMPTSTATUS']._serialized_end=2527
+  _globals['_COLLECTSTATUS']._serialized_start=2530
+  _globals['_COLLECTSTATUS']._serialized_end=2734
+  _globals['_COLLECTSTATUS_STATE']._serialized_start=2680
+  _globals['_COLLECTSTATUS_STATE']._serialized_end=2734
+  _globals['_LOGREQUEST']._serialized_start=2736
+  _globals['_LOGREQUEST']._serialized_end=2860
+  _globals['_SENDLOGREQUEST']._serialized_start=2863
+  _globals['_SENDLOGREQUEST']._serialized_end=3001
+  _globals['_SENDLOGREPLY']._serialized_start=3003
+  _globals['_SENDLOGREPLY']._serialized_end=3017
+  _globals['_STORELOGSREQUEST']._serialized_start=3020
+  _globals['_STORELOGSREQUEST']._serialized_end=3233
+  _globals['_STORELOGSREQUEST_PIECE']._serialized_start=3125
+  _globals['_STORELOGSREQUEST_PIECE']._serialized_end=3233
+  _globals['_STORELOGSREPLY']._serialized_start=3235
+  _globals['_STORELOGSREPLY']._serialized_end=3286
+  _globals['_SIGNALTARGET']._serialized_start=3288
+  _globals['_SIGNALTARGET']._serialized_end=3359
+  _globals['_STREAMREQUEST']._serialized_start=3362
+  _globals['_STREAMREQUEST']._serialized_end=3539
+  _globals['_AGENTSERVICE']._serialized_start=3542
+  _globals['_AGENTSERVICE']._serialized_end=3782
 # @@protoc_insertion_point(module_scope)

@@ -12,6 +12,7 @@ import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import instance_manager.v1.node_pb2
+import instance_manager.v1.readings_pb2
 import instance_manager.v1.stream_service_pb2
 import instance_manager.v1.workload_pb2
 import sys
@@ -165,14 +166,18 @@ class Heartbeat(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     GPUS_FIELD_NUMBER: builtins.int
+    ATTEMPTS_FIELD_NUMBER: builtins.int
     @property
     def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[instance_manager.v1.node_pb2.GpuUsage]: ...
+    @property
+    def attempts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[instance_manager.v1.readings_pb2.AttemptReadings]: ...
     def __init__(
         self,
         *,
         gpus: collections.abc.Iterable[instance_manager.v1.node_pb2.GpuUsage] | None = ...,
+        attempts: collections.abc.Iterable[instance_manager.v1.readings_pb2.AttemptReadings] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["gpus", b"gpus"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "gpus", b"gpus"]) -> None: ...
 
 global___Heartbeat = Heartbeat
 
@@ -481,6 +486,7 @@ class AttemptStatus(google.protobuf.message.Message):
     PREPARED_FIELD_NUMBER: builtins.int
     SCRATCH_DIR_FIELD_NUMBER: builtins.int
     COLLECT_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
     attempt_id: builtins.str
     state: instance_manager.v1.workload_pb2.Part.State.ValueType
     """ENDED only once the whole process tree is gone."""
@@ -513,6 +519,10 @@ class AttemptStatus(google.protobuf.message.Message):
     def collect(self) -> global___CollectStatus:
         """With ENDED, in answer to COLLECT."""
 
+    @property
+    def usage(self) -> instance_manager.v1.readings_pb2.UsageSummary:
+        """With ENDED."""
+
     def __init__(
         self,
         *,
@@ -532,9 +542,10 @@ class AttemptStatus(google.protobuf.message.Message):
         prepared: builtins.bool = ...,
         scratch_dir: builtins.str = ...,
         collect: global___CollectStatus | None = ...,
+        usage: instance_manager.v1.readings_pb2.UsageSummary | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["collect", b"collect", "exit", b"exit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "collect", b"collect", "detail", b"detail", "exit", b"exit", "gpus", b"gpus", "image_digest", b"image_digest", "log_tail", b"log_tail", "log_tail_offset", b"log_tail_offset", "over_claim", b"over_claim", "ports", b"ports", "prepared", b"prepared", "ready", b"ready", "scratch_dir", b"scratch_dir", "started_at", b"started_at", "state", b"state", "supervisor_version", b"supervisor_version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["collect", b"collect", "exit", b"exit", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "collect", b"collect", "detail", b"detail", "exit", b"exit", "gpus", b"gpus", "image_digest", b"image_digest", "log_tail", b"log_tail", "log_tail_offset", b"log_tail_offset", "over_claim", b"over_claim", "ports", b"ports", "prepared", b"prepared", "ready", b"ready", "scratch_dir", b"scratch_dir", "started_at", b"started_at", "state", b"state", "supervisor_version", b"supervisor_version", "usage", b"usage"]) -> None: ...
 
 global___AttemptStatus = AttemptStatus
 

@@ -11,6 +11,7 @@ import google.protobuf.message
 import instance_manager.v1.instance_pb2
 import instance_manager.v1.node_pb2
 import instance_manager.v1.pool_pb2
+import instance_manager.v1.readings_pb2
 import instance_manager.v1.workload_pb2
 import typing
 
@@ -128,6 +129,112 @@ class ListNodesReply(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "nodes", b"nodes", "version", b"version"]) -> None: ...
 
 global___ListNodesReply = ListNodesReply
+
+@typing.final
+class ListReadingsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKLOAD_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
+    PROJECT_FIELD_NUMBER: builtins.int
+    HISTORY_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    workload: builtins.str
+    """An id or a name. Empty means all running work."""
+    owner: builtins.str
+    project: builtins.str
+    history: builtins.bool
+    """Give each part's earlier readings too. Only with `workload`."""
+    page_size: builtins.int
+    page_token: builtins.str
+    def __init__(
+        self,
+        *,
+        workload: builtins.str = ...,
+        owner: builtins.str = ...,
+        project: builtins.str = ...,
+        history: builtins.bool = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["history", b"history", "owner", b"owner", "page_size", b"page_size", "page_token", b"page_token", "project", b"project", "workload", b"workload"]) -> None: ...
+
+global___ListReadingsRequest = ListReadingsRequest
+
+@typing.final
+class PartReadings(google.protobuf.message.Message):
+    """One part of a running attempt, with what it holds and uses."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKLOAD_ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
+    ATTEMPT_ID_FIELD_NUMBER: builtins.int
+    INDEX_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
+    CLAIM_FIELD_NUMBER: builtins.int
+    READINGS_FIELD_NUMBER: builtins.int
+    SUMMARY_FIELD_NUMBER: builtins.int
+    GPUS_IDLE_SINCE_FIELD_NUMBER: builtins.int
+    workload_id: builtins.str
+    name: builtins.str
+    owner: builtins.str
+    attempt_id: builtins.str
+    index: builtins.int
+    """The replica's index, and the part's position in it."""
+    rank: builtins.int
+    node: builtins.str
+    gpus_idle_since: builtins.float
+    """As in Workload."""
+    @property
+    def claim(self) -> instance_manager.v1.workload_pb2.Claim: ...
+    @property
+    def readings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[instance_manager.v1.readings_pb2.Reading]:
+        """The oldest first, and none if its agent sends none."""
+
+    @property
+    def summary(self) -> instance_manager.v1.readings_pb2.UsageSummary: ...
+    def __init__(
+        self,
+        *,
+        workload_id: builtins.str = ...,
+        name: builtins.str = ...,
+        owner: builtins.str = ...,
+        attempt_id: builtins.str = ...,
+        index: builtins.int = ...,
+        rank: builtins.int = ...,
+        node: builtins.str = ...,
+        claim: instance_manager.v1.workload_pb2.Claim | None = ...,
+        readings: collections.abc.Iterable[instance_manager.v1.readings_pb2.Reading] | None = ...,
+        summary: instance_manager.v1.readings_pb2.UsageSummary | None = ...,
+        gpus_idle_since: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["claim", b"claim", "summary", b"summary"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "claim", b"claim", "gpus_idle_since", b"gpus_idle_since", "index", b"index", "name", b"name", "node", b"node", "owner", b"owner", "rank", b"rank", "readings", b"readings", "summary", b"summary", "workload_id", b"workload_id"]) -> None: ...
+
+global___PartReadings = PartReadings
+
+@typing.final
+class ListReadingsReply(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PARTS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PartReadings]: ...
+    def __init__(
+        self,
+        *,
+        parts: collections.abc.Iterable[global___PartReadings] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "parts", b"parts"]) -> None: ...
+
+global___ListReadingsReply = ListReadingsReply
 
 @typing.final
 class ListInstancesRequest(google.protobuf.message.Message):

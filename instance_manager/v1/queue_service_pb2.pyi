@@ -383,6 +383,128 @@ class GetUsageReply(google.protobuf.message.Message):
 global___GetUsageReply = GetUsageReply
 
 @typing.final
+class GetUsageReportRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SINCE_FIELD_NUMBER: builtins.int
+    UNTIL_FIELD_NUMBER: builtins.int
+    BY_DAY_FIELD_NUMBER: builtins.int
+    TIME_ZONE_FIELD_NUMBER: builtins.int
+    since: builtins.float
+    """0 means from the first record, and until now."""
+    until: builtins.float
+    by_day: builtins.bool
+    """Give a row for each day. Days begin at midnight in `time_zone`, an IANA name; the default is UTC."""
+    time_zone: builtins.str
+    def __init__(
+        self,
+        *,
+        since: builtins.float = ...,
+        until: builtins.float = ...,
+        by_day: builtins.bool = ...,
+        time_zone: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["by_day", b"by_day", "since", b"since", "time_zone", b"time_zone", "until", b"until"]) -> None: ...
+
+global___GetUsageReportRequest = GetUsageReportRequest
+
+@typing.final
+class UsageReport(google.protobuf.message.Message):
+    """What was held and used in a period. Running work is included, and work that spans a bound is split."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Gpus(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        DAY_FIELD_NUMBER: builtins.int
+        USER_FIELD_NUMBER: builtins.int
+        PROJECT_FIELD_NUMBER: builtins.int
+        MODEL_FIELD_NUMBER: builtins.int
+        HELD_GPU_SECONDS_FIELD_NUMBER: builtins.int
+        MEASURED_GPU_SECONDS_FIELD_NUMBER: builtins.int
+        BUSY_GPU_SECONDS_FIELD_NUMBER: builtins.int
+        day: builtins.str
+        """With `by_day`, as YYYY-MM-DD."""
+        user: builtins.str
+        project: builtins.str
+        model: builtins.str
+        held_gpu_seconds: builtins.float
+        measured_gpu_seconds: builtins.float
+        """The part of that time for which agents measured the GPUs' use."""
+        busy_gpu_seconds: builtins.float
+        """Unset if none of it was measured."""
+        def __init__(
+            self,
+            *,
+            day: builtins.str = ...,
+            user: builtins.str = ...,
+            project: builtins.str = ...,
+            model: builtins.str = ...,
+            held_gpu_seconds: builtins.float = ...,
+            measured_gpu_seconds: builtins.float = ...,
+            busy_gpu_seconds: builtins.float | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["_busy_gpu_seconds", b"_busy_gpu_seconds", "busy_gpu_seconds", b"busy_gpu_seconds"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["_busy_gpu_seconds", b"_busy_gpu_seconds", "busy_gpu_seconds", b"busy_gpu_seconds", "day", b"day", "held_gpu_seconds", b"held_gpu_seconds", "measured_gpu_seconds", b"measured_gpu_seconds", "model", b"model", "project", b"project", "user", b"user"]) -> None: ...
+        def WhichOneof(self, oneof_group: typing.Literal["_busy_gpu_seconds", b"_busy_gpu_seconds"]) -> typing.Literal["busy_gpu_seconds"] | None: ...
+
+    @typing.final
+    class Machines(google.protobuf.message.Message):
+        """The machines that a pool launched."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        DAY_FIELD_NUMBER: builtins.int
+        POOL_FIELD_NUMBER: builtins.int
+        MACHINE_SECONDS_FIELD_NUMBER: builtins.int
+        COST_FIELD_NUMBER: builtins.int
+        day: builtins.str
+        pool: builtins.str
+        machine_seconds: builtins.float
+        cost: builtins.float
+        """Unset if none of them had a price."""
+        def __init__(
+            self,
+            *,
+            day: builtins.str = ...,
+            pool: builtins.str = ...,
+            machine_seconds: builtins.float = ...,
+            cost: builtins.float | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["_cost", b"_cost", "cost", b"cost"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["_cost", b"_cost", "cost", b"cost", "day", b"day", "machine_seconds", b"machine_seconds", "pool", b"pool"]) -> None: ...
+        def WhichOneof(self, oneof_group: typing.Literal["_cost", b"_cost"]) -> typing.Literal["cost"] | None: ...
+
+    SINCE_FIELD_NUMBER: builtins.int
+    UNTIL_FIELD_NUMBER: builtins.int
+    COMPLETE_SINCE_FIELD_NUMBER: builtins.int
+    GPUS_FIELD_NUMBER: builtins.int
+    MACHINES_FIELD_NUMBER: builtins.int
+    since: builtins.float
+    """The period that it covers."""
+    until: builtins.float
+    complete_since: builtins.float
+    """What was used before this time may be missing."""
+    @property
+    def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___UsageReport.Gpus]: ...
+    @property
+    def machines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___UsageReport.Machines]: ...
+    def __init__(
+        self,
+        *,
+        since: builtins.float = ...,
+        until: builtins.float = ...,
+        complete_since: builtins.float = ...,
+        gpus: collections.abc.Iterable[global___UsageReport.Gpus] | None = ...,
+        machines: collections.abc.Iterable[global___UsageReport.Machines] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["complete_since", b"complete_since", "gpus", b"gpus", "machines", b"machines", "since", b"since", "until", b"until"]) -> None: ...
+
+global___UsageReport = UsageReport
+
+@typing.final
 class CreateReservationRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

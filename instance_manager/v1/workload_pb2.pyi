@@ -9,6 +9,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import instance_manager.v1.readings_pb2
 import sys
 import typing
 
@@ -894,6 +895,7 @@ class Part(google.protobuf.message.Message):
     SUPERVISOR_VERSION_FIELD_NUMBER: builtins.int
     PREPARED_AT_FIELD_NUMBER: builtins.int
     SCRATCH_DIR_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
     node: builtins.str
     state: global___Part.State.ValueType
     ready: builtins.bool
@@ -917,6 +919,10 @@ class Part(google.protobuf.message.Message):
 
     @property
     def exit(self) -> global___Exit: ...
+    @property
+    def usage(self) -> instance_manager.v1.readings_pb2.UsageSummary:
+        """Stored when it ends. While it runs, GetWorkload gives the figures so far."""
+
     def __init__(
         self,
         *,
@@ -932,9 +938,10 @@ class Part(google.protobuf.message.Message):
         supervisor_version: builtins.int = ...,
         prepared_at: builtins.float = ...,
         scratch_dir: builtins.str = ...,
+        usage: instance_manager.v1.readings_pb2.UsageSummary | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["claim", b"claim", "exit", b"exit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["claim", b"claim", "detail", b"detail", "exit", b"exit", "node", b"node", "over_claim", b"over_claim", "ports", b"ports", "prepared_at", b"prepared_at", "ready", b"ready", "scratch_dir", b"scratch_dir", "started_at", b"started_at", "state", b"state", "supervisor_version", b"supervisor_version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["claim", b"claim", "exit", b"exit", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["claim", b"claim", "detail", b"detail", "exit", b"exit", "node", b"node", "over_claim", b"over_claim", "ports", b"ports", "prepared_at", b"prepared_at", "ready", b"ready", "scratch_dir", b"scratch_dir", "started_at", b"started_at", "state", b"state", "supervisor_version", b"supervisor_version", "usage", b"usage"]) -> None: ...
 
 global___Part = Part
 
@@ -1411,6 +1418,7 @@ class Workload(google.protobuf.message.Message):
     LAST_SCALING_FIELD_NUMBER: builtins.int
     TRAFFIC_FIELD_NUMBER: builtins.int
     REQUEUE_KEYS_FIELD_NUMBER: builtins.int
+    GPUS_IDLE_SINCE_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Never reused."""
     owner: builtins.str
@@ -1438,6 +1446,8 @@ class Workload(google.protobuf.message.Message):
     submit_key: builtins.str
     restart_revision: builtins.int
     """For a service: the revision that its latest restart made."""
+    gpus_idle_since: builtins.float
+    """Set while it is flagged for holding GPUs that it does not use: since when they have been idle."""
     @property
     def spec(self) -> global___WorkloadSpec: ...
     @property
@@ -1557,9 +1567,10 @@ class Workload(google.protobuf.message.Message):
         last_scaling: global___CountChange | None = ...,
         traffic: global___Traffic | None = ...,
         requeue_keys: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        gpus_idle_since: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "exit_code", b"exit_code", "former_labels", b"former_labels", "last_scaling", b"last_scaling", "outcome", b"outcome", "revisions", b"revisions", "spec", b"spec", "traffic", b"traffic"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "array_id", b"array_id", "array_index", b"array_index", "array_limit", b"array_limit", "awaits_dependencies", b"awaits_dependencies", "earlier", b"earlier", "earlier_specs", b"earlier_specs", "ended", b"ended", "endpoints", b"endpoints", "exit_code", b"exit_code", "failed_nodes", b"failed_nodes", "finished_at", b"finished_at", "former_labels", b"former_labels", "held", b"held", "id", b"id", "kept", b"kept", "last_scaling", b"last_scaling", "members", b"members", "outcome", b"outcome", "owed", b"owed", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "promised_nodes", b"promised_nodes", "ready_replicas", b"ready_replicas", "reason", b"reason", "replicas", b"replicas", "requeue_keys", b"requeue_keys", "restart_revision", b"restart_revision", "revision", b"revision", "revisions", b"revisions", "spec", b"spec", "state", b"state", "submit_key", b"submit_key", "submitted_at", b"submitted_at", "traffic", b"traffic", "victims", b"victims", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "array_id", b"array_id", "array_index", b"array_index", "array_limit", b"array_limit", "awaits_dependencies", b"awaits_dependencies", "earlier", b"earlier", "earlier_specs", b"earlier_specs", "ended", b"ended", "endpoints", b"endpoints", "exit_code", b"exit_code", "failed_nodes", b"failed_nodes", "finished_at", b"finished_at", "former_labels", b"former_labels", "gpus_idle_since", b"gpus_idle_since", "held", b"held", "id", b"id", "kept", b"kept", "last_scaling", b"last_scaling", "members", b"members", "outcome", b"outcome", "owed", b"owed", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "promised_nodes", b"promised_nodes", "ready_replicas", b"ready_replicas", "reason", b"reason", "replicas", b"replicas", "requeue_keys", b"requeue_keys", "restart_revision", b"restart_revision", "revision", b"revision", "revisions", b"revisions", "spec", b"spec", "state", b"state", "submit_key", b"submit_key", "submitted_at", b"submitted_at", "traffic", b"traffic", "victims", b"victims", "warnings", b"warnings"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload

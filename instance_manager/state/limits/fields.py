@@ -38,6 +38,7 @@ from instance_manager.v1 import instance_pb2 as instance
 from instance_manager.v1 import instance_service_pb2 as autoscaler
 from instance_manager.v1 import node_pb2 as node
 from instance_manager.v1 import queue_service_pb2 as queue
+from instance_manager.v1 import readings_pb2 as readings
 from instance_manager.v1 import stream_service_pb2 as stream
 from instance_manager.v1 import workload_pb2 as workload
 from instance_manager.v1 import workload_service_pb2 as work
@@ -534,7 +535,32 @@ _AGENTS: Final[_Limits] = {
         "exclusive": FLAG,
     },
     node.GpuFault: {"id": _REPORTED_ID, "reason": _REMARK},
-    agent.Heartbeat: {"gpus": Many(MAX_GPUS_PER_NODE, NESTED, is_cut=True)},
+    agent.Heartbeat: {
+        "gpus": Many(MAX_GPUS_PER_NODE, NESTED, is_cut=True),
+        "attempts": Many(MAX_REPORTED_ATTEMPTS, NESTED, is_cut=True),
+    },
+    readings.AttemptReadings: {
+        "attempt_id": _REPORTED_ID,
+        "latest": NESTED,
+        "summary": NESTED,
+        "gpu_idle_seconds": clamped(0, _AGES),
+    },
+    readings.Reading: {
+        "at": clamped(0, _AGES),
+        "gpu_percent": clamped(0, 100),
+        "gpu_memory_bytes": _REPORTED_BYTES,
+        "cpu_milli": clamped(0, 10**9),
+        "memory_bytes": _REPORTED_BYTES,
+    },
+    readings.UsageSummary: {
+        "sampled_seconds": clamped(0, _AGES),
+        "gpu_sampled_seconds": clamped(0, _AGES),
+        "mean_gpu_percent": clamped(0, 100),
+        "peak_gpu_memory_bytes": _REPORTED_BYTES,
+        "mean_cpu_milli": clamped(0, 10**9),
+        "peak_cpu_milli": clamped(0, 10**9),
+        "peak_memory_bytes": _REPORTED_BYTES,
+    },
     node.GpuUsage: {
         "uuid": _REPORTED_ID,
         "utilization_percent": clamped(0, 100),
@@ -556,6 +582,7 @@ _AGENTS: Final[_Limits] = {
         "folder": _REMARK,
     },
     agent.AttemptStatus: {
+        "usage": NESTED,
         "attempt_id": _REPORTED_ID,
         "state": known_or_default(workload.Part.State),
         "ready": FLAG,

@@ -2,8 +2,9 @@
 
 import asyncio
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib import resources
+from importlib.resources.abc import Traversable
 from typing import Final
 
 from aiohttp import web
@@ -59,11 +60,19 @@ def application(election_loop: ElectionLoop, registry: CollectorRegistry) -> web
     app.router.add_get(
         "/metrics", functools.partial(_guarded, election_loop, metrics, _METRICS_TYPE)
     )
-    for file in resources.files(__package__).joinpath("static").iterdir():
+    for path, file in _files_under(resources.files(__package__).joinpath("static")):
         if kind := _FILE_TYPES.get(file.name.rpartition(".")[2]):
-            path = "/" if file.name == "index.html" else f"/{file.name}"
-            app.router.add_get(path, functools.partial(_open, Body.of(file.read_bytes()), kind))
+            answer = functools.partial(_open, Body.of(file.read_bytes()), kind)
+            app.router.add_get(path.removesuffix("index.html"), answer)
     return app
+
+
+def _files_under(folder: Traversable, prefix: str = "/") -> Iterator[tuple[str, Traversable]]:
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            yield from _files_under(entry, f"{prefix}{entry.name}/")
+        else:
+            yield prefix + entry.name, entry
 
 
 async def _add_headers(_: web.Request, response: web.StreamResponse) -> None:

@@ -5,17 +5,11 @@ import contextlib
 import gzip
 import json
 import os
-import re
-import shutil
 import socket
 import ssl
-import subprocess
 import time
-import urllib.error
-import urllib.request
 from types import SimpleNamespace
 
-import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -30,25 +24,13 @@ from instance_manager.server.web.response_cache import Body, ResponseCache
 from instance_manager.server.web.waiting import WaitingList
 from instance_manager.v1.node_pb2 import GpuFault
 from tests.support.agents import HandAgent
+from tests.support.browser import request, url_of
 from tests.support.processes import Site
-from tests.support.programs import require_programs
 from tests.support.waiting import wait_until
 from tests.support.world import World
 
 MARKUP = "<script>document.title='taken'</script><img src=x>"
 SECRET = "not-for-the-page"
-
-
-def request(url, body=None, *, headers=None, tls=None):
-    """Returns refusals too, and goes through no proxy."""
-    handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
-    try:
-        asked = urllib.request.Request(url, body, headers or {})
-        reply = urllib.request.build_opener(*handlers).open(asked, timeout=60)
-    except urllib.error.HTTPError as refusal:
-        reply = refusal
-    with reply:
-        return SimpleNamespace(status=reply.status, headers=reply.headers, body=reply.read())
 
 
 def get(url, token, tls=None, **headers):
@@ -62,111 +44,6 @@ def scrape(url, token):
     families = text_string_to_metric_families(reply.body.decode())
     samples = (sample for family in families for sample in family.samples)
     return {(s.name, *(value for _, value in sorted(s.labels.items()))): s.value for s in samples}
-
-
-def url_of(daemon):
-    return re.search(r"the web page is at (\S+)", daemon.log.read_text())[1]
-
-
-class Browser:
-    """The few WebDriver commands that these tests need."""
-
-    def __init__(self, driver_url, profile):
-        flags = [
-            "--headless",
-            "--disable-gpu",
-            "--disable-quic",
-            "--no-first-run",
-            "--disable-sync",
-            "--disable-background-networking",
-            "--disable-component-update",
-            "--no-proxy-server",
-            "--disable-dev-shm-usage",
-            # The browser's own pages, which it would load unseen, cost more than ours.
-            "--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,PreloadTopChromeWebUI",
-            "--window-size=900,600",
-        ]
-        flags += [f"--user-data-dir={profile}", *["--no-sandbox"] * (os.geteuid() == 0)]
-        options = {"binary": shutil.which("chromium"), "args": flags}
-        wanted = {"goog:chromeOptions": options, "goog:loggingPrefs": {"browser": "SEVERE"}}
-        self._url = f"{driver_url}/session"
-        self._url += "/" + self.call("", capabilities={"alwaysMatch": wanted})["sessionId"]
-
-    def call(self, path, **body):
-        reply = request(self._url + path, json.dumps(body).encode())
-        if reply.status != 200:
-            raise RuntimeError(reply.body.decode())
-        return json.loads(reply.body)["value"]
-
-    def run(self, script, *arguments):
-        return self.call("/execute/sync", script=script, args=arguments)
-
-    def texts(self, selector):
-        """Of the elements that can be seen."""
-        script = """return [...document.querySelectorAll(arguments[0])]
-            .filter((found) => found.checkVisibility()).map((found) => found.textContent)"""
-        return self.run(script, selector)
-
-    def wait_for(self, selector, text=""):
-        # Waiting inside the page costs far less than asking again and again.
-        script = """const [selector, text, done] = arguments;
-            const fits = (found) => found.checkVisibility() && found.textContent.includes(text);
-            const look = () => [...document.querySelectorAll(selector)].some(fits)
-                ? done(true) : setTimeout(look, 10);
-            look()"""
-
-        def is_there():
-            with contextlib.suppress(RuntimeError):  # The page may be loading anew.
-                return self.call("/execute/async", script=script, args=[selector, text])
-
-        wait_until(is_there)
-
-    def click(self, selector):
-        self.call(f"/element/{self._find(selector)}/click")
-
-    def type(self, selector, text):
-        self.call(f"/element/{self._find(selector)}/value", text=text)
-
-    def open(self, url):
-        """Signed out, and with no earlier errors."""
-        if self.run("return location.href") != url:
-            self.call("/url", url=url)
-        if self.texts("#sign-out"):
-            self.click("#sign-out")
-        self.wait_for("#sign-in")
-        self.errors()
-
-    def sign_in(self, url, token):
-        self.open(url)
-        self.run("token.value = arguments[0]; token.form.requestSubmit()", token)
-
-    def errors(self):
-        return [entry["message"] for entry in self.call("/se/log", type="browser")]
-
-    def _find(self, selector):
-        return self.call("/element", using="css selector", value=selector).popitem()[1]
-
-
-@contextlib.contextmanager
-def chromium(folder):
-    log = folder / "driver.log"
-    with log.open("w") as file:
-        driver = psutil.Popen(["chromedriver", "--port=0"], stdout=file, stderr=subprocess.STDOUT)
-    try:
-        port = wait_until(lambda: re.search(r"successfully on port (\d+)\.", log.read_text()))[1]
-        yield Browser(f"http://127.0.0.1:{port}", folder / "profile")
-    finally:
-        for process in [*driver.children(recursive=True), driver]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        driver.wait()
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    require_programs("chromium", "chromedriver")
-    with chromium(tmp_path_factory.mktemp("browser")) as browser:
-        yield browser
 
 
 def fill(world):

@@ -9,6 +9,17 @@ export function element(tag, className, ...children) {
   return made;
 }
 
+// Characters that cannot be seen, or that reorder their neighbours. Tabs, line breaks and the two
+// joiners, which emoji and Persian need, are not among them.
+const UNSEEN = /(?![\t\n\u200c\u200d])[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
+const codeOf = (character) => character.codePointAt(0).toString(16).toUpperCase().padStart(4, "0");
+
+// For where only a string will do, such as a title or a label.
+export const visible = (text) => text.replace(UNSEEN, (found) => `<U+${codeOf(found)}>`);
+
+// An element for text that a user wrote. Whatever its direction, it cannot move what is around it.
+export const userText = (text) => element("bdi", "", visible(text ?? ""));
+
 export function setText(target, text) {
   if (target.textContent !== text) target.textContent = text;
 }

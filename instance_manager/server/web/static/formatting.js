@@ -23,3 +23,6 @@ export function age(seconds) {
   const hours = Math.floor(minutes / 60);
   return hours < 48 ? `${hours}h ${minutes % 60}m` : `${Math.floor(hours / 24)}d`;
 }
+
+// The server's messages begin in lower case, and have no full stop.
+export const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1).trim()}.`;

@@ -1,7 +1,7 @@
 // What one GPU is doing, and how that is drawn and told.
 
 import { element } from "./dom.js";
-import { lookOf, named } from "./owners.js";
+import { named, ownerColour, ownerMark } from "./owners.js";
 import { listed, plural, size } from "./formatting.js";
 
 export const claimsOf = (gpu) => gpu.claims ?? [];
@@ -23,7 +23,7 @@ function fill(gpu) {
   const bands = claimsOf(gpu).map((claim) => {
     const from = reached;
     reached += 100 * partOf(gpu, claim);
-    return `${lookOf(claim.owner).colour} ${from}% ${reached}%`;
+    return `${ownerColour(claim.owner)} ${from}% ${reached}%`;
   });
   return `linear-gradient(to top, ${bands.join()}, var(--unshared) ${reached}%)`;
 }
@@ -32,7 +32,7 @@ export function drawGpu(gpu) {
   const [claim] = claimsOf(gpu);
   const made = element("span", `gpu ${kindsOf(gpu).join(" ")}`);
   if (!claim) return made;
-  const { mark, colour } = lookOf(claim.owner);
+  const [mark, colour] = [ownerMark(claim.owner), ownerColour(claim.owner)];
   made.dataset.mark = claimsOf(gpu).every(({ owner }) => owner === claim.owner) ? mark : "+";
   made.style.background = claim.bytes ? fill(gpu) : colour;
   return made;

@@ -1,37 +1,37 @@
-// Each owner's colour and letters. Colours repeat in a large fleet; letters do not.
+// Each owner's colour and letters. Both follow from the name alone, so every viewer sees the same.
 
-import { element } from "./dom.js";
+import { element, userText } from "./dom.js";
 
-// Red is left to faults.
-const HUES = [250, 155, 70, 310, 200, 110, 350, 280, 45, 175];
-const looks = new Map();
-const marks = new Set();
+// Few enough that two colours are either the same or easy to tell apart. Red is left to faults.
+const HUES = [55, 95, 135, 175, 215, 260, 305, 350];
+const TONES = ["0.68 0.13", "0.79 0.13", "0.9 0.08"];
 
-function newMark(owner) {
-  const [first, ...rest] = owner.replace(/[^a-z0-9]/gi, "") || "?";
-  const choices = [...rest, ..."123456789abcdefghijklmnopqrstuvwxyz"].map((next) => first + next);
-  const free = choices.map((mark) => mark.toUpperCase()).find((mark) => !marks.has(mark));
-  return free ?? String(marks.size);
+// FNV-1a, with a last mix so that names which differ only at the end differ in every bit.
+function hash(text) {
+  let sum = 0x811c9dc5;
+  for (const character of text) sum = Math.imul(sum ^ character.codePointAt(0), 0x01000193);
+  sum = Math.imul(sum ^ (sum >>> 16), 0x85ebca6b);
+  return (sum ^ (sum >>> 13)) >>> 0;
 }
 
-export function lookOf(owner) {
-  if (!looks.has(owner)) {
-    const mark = newMark(owner);
-    const lightness = [0.78, 0.68, 0.87][Math.floor(looks.size / HUES.length) % 3];
-    const hue = HUES[looks.size % HUES.length];
-    marks.add(mark);
-    looks.set(owner, { mark, colour: `oklch(${lightness} 0.12 ${hue})` });
-  }
-  return looks.get(owner);
+export function ownerColour(name) {
+  const pick = hash(name);
+  const tone = TONES[Math.floor(pick / HUES.length) % TONES.length];
+  return `oklch(${tone} ${HUES[pick % HUES.length]})`;
+}
+
+// "nlp" is NL, "ada.king@example.org" is AK, and "user17" is U7.
+export function ownerMark(name) {
+  const [first = "?", ...rest] = name.split("@")[0].match(/[a-z]+|\d/gi) ?? [];
+  return (first[0] + (rest.at(-1)?.[0] ?? first[1] ?? "")).toUpperCase();
 }
 
 export function swatch(owner) {
-  const { mark, colour } = lookOf(owner);
   const made = element("span", "gpu claimed");
-  made.dataset.mark = mark;
-  made.style.background = colour;
+  made.dataset.mark = ownerMark(owner);
+  made.style.background = ownerColour(owner);
   made.ariaHidden = "true";
   return made;
 }
 
-export const named = (owner) => element("span", "owner", swatch(owner), owner);
+export const named = (owner) => element("span", "owner", swatch(owner), userText(owner));

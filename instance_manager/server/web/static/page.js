@@ -35,7 +35,6 @@ export function show(next, serverTime) {
   showMap(view.nodes);
   refreshDetails(view.nodes);
   applyFilter();
-  byId("fleet").hidden = false;
 }
 
 export function warning() {

@@ -2,7 +2,7 @@
 
 import { byId, element, setText, sync } from "./dom.js";
 import { claimsOf, kindsOf, partOf } from "./gpus.js";
-import { lookOf, swatch } from "./owners.js";
+import { swatch } from "./owners.js";
 import { listed, naturally, number, plural } from "./formatting.js";
 
 const MAX_OWNERS = 16;
@@ -74,8 +74,6 @@ export function showSummary(view) {
   const [of, owners] = count(view.nodes);
   showTotals(view, of);
   const largest = [...owners].sort((a, b) => b[1] - a[1]).slice(0, MAX_OWNERS);
-  // The largest get the most distinct colours.
-  for (const [owner] of largest) lookOf(owner);
   const ownerEntries = largest
     .sort((a, b) => naturally(a[0], b[0]))
     .map(([label, amount]) => {

@@ -16,11 +16,13 @@ class Caller(NamedTuple):
     node: str = ""  # set if its token is good for only this node
     is_agent: bool = False
     job: str = ""  # set if its token is a job's own, and reaches only that job
+    is_viewer: bool = False
 
 
 def caller_of(token: Token) -> Caller:
     is_admin, is_agent = token.role == Token.ADMIN, token.role == Token.AGENT
-    return Caller(token.name, is_admin, token.instance_id, token.node, is_agent, token.workload_id)
+    job, is_viewer = token.workload_id, token.role == Token.VIEWER
+    return Caller(token.name, is_admin, token.instance_id, token.node, is_agent, job, is_viewer)
 
 
 def is_owner(caller: Caller, workload: Workload) -> bool:

@@ -1,13 +1,14 @@
 """What happens around every call: the caller is admitted, and errors become statuses."""
 
 import contextlib
+import inspect
 import logging
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any, Final
 
 import grpc
 from google.protobuf import descriptor_pb2
-from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.descriptor import ServiceDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
@@ -31,6 +32,8 @@ from instance_manager.server.lanes import Traffic
 from instance_manager.server.transport.limits import limited, status_text
 
 log = logging.getLogger(__name__)
+
+INTERNAL_ERROR: Final = "the server hit an internal error; its log has the details"
 
 
 class Interrupted(GimError):
@@ -79,10 +82,11 @@ def service_handler(
     service.CopyToProto(declared)
     handlers = {}
     for method, form in zip(service.methods, declared.method, strict=True):
+        call = f"{service.name}.{method.name}"
         # Newer releases of the standard services may have methods that we do not offer.
-        if service.full_name.startswith("gim.") or f"{service.name}.{method.name}" in ROLES:
+        if service.full_name.startswith("gim.") or call in ROLES:
             handlers[method.name] = _HANDLER_KINDS[form.client_streaming, form.server_streaming](
-                _guarded(method, servicer, authorizer, form.server_streaming),
+                _guarded(call, servicer, authorizer, form.server_streaming),
                 request_deserializer=GetMessageClass(method.input_type).FromString,
                 response_serializer=_serialized,
             )
@@ -94,40 +98,61 @@ def _serialized(reply: Message | bytes) -> bytes:
     return reply if isinstance(reply, bytes) else reply.SerializeToString()
 
 
+@contextlib.asynccontextmanager
+async def admitted_call(
+    name: str,
+    servicer: Callable[[], object],
+    authorizer: Authorizer,
+    metadata: Mapping[str, str],
+    request: Any,
+) -> AsyncIterator[Any]:
+    """Make the call SERVICE.METHOD, whether it came by gRPC or from the web page.
+
+    Yields the reply, or an asynchronous generator of them. Until the block ends, the call counts
+    as one of its caller's, and is cut short if the token is revoked or the term ends.
+    """
+    method = name.partition(".")[2]
+    serve, authorization = getattr(servicer(), method), metadata.get("authorization", "")
+    async with authorizer.admit(authorization, ROLES[name], _TRAFFIC.get(method)) as caller:
+        # Ray's messages have no field for it.
+        if getattr(request, "cluster_id", None) == "":
+            request.cluster_id = metadata.get("gim-cluster-id", "")
+        if caller.job and getattr(request, "workload", caller.job) != caller.job:
+            raise beyond_job(caller.job)
+        outcome = serve(await limited(request), caller)
+        if inspect.isawaitable(outcome):
+            yield await outcome
+        else:
+            async with contextlib.aclosing(outcome):
+                yield outcome
+
+
+def code_of(error: GimError | StorageError) -> grpc.StatusCode:
+    return next(code for kind, code in _CODES.items() if isinstance(error, kind))
+
+
 def _guarded(
-    method: MethodDescriptor, servicer: Callable[[], object], authorizer: Authorizer, streams: bool
+    name: str, servicer: Callable[[], object], authorizer: Authorizer, streams: bool
 ) -> Callable[..., Any]:
-    roles = ROLES[f"{method.containing_service.name}.{method.name}"]
-    traffic = _TRAFFIC.get(method.name)
+    if name not in ROLES:
+        raise KeyError(f"{name} has no row in roles.py")
 
     async def answer(request: Any, context: Any) -> Any:
         try:
-            metadata, serve = dict(context.invocation_metadata()), getattr(servicer(), method.name)
-            async with authorizer.admit(
-                metadata.get("authorization", ""), roles, traffic
-            ) as caller:
-                # Ray's messages have no field for it.
-                if getattr(request, "cluster_id", None) == "":
-                    request.cluster_id = metadata.get("gim-cluster-id", "")
-                if caller.job and getattr(request, "workload", caller.job) != caller.job:
-                    raise beyond_job(caller.job)
-                request = await limited(request)
+            metadata = dict(context.invocation_metadata())
+            async with admitted_call(name, servicer, authorizer, metadata, request) as outcome:
                 if not streams:
-                    return await serve(request, caller)
-                replies: AsyncIterator[Any]
-                async with contextlib.aclosing(serve(request, caller)) as replies:
-                    async for reply in replies:
-                        await context.write(reply)
+                    return outcome
+                async for reply in outcome:
+                    await context.write(reply)
         except (GimError, StorageError) as error:
-            code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
             trailers = next(pairs for kind, pairs in _TRAILERS.items() if isinstance(error, kind))
-            await context.abort(code, status_text(error), trailers)
+            await context.abort(code_of(error), status_text(error), trailers)
         except grpc.aio.BaseError:
             pass  # The caller has gone.
         except Exception:
-            log.exception("%s failed", method.name)
-            details = "the server hit an internal error; its log has the details"
-            await context.abort(grpc.StatusCode.INTERNAL, details, (OWN_ERROR,))
+            log.exception("%s failed", name.partition(".")[2])
+            await context.abort(grpc.StatusCode.INTERNAL, INTERNAL_ERROR, (OWN_ERROR,))
         return None
 
     return answer

@@ -1,1 +1,1 @@
-"""The read-only web page, and the metrics. Imported only if a server is asked to serve them."""
+"""The web page, and the metrics. Imported only if a server is asked to serve them."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from importlib import resources
 from importlib.resources.abc import Traversable
 from typing import Final
@@ -10,13 +10,11 @@ from typing import Final
 from aiohttp import web
 from prometheus_client import CollectorRegistry, generate_latest
 
-from gim_storage import StorageError
-from instance_manager.common.errors import GimError, PermissionDenied, Unauthenticated
-from instance_manager.controller.election import NotLeader
-from instance_manager.server.auth.authorizer import TooManyCalls, unknown_token
 from instance_manager.server.auth.roles import READERS
-from instance_manager.server.leader.election_loop import STORE_IS_DOWN, ElectionLoop
+from instance_manager.server.leader.election_loop import ElectionLoop
+from instance_manager.server.web.bridge import MAX_BODY_BYTES, bridge
 from instance_manager.server.web.overview import Overview
+from instance_manager.server.web.refusals import authorization_of, refusing
 from instance_manager.server.web.response_cache import Body, ResponseCache
 
 _POLICY: Final = (
@@ -40,26 +38,22 @@ _FILE_TYPES: Final = {
     "svg": "image/svg+xml",
 }
 _METRICS_TYPE: Final = "text/plain; version=0.0.4; charset=utf-8"
-# The first that an error is an instance of decides.
-_STATUSES: Final[Mapping[type[Exception], int]] = {
-    Unauthenticated: 401,
-    PermissionDenied: 403,
-    TooManyCalls: 429,
-    Exception: 503,
-}
+_JSON_TYPE: Final = "application/json"
 
 
 def application(election_loop: ElectionLoop, registry: CollectorRegistry) -> web.Application:
     overview = ResponseCache(Overview(election_loop).compute)
     metrics = ResponseCache(lambda: asyncio.to_thread(lambda: Body.of(generate_latest(registry))))
-    app = web.Application()
+    app = web.Application(middlewares=[refusing], client_max_size=MAX_BODY_BYTES)
     app.on_response_prepare.append(_add_headers)
     app.router.add_get(
-        "/overview", functools.partial(_guarded, election_loop, overview, "application/json")
+        "/overview", functools.partial(_guarded, election_loop, overview, _JSON_TYPE)
     )
     app.router.add_get(
         "/metrics", functools.partial(_guarded, election_loop, metrics, _METRICS_TYPE)
     )
+    app.router.add_get("/whoami", functools.partial(_whoami, election_loop))
+    app.router.add_post("/rpc/{method}", functools.partial(bridge, election_loop))
     for path, file in _files_under(resources.files(__package__).joinpath("static")):
         if kind := _FILE_TYPES.get(file.name.rpartition(".")[2]):
             answer = functools.partial(_open, Body.of(file.read_bytes()), kind)
@@ -86,15 +80,14 @@ async def _open(body: Body, kind: str, request: web.Request) -> web.Response:
 async def _guarded(
     election_loop: ElectionLoop, source: ResponseCache, kind: str, request: web.Request
 ) -> web.Response:
-    authorization = request.headers.get("Authorization", "")
-    try:
-        # Unlike gRPC, HTTP lets bytes through that are not text.
-        if not authorization.isascii():
-            raise unknown_token()
-        async with election_loop.authorizer.admit(authorization, READERS):
-            return _answer(await source.get(), kind, request)
-    except (GimError, StorageError) as error:
-        return _refusal(error)
+    async with election_loop.authorizer.admit(authorization_of(request), READERS):
+        return _answer(await source.get(), kind, request)
+
+
+async def _whoami(election_loop: ElectionLoop, request: web.Request) -> web.Response:
+    async with election_loop.authorizer.admit(authorization_of(request), READERS) as caller:
+        role = "admin" if caller.is_admin else "viewer" if caller.is_viewer else "user"
+        return web.json_response({"name": caller.name, "role": role})
 
 
 def _answer(body: Body, kind: str, request: web.Request) -> web.Response:
@@ -105,10 +98,3 @@ def _answer(body: Body, kind: str, request: web.Request) -> web.Response:
     if "gzip" in request.headers.get("Accept-Encoding", ""):
         return web.Response(body=body.gzipped, headers={**headers, "Content-Encoding": "gzip"})
     return web.Response(body=body.plain, headers=headers)
-
-
-def _refusal(error: Exception) -> web.Response:
-    status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
-    text = str(error) if isinstance(error, GimError | NotLeader) else STORE_IS_DOWN
-    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else {}
-    return web.Response(status=status, text=f"{text}\n", headers=headers)

@@ -59,7 +59,13 @@ class Site:
         hosts, port = reachable_hosts(self._host), self._socket.getsockname()[1]
         tls = None if is_loopback(self._host) else self._tls(identity_for(hosts))
         app = application(election_loop, registry)
-        runner = web.AppRunner(app, access_log=None, logger=log, shutdown_timeout=_SHUTDOWN_SECONDS)
+        runner = web.AppRunner(
+            app,
+            access_log=None,
+            logger=log,
+            shutdown_timeout=_SHUTDOWN_SECONDS,
+            handler_cancellation=True,  # A caller who hangs up cancels the call, as in gRPC.
+        )
         await runner.setup()
         try:
             await web.SockSite(runner, self._socket, ssl_context=tls).start()

@@ -81,6 +81,7 @@ NEWER_REQUEST_FIELDS: Final[Mapping[str, str]] = {
     "gim.v1.ListHistoryRequest.array_id": "list-filters",
     "gim.v1.ListHistoryRequest.since": "list-filters",
     "gim.v1.ListHistoryRequest.page_token": "list-filters",
+    "gim.v1.ListHistoryRequest.states": "history-states",
     "gim.v1.WorkloadSpec.output": OUTPUT_FILE,
     "gim.v1.WorkloadSpec.error": ERROR_FILE,
     "gim.v1.WorkloadSpec.truncate": ERROR_FILE,

@@ -85,6 +85,7 @@ def search_finished(
 ) -> Iterator[tuple[Workload, str]]:
     """What matches, the latest first, each with the page token that resumes after it."""
     hours, wanted, may_match = _hours(storage, now), dict(request.labels), _screen(request)
+    states = set(request.states)
     first_hour, _, after = request.page_token.partition(":")
     if request.page_token:
         if not (first_hour.isdecimal() and after):
@@ -105,7 +106,11 @@ def search_finished(
             if workload.finished_at < request.since:
                 if _left_as_it_finished(workload):
                     break  # The rest of this hour is older still.
-            elif request.name in ("", workload.spec.name) and has_labels(workload.spec, wanted):
+            elif (
+                request.name in ("", workload.spec.name)
+                and (not states or workload.state in states)
+                and has_labels(workload.spec, wanted)
+            ):
                 yield workload, f"{hour}:{key}"
 
 

@@ -306,6 +306,7 @@ class ListHistoryRequest(google.protobuf.message.Message):
     ARRAY_ID_FIELD_NUMBER: builtins.int
     SINCE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    STATES_FIELD_NUMBER: builtins.int
     limit: builtins.int
     """Default 50, at most 1,000. The reply also ends before 2 MiB."""
     owner: builtins.str
@@ -320,6 +321,10 @@ class ListHistoryRequest(google.protobuf.message.Message):
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """It must have all of these. Needs the capability `workload-labels`."""
 
+    @property
+    def states(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[instance_manager.v1.workload_pb2.Workload.State.ValueType]:
+        """Any of these; none means all. Needs the capability `history-states`."""
+
     def __init__(
         self,
         *,
@@ -331,8 +336,9 @@ class ListHistoryRequest(google.protobuf.message.Message):
         array_id: builtins.str = ...,
         since: builtins.float = ...,
         page_token: builtins.str = ...,
+        states: collections.abc.Iterable[instance_manager.v1.workload_pb2.Workload.State.ValueType] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["array_id", b"array_id", "labels", b"labels", "limit", b"limit", "name", b"name", "owner", b"owner", "page_token", b"page_token", "project", b"project", "since", b"since"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["array_id", b"array_id", "labels", b"labels", "limit", b"limit", "name", b"name", "owner", b"owner", "page_token", b"page_token", "project", b"project", "since", b"since", "states", b"states"]) -> None: ...
 
 global___ListHistoryRequest = ListHistoryRequest
 

@@ -381,6 +381,7 @@ _QUEUE: Final[_Limits] = {
         "name": _REFERENCE,
         "array_id": _REFERENCE,
         "since": number(0, _AGES),
+        "states": _STATES,
         "owner": _REFERENCE,
         "project": _REFERENCE,
         "labels": _WORKLOAD_LABELS,

@@ -175,6 +175,7 @@ class Client:
     instances = _blocking(AllCalls.instances)
     watch_instances = _iterating(AllCalls.watch_instances)
     pools = _blocking(AllCalls.pools)
+    readings = _blocking(AllCalls.readings)
     request_capacity = _blocking(AllCalls.request_capacity)
     cordon = _blocking(AllCalls.cordon)
     uncordon = _blocking(AllCalls.uncordon)

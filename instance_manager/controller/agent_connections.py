@@ -24,7 +24,7 @@ from instance_manager.v1.agent_pb2 import (
 )
 from instance_manager.v1.node_pb2 import GpuUsage
 
-# No honest heartbeat is this large, even with the most GPUs that a node may have.
+# Only the readings of hundreds of attempts make an honest heartbeat this large.
 _HEARTBEAT_BYTES: Final = 32 * 2**10
 
 
@@ -148,6 +148,9 @@ class AgentConnections(Generic[S]):
             case "heartbeat":
                 heartbeat = message.heartbeat
                 is_huge = heartbeat.ByteSize() > _HEARTBEAT_BYTES
+                if heartbeat.attempts:
+                    self._loop.readings.take(connection.node, heartbeat.attempts)
+                    heartbeat.ClearField("attempts")
                 connection.heartbeat = _trimmed(heartbeat) if is_huge else heartbeat
             case "report":
                 connection.report = bounded_report(message.report, self._newest_version)

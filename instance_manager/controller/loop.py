@@ -28,6 +28,8 @@ from instance_manager.controller.housekeeping import Housekeeping
 from instance_manager.controller.lease_expiry import LeaseExpiry
 from instance_manager.controller.plan_apply import plan_transactions
 from instance_manager.controller.provisioner import Provisioner
+from instance_manager.controller.readings.idle import IdleFlags
+from instance_manager.controller.readings.recent import RecentReadings
 from instance_manager.controller.service_timers import ServiceTimers
 from instance_manager.controller.set_aside import Item, SetAside
 from instance_manager.reconciler.autoscaler.scale_up import launchable_nodes
@@ -95,6 +97,8 @@ class ControlLoop:
         self.leases = LeaseExpiry(clock)
         self.gateways = Gateways(clock, self.wake)
         self.autoscaler = ServiceAutoscaler(clock, self.gateways)
+        self.readings = RecentReadings(clock)
+        self._idle_flags = IdleFlags(clock, self.readings)
         self._clock = clock
         self._scheduler = scheduler or Scheduler()
         self.filters = filters_of(self._scheduler)
@@ -126,6 +130,7 @@ class ControlLoop:
             "expiring leases": self._expire_leases,
             _REPORTS: self._take_reports,
             "waiting for kept files": self._check_owed_files,
+            "flagging idle GPUs": self._flag_idle,
             "charging usage": self._charge,
             "resolving dependencies": self._dependencies.transactions,
             "autoscaling services": self._autoscale,
@@ -309,6 +314,13 @@ class ControlLoop:
                     del self._owes_logs[name]
         wait = self._config.timeouts.collect
         return self._collect_deadlines.transactions(snapshot, now, wait, isolate)
+
+    def _flag_idle(self, snapshot: Snapshot, now: float, isolate: Isolate) -> list[Transaction]:
+        if not self._is_sweep:
+            return []
+        idle_after = self.workloads.policy.flag_idle_after
+        self.readings.follow(snapshot, self.heartbeat_seconds(snapshot), idle_after)
+        return self._idle_flags.transactions(snapshot, now, idle_after, isolate)
 
     def _may_owe_logs(self, node: Node) -> bool:
         """What a node told an earlier leader is not known."""

@@ -176,6 +176,8 @@ def settle(workload: Workload, now: float) -> None:
     if may_succeed and _has_run_cleanly(workload) and not is_storing(workload):
         conclude(workload, Workload.SUCCEEDED, "")
         workload.exit_code = 0
+    if workload.gpus_idle_announced and not any(map(is_active, replicas)):
+        workload.gpus_idle_since, workload.gpus_idle_announced = 0, False
     workload.ready_replicas = len({r.index for r in replicas if r.ready_at}) if replicas else 0
     workload.state = state = derive_state(workload, replicas)
     if state in FINAL_STATES and not workload.finished_at:

@@ -145,7 +145,9 @@ class ListReadingsRequest(google.protobuf.message.Message):
     owner: builtins.str
     project: builtins.str
     history: builtins.bool
-    """Give each part's earlier readings too. Only with `workload`."""
+    """Give each part's earlier readings too, and the parts that ended a short time ago. Only with
+    `workload`.
+    """
     page_size: builtins.int
     page_token: builtins.str
     def __init__(
@@ -179,6 +181,9 @@ class PartReadings(google.protobuf.message.Message):
     READINGS_FIELD_NUMBER: builtins.int
     SUMMARY_FIELD_NUMBER: builtins.int
     GPUS_IDLE_SINCE_FIELD_NUMBER: builtins.int
+    GPU_IDLE_SECONDS_FIELD_NUMBER: builtins.int
+    HELD_GPU_MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    ENDED_FIELD_NUMBER: builtins.int
     workload_id: builtins.str
     name: builtins.str
     owner: builtins.str
@@ -189,11 +194,18 @@ class PartReadings(google.protobuf.message.Message):
     node: builtins.str
     gpus_idle_since: builtins.float
     """As in Workload."""
+    gpu_idle_seconds: builtins.float
+    """As in AttemptReadings, at its current reading."""
+    held_gpu_memory_bytes: builtins.int
+    """The most that it holds of any one GPU, which for a whole GPU is that GPU's size."""
+    ended: builtins.bool
     @property
     def claim(self) -> instance_manager.v1.workload_pb2.Claim: ...
     @property
     def readings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[instance_manager.v1.readings_pb2.Reading]:
-        """The oldest first, and none if its agent sends none."""
+        """Its current reading, if it has one. With `history`, all of them, the oldest first: older ones
+        are merged, and one with no figures marks a time of which nothing is known.
+        """
 
     @property
     def summary(self) -> instance_manager.v1.readings_pb2.UsageSummary: ...
@@ -211,9 +223,12 @@ class PartReadings(google.protobuf.message.Message):
         readings: collections.abc.Iterable[instance_manager.v1.readings_pb2.Reading] | None = ...,
         summary: instance_manager.v1.readings_pb2.UsageSummary | None = ...,
         gpus_idle_since: builtins.float = ...,
+        gpu_idle_seconds: builtins.float = ...,
+        held_gpu_memory_bytes: builtins.int = ...,
+        ended: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["claim", b"claim", "summary", b"summary"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "claim", b"claim", "gpus_idle_since", b"gpus_idle_since", "index", b"index", "name", b"name", "node", b"node", "owner", b"owner", "rank", b"rank", "readings", b"readings", "summary", b"summary", "workload_id", b"workload_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt_id", b"attempt_id", "claim", b"claim", "ended", b"ended", "gpu_idle_seconds", b"gpu_idle_seconds", "gpus_idle_since", b"gpus_idle_since", "held_gpu_memory_bytes", b"held_gpu_memory_bytes", "index", b"index", "name", b"name", "node", b"node", "owner", b"owner", "rank", b"rank", "readings", b"readings", "summary", b"summary", "workload_id", b"workload_id"]) -> None: ...
 
 global___PartReadings = PartReadings
 

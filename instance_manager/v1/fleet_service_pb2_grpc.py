@@ -30,6 +30,11 @@ class FleetServiceStub(object):
                 request_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.ListPoolsRequest.SerializeToString,
                 response_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.ListPoolsReply.FromString,
                 )
+        self.ListReadings = channel.unary_unary(
+                '/gim.v1.FleetService/ListReadings',
+                request_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.ListReadingsRequest.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.ListReadingsReply.FromString,
+                )
         self.RequestCapacity = channel.unary_unary(
                 '/gim.v1.FleetService/RequestCapacity',
                 request_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.RequestCapacityRequest.SerializeToString,
@@ -89,6 +94,13 @@ class FleetServiceServicer(object):
 
     def ListPools(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListReadings(self, request, context):
+        """What each part of running work holds and uses.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -164,6 +176,11 @@ def add_FleetServiceServicer_to_server(servicer, server):
                     servicer.ListPools,
                     request_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.ListPoolsRequest.FromString,
                     response_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.ListPoolsReply.SerializeToString,
+            ),
+            'ListReadings': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListReadings,
+                    request_deserializer=instance__manager_dot_v1_dot_fleet__service__pb2.ListReadingsRequest.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_fleet__service__pb2.ListReadingsReply.SerializeToString,
             ),
             'RequestCapacity': grpc.unary_unary_rpc_method_handler(
                     servicer.RequestCapacity,
@@ -263,6 +280,23 @@ class FleetService(object):
         return grpc.experimental.unary_unary(request, target, '/gim.v1.FleetService/ListPools',
             instance__manager_dot_v1_dot_fleet__service__pb2.ListPoolsRequest.SerializeToString,
             instance__manager_dot_v1_dot_fleet__service__pb2.ListPoolsReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListReadings(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gim.v1.FleetService/ListReadings',
+            instance__manager_dot_v1_dot_fleet__service__pb2.ListReadingsRequest.SerializeToString,
+            instance__manager_dot_v1_dot_fleet__service__pb2.ListReadingsReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

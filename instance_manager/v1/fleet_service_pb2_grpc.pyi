@@ -35,6 +35,12 @@ class FleetServiceStub:
         instance_manager.v1.fleet_service_pb2.ListPoolsReply,
     ]
 
+    ListReadings: grpc.UnaryUnaryMultiCallable[
+        instance_manager.v1.fleet_service_pb2.ListReadingsRequest,
+        instance_manager.v1.fleet_service_pb2.ListReadingsReply,
+    ]
+    """What each part of running work holds and uses."""
+
     RequestCapacity: grpc.UnaryUnaryMultiCallable[
         instance_manager.v1.fleet_service_pb2.RequestCapacityRequest,
         instance_manager.v1.fleet_service_pb2.RequestCapacityReply,
@@ -97,6 +103,12 @@ class FleetServiceAsyncStub:
         instance_manager.v1.fleet_service_pb2.ListPoolsRequest,
         instance_manager.v1.fleet_service_pb2.ListPoolsReply,
     ]
+
+    ListReadings: grpc.aio.UnaryUnaryMultiCallable[
+        instance_manager.v1.fleet_service_pb2.ListReadingsRequest,
+        instance_manager.v1.fleet_service_pb2.ListReadingsReply,
+    ]
+    """What each part of running work holds and uses."""
 
     RequestCapacity: grpc.aio.UnaryUnaryMultiCallable[
         instance_manager.v1.fleet_service_pb2.RequestCapacityRequest,
@@ -166,6 +178,14 @@ class FleetServiceServicer(metaclass=abc.ABCMeta):
         request: instance_manager.v1.fleet_service_pb2.ListPoolsRequest,
         context: _ServicerContext,
     ) -> typing.Union[instance_manager.v1.fleet_service_pb2.ListPoolsReply, collections.abc.Awaitable[instance_manager.v1.fleet_service_pb2.ListPoolsReply]]: ...
+
+    @abc.abstractmethod
+    def ListReadings(
+        self,
+        request: instance_manager.v1.fleet_service_pb2.ListReadingsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[instance_manager.v1.fleet_service_pb2.ListReadingsReply, collections.abc.Awaitable[instance_manager.v1.fleet_service_pb2.ListReadingsReply]]:
+        """What each part of running work holds and uses."""
 
     @abc.abstractmethod
     def RequestCapacity(

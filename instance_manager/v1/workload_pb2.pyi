@@ -1419,6 +1419,7 @@ class Workload(google.protobuf.message.Message):
     TRAFFIC_FIELD_NUMBER: builtins.int
     REQUEUE_KEYS_FIELD_NUMBER: builtins.int
     GPUS_IDLE_SINCE_FIELD_NUMBER: builtins.int
+    GPUS_IDLE_ANNOUNCED_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Never reused."""
     owner: builtins.str
@@ -1448,6 +1449,8 @@ class Workload(google.protobuf.message.Message):
     """For a service: the revision that its latest restart made."""
     gpus_idle_since: builtins.float
     """Set while it is flagged for holding GPUs that it does not use: since when they have been idle."""
+    gpus_idle_announced: builtins.bool
+    """An event has told of its idle GPUs, and they have not been in real use since."""
     @property
     def spec(self) -> global___WorkloadSpec: ...
     @property
@@ -1568,9 +1571,10 @@ class Workload(google.protobuf.message.Message):
         traffic: global___Traffic | None = ...,
         requeue_keys: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         gpus_idle_since: builtins.float = ...,
+        gpus_idle_announced: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "exit_code", b"exit_code", "former_labels", b"former_labels", "last_scaling", b"last_scaling", "outcome", b"outcome", "revisions", b"revisions", "spec", b"spec", "traffic", b"traffic"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "array_id", b"array_id", "array_index", b"array_index", "array_limit", b"array_limit", "awaits_dependencies", b"awaits_dependencies", "earlier", b"earlier", "earlier_specs", b"earlier_specs", "ended", b"ended", "endpoints", b"endpoints", "exit_code", b"exit_code", "failed_nodes", b"failed_nodes", "finished_at", b"finished_at", "former_labels", b"former_labels", "gpus_idle_since", b"gpus_idle_since", "held", b"held", "id", b"id", "kept", b"kept", "last_scaling", b"last_scaling", "members", b"members", "outcome", b"outcome", "owed", b"owed", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "promised_nodes", b"promised_nodes", "ready_replicas", b"ready_replicas", "reason", b"reason", "replicas", b"replicas", "requeue_keys", b"requeue_keys", "restart_revision", b"restart_revision", "revision", b"revision", "revisions", b"revisions", "spec", b"spec", "state", b"state", "submit_key", b"submit_key", "submitted_at", b"submitted_at", "traffic", b"traffic", "victims", b"victims", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "array_id", b"array_id", "array_index", b"array_index", "array_limit", b"array_limit", "awaits_dependencies", b"awaits_dependencies", "earlier", b"earlier", "earlier_specs", b"earlier_specs", "ended", b"ended", "endpoints", b"endpoints", "exit_code", b"exit_code", "failed_nodes", b"failed_nodes", "finished_at", b"finished_at", "former_labels", b"former_labels", "gpus_idle_announced", b"gpus_idle_announced", "gpus_idle_since", b"gpus_idle_since", "held", b"held", "id", b"id", "kept", b"kept", "last_scaling", b"last_scaling", "members", b"members", "outcome", b"outcome", "owed", b"owed", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "promised_nodes", b"promised_nodes", "ready_replicas", b"ready_replicas", "reason", b"reason", "replicas", b"replicas", "requeue_keys", b"requeue_keys", "restart_revision", b"restart_revision", "revision", b"revision", "revisions", b"revisions", "spec", b"spec", "state", b"state", "submit_key", b"submit_key", "submitted_at", b"submitted_at", "traffic", b"traffic", "victims", b"victims", "warnings", b"warnings"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload

@@ -4,6 +4,7 @@ import functools
 from typing import Final
 
 from instance_manager.client.calls.base import Calls, as_text
+from instance_manager.client.options import Reference
 from instance_manager.client.rpc import Rpc
 from instance_manager.client.stream import Stream
 from instance_manager.client.watch import Subject, Watch, WatchUpdate
@@ -48,6 +49,19 @@ class FleetCalls(Calls):
     async def pools(self) -> api.ListPoolsReply:
         reply: api.ListPoolsReply = await self._call(_rpc("ListPools"), api.ListPoolsRequest())
         return reply
+
+    async def readings(
+        self, workload: Reference = "", *, user: str = "", project: str = "", history: bool = False
+    ) -> list[api.PartReadings]:
+        """What each part of running work holds and uses. `history` is for one workload or array."""
+        request = api.ListReadingsRequest(
+            workload=as_text(workload),
+            owner=as_text(user),
+            project=as_text(project),
+            history=history,
+        )
+        pages = await self._pages(_rpc("ListReadings"), request)
+        return [part for page in pages for part in page.parts]
 
     async def request_capacity(self, pool: str, machines: int) -> None:
         """Keep at least this many machines in the pool, until asked again. 0 withdraws it."""

@@ -65,6 +65,8 @@ class QueuePolicy:
     terms: Terms = field(default_factory=Terms)
     # Of the pools that have their own, with the site's already merged in.
     pool_terms: Mapping[str, Terms] = field(default_factory=dict)
+    # Work whose GPUs have been idle for so many seconds is flagged. 0 means never.
+    flag_idle_after: float = 30 * 60
 
     def terms_of(self, pool: str) -> Terms:
         return self.pool_terms.get(pool, self.terms)

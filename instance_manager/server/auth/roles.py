@@ -44,6 +44,7 @@ ROLES: Final[Mapping[str, Roles]] = {
     "FleetService.ListInstances": READERS,
     "FleetService.ListNodes": READERS,
     "FleetService.ListPools": READERS,
+    "FleetService.ListReadings": READERS,
     "FleetService.RemoveNode": _ADMINS,
     "FleetService.RequestCapacity": _ADMINS,
     "FleetService.Resume": _ADMINS,

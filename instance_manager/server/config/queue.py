@@ -35,6 +35,7 @@ class QueueSection(TermsSection):
     keep_finished: Annotated[Duration, Field(ge=60)] = QueuePolicy.keep_finished
     max_waiting_per_user: Annotated[int, Field(ge=1)] = QueuePolicy.max_waiting
     max_grace: Duration = QueuePolicy.max_grace
+    flag_idle_after: Duration = QueuePolicy.flag_idle_after
 
     def to_policy(self, pools: Iterable[PoolSection]) -> QueuePolicy:
         sections = {"user": self.user_quotas, "project": self.project_quotas}
@@ -52,4 +53,5 @@ class QueueSection(TermsSection):
             self.max_grace,
             self.to_terms(self),
             {pool.name: pool.to_terms(self) for pool in pools if pool.has_terms()},
+            self.flag_idle_after,
         )

@@ -9,6 +9,7 @@ from instance_manager.controller.loop import ControlLoop
 from instance_manager.server.agents.sessions import Sessions
 from instance_manager.server.lanes import in_lane
 from instance_manager.server.queries.pools import PoolQueries
+from instance_manager.server.services.fleet_readings import ReadingsListing
 from instance_manager.server.transport.pagination import Pager
 from instance_manager.server.transport.watch import Topic, Watches
 from instance_manager.state.gpus import reserved_gpus
@@ -22,7 +23,7 @@ from instance_manager.v1.node_pb2 import Node
 
 
 class FleetService:
-    """Answers the calls about nodes, instances and pools."""
+    """Answers the calls about nodes, instances, pools and readings."""
 
     def __init__(
         self,
@@ -35,6 +36,7 @@ class FleetService:
         self._cluster, self._fleet, self._instances_of = loop.cluster, loop.fleet, instances_of
         self._loop, self._watches, self._sessions, self._pools = loop, watches, sessions, pools
         self._node_pager, self._instance_pager = Pager(), Pager()
+        self._readings = ReadingsListing(loop)
 
     async def ListNodes(self, request: api.ListNodesRequest, _: Caller) -> api.ListNodesReply:
         def list_page() -> api.ListNodesReply:
@@ -62,6 +64,11 @@ class FleetService:
 
     async def ListPools(self, request: api.ListPoolsRequest, _: Caller) -> api.ListPoolsReply:
         return await in_lane(self._pools.listing)
+
+    async def ListReadings(
+        self, request: api.ListReadingsRequest, caller: Caller
+    ) -> api.ListReadingsReply:
+        return await in_lane(self._readings.page, request, caller)
 
     async def RequestCapacity(
         self, request: api.RequestCapacityRequest, caller: Caller

@@ -21,9 +21,10 @@ from instance_manager.server.lanes import Lanes, Traffic, in_lane
 from instance_manager.server.logs.following import read_log
 from instance_manager.server.logs.reading import LogSources
 from instance_manager.server.queries.queue import QueueQueries
+from instance_manager.server.queries.readings import add_usage
 from instance_manager.server.queries.traffic import add_traffic
 from instance_manager.server.snapshot_watcher import SnapshotWatcher
-from instance_manager.server.transport.pagination import Pager
+from instance_manager.server.transport.pagination import Pager, workload_order
 from instance_manager.server.transport.watch import Topic, Watches
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.specs import has_labels
@@ -53,8 +54,8 @@ class WorkloadService:
     ) -> None:
         self._cluster, self._workloads, self._leases = loop.cluster, loop.workloads, loop.leases
         self._watcher, self._logs, self._queue_queries = watcher, logs, queue_queries
-        self._watches, self._pager, self._lanes = watches, Pager(_id_order), Lanes()
-        self._gateways = loop.gateways
+        self._watches, self._pager, self._lanes = watches, Pager(workload_order), Lanes()
+        self._gateways, self._readings = loop.gateways, loop.readings
 
     async def Submit(self, request: api.SubmitRequest, caller: Caller) -> api.SubmitReply:
         def submit() -> api.SubmitReply:
@@ -101,6 +102,7 @@ class WorkloadService:
                     workload = copy_of(self._workloads.find(snapshot, workload.id, caller))
                     self._queue_queries.add_reasons(snapshot, [workload])
                 add_traffic(snapshot, self._gateways, workload)
+                add_usage(self._readings, workload)
             if request.workload != workload.id:
                 workload.warnings.extend(self._workloads.name_warnings(workload))
             return workload
@@ -285,8 +287,3 @@ def _matches(request: api.ListWorkloadsRequest, workload: Workload) -> bool:
         and (not request.states or workload.state in request.states)
         and (not request.labels or has_labels(workload.spec, request.labels))
     )
-
-
-def _id_order(key: str) -> str:
-    number, _, member = key.partition("_")
-    return number.zfill(20) + member.rjust(10)

@@ -97,6 +97,12 @@ class Pager:
         return ordered
 
 
+def workload_order(workload_id: str) -> str:
+    """A key that sorts ids as numbers, with an array's members in the order of their indexes."""
+    number, _, member = workload_id.partition("_")
+    return number.zfill(20) + member.rjust(10)
+
+
 def _parsed(token: str) -> tuple[int, str] | None:
     if not token:
         return None

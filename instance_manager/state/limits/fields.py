@@ -401,6 +401,11 @@ _QUEUE: Final[_Limits] = {
 _FLEET: Final[_Limits] = {
     fleet.ListNodesRequest: _PAGE,
     fleet.ListInstancesRequest: {**_PAGE, "cluster_id": _KEY},
+    fleet.ListReadingsRequest: {
+        **_PAGE,
+        **dict.fromkeys(("workload", "owner", "project"), _REFERENCE),
+        "history": FLAG,
+    },
     fleet.RequestCapacityRequest: {
         "pool": _REFERENCE,
         "machines": unchecked("at most the pool's maximum"),

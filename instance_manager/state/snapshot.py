@@ -240,8 +240,10 @@ def _advance(old: Snapshot, instances: InstanceTable, edits: _Edits, version: in
         return records
 
     def edited(table: Table[Any], records: Any, new: Mapping[str, object] | None = None) -> Any:
+        if table.name not in edits:
+            return records
         new = decoded(table) if new is None else new
-        for key in edits.get(table.name, {}).keys() - new.keys():
+        for key in edits[table.name].keys() - new.keys():
             records = records.discard(key)
         return records.update(new) if new else records
 

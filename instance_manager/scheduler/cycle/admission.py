@@ -50,11 +50,28 @@ class Admitter:
         if unschedulable_at and unschedulable_at.get(pending.fit_key) == self._table.freed_count:
             return Admission(no_room=True)
         if not self.screen:
+            if pending.simple_strategy and self._cache.remembers_refusals:
+                return self._fit_watched(pending, indexes, at_least)
             return self._fit(pending, indexes, at_least)
         if not self.screen.may_fit(pending, at_least):
             return Admission(no_room=True)
         if (admission := self._fit(pending, indexes, at_least)).no_room:
             self.screen.look_again(pending)
+        return admission
+
+    def _fit_watched(
+        self, pending: PendingWorkload, indexes: Sequence[int], at_least: int
+    ) -> Admission:
+        """The fast path for a single part: if its request has had to wait before, it is refused
+        without a place being chosen."""
+        if room := self._cache.rooms.get(pending.request):
+            if not room.exists():
+                return Admission(no_room=True)
+            if (reserved := self.reserved_against(pending)) and not room.exists_outside(reserved):
+                return Admission(reserved=reserved)
+        admission = self._fit(pending, indexes, at_least)
+        if not admission.placed:
+            self._cache.rooms.watch(pending.request)
         return admission
 
     def _fit(self, pending: PendingWorkload, indexes: Sequence[int], at_least: int) -> Admission:

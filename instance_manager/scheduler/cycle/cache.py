@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable
 
+from instance_manager.scheduler.cycle.room import RoomIndex
 from instance_manager.scheduler.cycle.screening import Parking
 from instance_manager.scheduler.cycle.start_estimate import StartEstimator
 from instance_manager.scheduler.placement.scorer import ChainedScorer
@@ -46,6 +47,7 @@ class SchedulerCache:
         # With more different requests than this waiting, it pays to screen them.
         self.screens_above = 200
         self.parking = Parking(self.table)
+        self.rooms = RoomIndex(self.table)
         self.usage_index = UsageIndex()
         # The workloads that have replicas which may be preempted.
         self.preemptible: dict[str, Workload] = {}

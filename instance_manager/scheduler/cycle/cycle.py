@@ -1,6 +1,5 @@
 """One scheduling cycle: going down the queue once and deciding about each workload."""
 
-import functools
 import math
 from collections.abc import Collection, Hashable, Sequence
 
@@ -32,7 +31,7 @@ class Cycle:
     ) -> None:
         self.cache, self.snapshot, self._policy = cache, snapshot, policy
         self.usage = CycleUsage(cache.usage_index, snapshot, policy, now)
-        self.usage_of = functools.cache(self.usage.recent_gpu_seconds)
+        self.usage_of = self.usage.recent_gpu_seconds
         fewest_gpus = FewestGpus(cache, snapshot)
         self.quotas = QuotaChecker(self.usage, self.usage_of, fewest_gpus)
         self.backfill = Backfill(cache, snapshot, now)

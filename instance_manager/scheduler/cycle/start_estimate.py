@@ -2,9 +2,8 @@
 
 import bisect
 import contextlib
-import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
@@ -24,7 +23,8 @@ from instance_manager.scheduler.resources.node import (
     held_by,
     smaller_of,
 )
-from instance_manager.scheduler.resources.node_table import Floats, NodeTable
+from instance_manager.scheduler.resources.node_table import Bools, Floats, NodeTable
+from instance_manager.scheduler.resources.request import Request
 from instance_manager.state.claims import ClaimEntry
 from instance_manager.state.follower import Follower
 from instance_manager.state.snapshot import Snapshot, claims_on
@@ -32,6 +32,7 @@ from instance_manager.v1.workload_pb2 import Replica
 
 # Later than any time limit, and sooner than never.
 _SOME_DAY: Final = 1e300
+_MAX_REMEMBERED: Final = 512
 
 
 @dataclass(eq=False)
@@ -131,6 +132,12 @@ class StartEstimator:
         # When the last job on each GPU, and on each node, will have ended.
         self._gpu_ends: Floats = np.zeros((1, 0))
         self._node_ends: Floats = np.zeros(0)
+        # Users' scorers and filters may go by more than what is free.
+        self._remembers = table.fast_paths and not table.names_holders
+        self._trials: dict[Hashable, tuple[Placement, ...]] = {}
+        self._drained_fits: dict[Request, tuple[Bools, Bools]] = {}
+        # The table's, when those two were last emptied.
+        self._record_changes, self._mix = -1, table.mix
 
     def best_columns(
         self,
@@ -145,6 +152,7 @@ class StartEstimator:
         `preempted` has the claims on the nodes where it may stop services, with those ended.
         """
         self._follow(snapshot)
+        self._forget_outdated()
         spec = pending.workload.spec
         request = smallest_request(pending.request, spec)
         affected = {
@@ -153,22 +161,26 @@ class StartEstimator:
         for column, claims in preempted.items():
             lasting = (claim for claim in claims if claim.is_service)
             affected[column] = free_after(self._drained.infos[column], lasting)
-        with assuming_free(self._drained, capped(affected, user_reserved)):
-            then = NodeFit(self._drained, request)
-            possible, gpus = then.nodes.copy(), then.gpus
-        possible[list(taken)] = False
-        if not len(columns := np.flatnonzero(possible)):
+        nodes, gpus = self._once_drained(request, capped(affected, user_reserved))
+        possible = nodes.copy()
+        for column in taken:
+            possible[column] = False
+        if not len(columns := possible.nonzero()[0]):
             return []
         now = NodeFit(self._table, request)
-        short = [now.arrays.free[kind] < need for kind, need in request.amounts.items()]
-        short += [self._table.named.free(name) < need for name, need in request.amounts.named]
-        short.append(now.arrays.occupancy >= (SHARED if spec.exclusive else TAKEN))
-        ready = np.where(np.logical_or.reduce(short), self._known(self._node_ends), 0)[columns]
-        lacking = np.zeros(len(columns))
+        short = now.arrays.occupancy >= (SHARED if spec.exclusive else TAKEN)
+        for kind, need in request.amounts.items():
+            short |= now.arrays.free[kind] < need
+        for name, need in request.amounts.named:
+            short |= self._table.named.free(name) < need
+        ready, lacking = (short * self._node_ends)[columns], np.zeros(len(columns))
         if request.gpus:
-            free = (now.free_gpus & gpus)[:, columns]
-            ends = np.where(gpus[:, columns], self._known(self._gpu_ends[:, columns]), math.inf)
-            ready = np.maximum(ready, np.sort(np.where(free, 0, ends), axis=0)[request.gpus - 1])
+            gpus = gpus.take(columns, 1)
+            free = gpus & (now.arrays.gpu_idle if request.whole else now.free_gpus).take(columns, 1)
+            ends = np.where(gpus, self._gpu_ends.take(columns, 1), math.inf)
+            ends[free] = 0
+            ends.sort(axis=0)
+            ready = np.maximum(ready, ends[request.gpus - 1])
             lacking = np.maximum(request.gpus - free.sum(axis=0), 0)
         order = np.lexsort((now.arrays.uses[columns], lacking, ready))
         chosen: list[int] = columns[order[: pending.diff.at_least * spec.nodes]].tolist()
@@ -182,37 +194,72 @@ class StartEstimator:
         now: float,
     ) -> ReservedCapacity | None:
         """A reservation for the workload on these nodes, at the earliest time that it fits."""
+        self._forget_outdated()
         table = self._table
+        tried: dict[float, tuple[dict[int, FreeResources], tuple[Placement, ...]]] = {}
 
-        def free_at(time: float) -> dict[int, FreeResources]:
-            return {
+        def fits_at(time: float) -> bool:
+            free = {
                 column: free_after(
-                    table.infos[column], (c for c in held if c.is_service or c.ends_by > time)
+                    table.infos[column], [c for c in held if c.is_service or c.ends_by > time]
                 )
                 for column, held in claims.items()
             }
-
-        @functools.cache
-        def placed_at(time: float) -> tuple[Placement, ...]:
-            with assuming_free(table, capped(free_at(time), user_reserved)):
-                placer = Placer(table, pending.workload, pending.request, self._scoring, claims)
-                return placer.place(range(pending.diff.at_least), pending.diff.at_least)
+            tried[time] = free, self._trial(pending, capped(free, user_reserved))
+            return bool(tried[time][1])
 
         ends = {max(now, c.ends_by) for held in claims.values() for c in held if not c.is_service}
         times = sorted(ends)
-        first = bisect.bisect_left(times, True, key=lambda time: bool(placed_at(time)))
+        first = bisect.bisect_left(times, True, key=fits_at)
         if first == len(times):
             return None
-        placed = placed_at(times[first])
+        free, placed = tried[times[first]]
         reason = f"room is held for workload {pending.workload.id}"
         planned = ReservedCapacity({}, times[first], reason, placed, pending.id)
-        planned.caps = free_after_placing(table, free_at(times[first]), [planned])
+        planned.caps = free_after_placing(table, free, [planned])
         return planned
 
-    @staticmethod
-    def _known(ends: Floats) -> Floats:
-        """A claim that is in the way, but has no recorded end, was placed in this very cycle."""
-        return np.where(ends == -math.inf, _SOME_DAY, ends)
+    def _trial(
+        self, pending: PendingWorkload, free: Mapping[int, FreeResources]
+    ) -> tuple[Placement, ...]:
+        """Where it would go, if these nodes had so much free and it could use no others.
+
+        Cycle after cycle asks the same of a blocked workload, so a single part's answer is kept.
+        That holds while a strategy picks a node's GPUs by their room and the request mix alone.
+        """
+        table, count = self._table, pending.diff.at_least
+        key = pending.request, pending.simple_strategy, *free.items()
+        if (placed := self._trials.get(key) if pending.simple_strategy else None) is None:
+            with assuming_free(table, free):
+                placer = Placer(table, pending.workload, pending.request, self._scoring, free)
+                placed = placer.place(range(count), count)
+            if self._remembers and pending.simple_strategy and len(free) == 1:
+                self._trials[key] = placed
+        return placed
+
+    def _once_drained(
+        self, request: Request, affected: Mapping[int, FreeResources]
+    ) -> tuple[Bools, Bools]:
+        """The nodes and GPUs that would fit it with only services left, and so much free on the
+        affected nodes."""
+        if self._drained.moved:
+            self._drained.moved.clear()
+            self._drained_fits.clear()
+        if affected or not (found := self._drained_fits.get(request)):
+            with assuming_free(self._drained, affected):
+                then = NodeFit(self._drained, request)
+                found = then.nodes, then.gpus
+            if self._remembers and not affected:
+                self._drained_fits[request] = found
+        return found
+
+    def _forget_outdated(self) -> None:
+        table, count = self._table, len(self._trials) + len(self._drained_fits)
+        is_current = table.record_changes == self._record_changes and table.mix is self._mix
+        if not is_current or count > _MAX_REMEMBERED:
+            self._trials.clear()
+            self._drained_fits.clear()
+            self._record_changes, self._mix = table.record_changes, table.mix
 
     def _follow(self, snapshot: Snapshot) -> None:
         if snapshot is self._follower.snapshot:
@@ -238,4 +285,6 @@ class StartEstimator:
                 node_end = max(node_end, end)
                 for slot in (slots[uuid] for uuid, _ in claim.gpus if uuid in slots):
                     gpu_ends[slot] = max(gpu_ends[slot], end)
+        # A claim that is in the way, but has no recorded end, was placed in this very cycle.
+        *gpu_ends, node_end = [_SOME_DAY if e == -math.inf else e for e in (*gpu_ends, node_end)]
         self._gpu_ends[:, column], self._node_ends[column] = gpu_ends, node_end

@@ -30,6 +30,8 @@ class QuotaChecker:
         return min(self._within(pending, scope) for scope in pending.scopes)
 
     def exceeded(self, pending: PendingWorkload) -> list[QuotaScope]:
+        if not self._usage.limited(pending.scopes):
+            return []
         at_least = pending.diff.at_least
         return [a for a in pending.scopes if self._within(pending, a) < at_least]
 

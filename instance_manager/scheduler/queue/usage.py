@@ -106,6 +106,7 @@ class CycleUsage:
         self._jobs: Counter[QuotaScope] = Counter()
         self._gpu_milli: Counter[QuotaScope] = Counter()
         self._past: Counter[str] | None = None
+        self._recent: dict[str, float] = {}
 
     def limited(self, scopes: tuple[QuotaScope, ...]) -> list[QuotaScope]:
         if not self._policy.quotas and not scopes[-1].limit:
@@ -148,13 +149,16 @@ class CycleUsage:
 
     def recent_gpu_seconds(self, user: str) -> float:
         """Recent GPU-seconds, those of running work included."""
+        if (known := self._recent.get(user)) is not None:
+            return known
         if self._past is None:
             self._past = Counter()
             for _, (entry, _version) in sorted(usage_records(self._snapshot).items()):
                 recent = faded(entry, self._now, self._policy.usage_half_life)
                 self._past[entry.user] += int(recent)
         _, milli, starts, _ = self.usage_index.totals(QuotaScope("user", user))
-        return self._past[user] + (milli * int(self._now) - starts) / 1000
+        self._recent[user] = self._past[user] + (milli * int(self._now) - starts) / 1000
+        return self._recent[user]
 
     def _used(self, scope: QuotaScope) -> tuple[int, int]:
         jobs, milli, *_ = self.usage_index.totals(scope)

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Set
 from typing import Final
 
@@ -38,6 +38,7 @@ Floats = NDArray[np.float64]
 NO_GPU: Final = -1
 _MAX_MASKS: Final = 1_000
 _MAX_CLASSES: Final = 10_000
+_MAX_FREED: Final = 64
 _GPUS: Final = operator.attrgetter("uuids", "models", "sizes", "unified", "sliced")
 
 
@@ -155,6 +156,8 @@ class NodeTable:
         self.record_changes = 0
         # Counts the times that something was freed. Until it changes, what did not fit will not.
         self.freed_count = 0
+        # The columns behind the latest rises of that count, except those due to nodes' records.
+        self.freed: deque[int] = deque(maxlen=_MAX_FREED)
         self.mix: RequestMix | None = None
         # The columns whose free resources have changed since `pack` last emptied this set.
         self.moved: set[int] = set()
@@ -223,7 +226,9 @@ class NodeTable:
                 counted = filter(self._counts, claims) if self._counts else claims
                 free = free_after(info, counted) if claims else info.empty
                 if free != self.free[column]:
-                    self.freed_count += _has_gained(self.free[column], free)
+                    if _has_gained(self.free[column], free):
+                        self.freed_count += 1
+                        self.freed.append(column)
                     self.set_free(column, free)
         self._assumed_nodes.clear()
 

@@ -147,6 +147,10 @@ class ControlLoop:
         self._inbox_lock = threading.Lock()
         self._reports: dict[str, Report] = {}
 
+    def only_schedule(self) -> None:
+        """For the simulator: leave out every stage but applying reports and scheduling."""
+        self._stages = [stage for stage in self._stages if Item(stage[0]) in _ESSENTIAL]
+
     def wake(self) -> None:
         self._woken.set()
 
@@ -285,6 +289,8 @@ class ControlLoop:
     def _take_reports(self, snapshot: Snapshot, now: float, isolate: Isolate) -> list[Transaction]:
         with self._inbox_lock:
             reports = dict(self._reports)
+        if not reports:
+            return []
         # A report stays until a pass finds nothing new in it, so a conflict cannot lose it; nor
         # can a snapshot that is older than the set which the report answers.
         transactions, with_news = report_transactions(

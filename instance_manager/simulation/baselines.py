@@ -13,11 +13,17 @@ import numpy as np
 
 from instance_manager.common.amounts import CPU
 from instance_manager.common.fake_gpus import fake_parent
-from instance_manager.scheduler.placement.candidates import CandidateSet, Footprint
+from instance_manager.scheduler.placement.candidates import (
+    NONE,
+    CandidateSet,
+    Choice,
+    Footprint,
+    NoChoice,
+)
 from instance_manager.scheduler.placement.filters import NodeFit
 from instance_manager.scheduler.placement.strategies import Strategy
 from instance_manager.scheduler.resources.gpu_names import GpuKind, accepts, without_whole_cards
-from instance_manager.scheduler.resources.node_table import Arrays, Floats, Ints
+from instance_manager.scheduler.resources.node_table import Arrays, Bools, Floats, Ints, NodeTable
 from instance_manager.scheduler.resources.request import Request
 from instance_manager.simulation.trace import GPU_BYTES, WHOLE, Arrival, TraceNode
 
@@ -43,7 +49,7 @@ def best_fit(nodes: Sequence[TraceNode], _: Sequence[Arrival]) -> Strategy:
 def fgd(nodes: Sequence[TraceNode], arrivals: Sequence[Arrival]) -> Strategy:
     """Fragmentation gradient descent. Unlike `pack`, it is told the whole trace beforehand."""
     descent = _Descent(nodes, arrivals)
-    return Strategy(descent.score, descent.gpu_order)
+    return Strategy(descent.score, descent.gpu_order, fast_path=descent.fast_path)
 
 
 class _Descent:
@@ -87,6 +93,25 @@ class _Descent:
         if fit.request.whole:
             return np.zeros((len(slots), len(columns)))
         return -self._points(fit.arrays, fit.request, columns, slots)
+
+    def fast_path(
+        self, table: NodeTable, request: Request, allowed: Bools | None
+    ) -> Choice | NoChoice:
+        """What `gpu_order` and then `score` would choose, with the points worked out once."""
+        fit = NodeFit(table, request)
+        columns = np.flatnonzero(fit.nodes if allowed is None else fit.nodes & allowed)
+        if not len(columns):
+            return NoChoice.NO_ROOM
+        if not request.gpus:
+            points = self._points(fit.arrays, request, columns, np.full((1, 1), NONE))
+            return int(columns[points.argmax()]), ()
+        slots = np.arange(len(fit.gpus))[:, None]
+        points = self._points(fit.arrays, request, columns, slots)
+        points = np.where(fit.gpus.take(columns, 1), points, -np.inf)
+        # A node's score is that of its best GPU. Idle GPUs all have the same points.
+        best = points.max(axis=0).argmax()
+        chosen = (-points[:, best]).argsort(kind="stable")[: request.gpus]
+        return int(columns[best]), sorted(chosen.tolist())
 
     def _points(self, arrays: Arrays, request: Request, columns: Ints, slots: Ints) -> Floats:
         """0 to 100, by node, for placing the request on GPUs like that in each row of slots."""

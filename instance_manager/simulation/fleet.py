@@ -13,7 +13,7 @@ from instance_manager.scheduler.placement.strategies import STRATEGIES, Strategy
 from instance_manager.scheduler.scheduler import Scheduler, scheduler_with
 from instance_manager.simulation.baselines import best_fit, fgd
 from instance_manager.simulation.trace import GPU_BYTES, WHOLE, Arrival, TraceNode
-from instance_manager.state.snapshot import Snapshot, claims_on
+from instance_manager.state.snapshot import Snapshot
 from instance_manager.v1.agent_pb2 import AttemptStatus, Report
 from instance_manager.v1.node_pb2 import Gpu, Inventory
 from instance_manager.v1.workload_pb2 import Environment, Exit, Part, Resources, WorkloadSpec
@@ -100,6 +100,8 @@ class SimulatedFleet:
     def __init__(self, storage: Storage, nodes: Sequence[TraceNode], scheduler: Scheduler) -> None:
         self.clock = SimulatedClock()
         self.loop = ControlLoop(storage, scheduler, clock=self.clock)
+        # A trace has one owner, and no services, leases, dependencies or pools.
+        self.loop.only_schedule()
         # Ties go to the first name, which in a trace should be the first row.
         self._nodes = {f"node-{row:08}": node for row, node in enumerate(nodes)}
         for name, node in self._nodes.items():
@@ -126,13 +128,8 @@ class SimulatedFleet:
 
     def report_success(self, workload_id: str) -> None:
         """Say what the agent of the workload's node would, when the process had exited with 0."""
-        snapshot = self.snapshot
-        node = snapshot.workloads[workload_id].value.replicas[0].parts[0].node
-        report = Report(applied_version=snapshot.version)
-        for claim in claims_on(snapshot, node):
-            status = AttemptStatus(attempt_id=claim.attempt_id, state=Part.RUNNING, ready=True)
-            if claim.workload_id == workload_id:
-                status.state = Part.ENDED
-                status.exit.CopyFrom(Exit(code=0, at=self.clock.now))
-            report.attempts.append(status)
-        self.loop.report(node, report)
+        replica = self.snapshot.workloads[workload_id].value.replicas[0]
+        exit = Exit(code=0, at=self.clock.now)
+        status = AttemptStatus(attempt_id=replica.attempt_id, state=Part.ENDED, exit=exit)
+        # A report of version 0 says nothing about the attempts that it leaves out.
+        self.loop.report(replica.parts[0].node, Report(attempts=[status]))

@@ -18,6 +18,7 @@ from instance_manager.agent.files.link import LeaderAddress
 from instance_manager.agent.inventory.monitor import InventoryMonitor
 from instance_manager.agent.log_shipping import LogShipper
 from instance_manager.agent.log_upload import send_log
+from instance_manager.agent.sampling.sampler import UsageSampler
 from instance_manager.agent.settings import AgentSettings
 from instance_manager.agent.streams.dial import Streams
 from instance_manager.common import channels
@@ -80,6 +81,7 @@ class ServerConnection:
         node_key: str,
         monitor: InventoryMonitor,
         attempts: AttemptManager,
+        sampler: UsageSampler,
         changed: asyncio.Event,
         on_joined: Callable[[Inventory], None],
         leader: LeaderAddress,
@@ -88,6 +90,7 @@ class ServerConnection:
         self._node_key = node_key
         self._monitor = monitor
         self._attempts = attempts
+        self._sampler = sampler
         self._streams = Streams(attempts)
         self._changed = changed
         self._on_joined = on_joined
@@ -238,7 +241,9 @@ class ServerConnection:
                     await call.write(AgentMessage(report=report))
                 if time.monotonic() >= next_beat:
                     next_beat = time.monotonic() + max(self._heartbeat_seconds, 0.01)
-                    await call.write(AgentMessage(heartbeat=Heartbeat(gpus=self._monitor.usage)))
+                    readings = self._sampler.take_readings(self._attempts.unfinished)
+                    heartbeat = Heartbeat(gpus=self._monitor.usage, attempts=readings)
+                    await call.write(AgentMessage(heartbeat=heartbeat))
                 await subprocesses.wait_at_most(next_beat - time.monotonic(), self._changed)
 
     async def _store_logs(self, stub: Any, metadata: Any, request: StoreLogsRequest) -> Any:

@@ -27,6 +27,7 @@ from instance_manager.agent.runtime.launcher import Launcher
 from instance_manager.agent.runtime.process_driver import ProcessDriver
 from instance_manager.agent.runtime.self_test import SelfTest
 from instance_manager.agent.runtime.state_dir import StateDir
+from instance_manager.agent.sampling.sampler import UsageSampler
 from instance_manager.agent.settings import AgentSettings
 from instance_manager.common.errors import GimError
 from instance_manager.v1.node_pb2 import Inventory
@@ -51,6 +52,9 @@ async def run_agent(
             changed = asyncio.Event()
             monitor = InventoryMonitor(settings, node_key, changed.set)
             stack.push_async_callback(monitor.close)
+            sampler = UsageSampler(settings, monitor)
+            await asyncio.to_thread(sampler.load)
+            stack.push_async_callback(sampler.save)
             launcher = Launcher(on_start=tree.scope.adopt)
             stack.push_async_callback(launcher.close)
             images = ImageCache(
@@ -86,6 +90,7 @@ async def run_agent(
                     restore,
                 ],
                 collect_step=KeptFilesSender(state_dir, leader, folders),
+                usage_totals=sampler.totals,
             )
             attempts = AttemptManager(settings, monitor, dependencies, tasks, changed.set)
             folders.is_owed = lambda attempt_id: (
@@ -94,8 +99,9 @@ async def run_agent(
             await attempts.recover()
             tasks.create_task(folders.watch())
             await monitor.start(tasks, attempts.tracked_attempts, attempts.flag_over_claim)
+            await sampler.start(tasks, attempts.tracked_attempts)
             connection = ServerConnection(
-                settings, node_key, monitor, attempts, changed, on_joined, leader
+                settings, node_key, monitor, attempts, sampler, changed, on_joined, leader
             )
             await connection.run(credentials)
     except* (GimError, OSError) as group:

@@ -7,8 +7,10 @@ import contextlib
 import json
 import re
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from statistics import fmean
 from typing import Any, Final
 
 import pynvml
@@ -42,6 +44,8 @@ _COMPUTE_MODES: Final[dict[int, Any]] = {
     pynvml.NVML_COMPUTEMODE_PROHIBITED: "prohibited",
 }
 _MOST_EVENTS: Final = 1000
+# How far back a process's use of a GPU is averaged.
+_PROCESS_SECONDS: Final = 5
 # An event's GPU instance or compute instance, when it blames none.
 _NO_INSTANCE: Final = 0xFFFFFFFF
 
@@ -68,6 +72,17 @@ def _processes(handle: Any) -> list[tuple[int, int | None]] | None:
     return list({each.pid: each.usedGpuMemory for each in (*graphics, *compute)}.items())
 
 
+def _process_percents(handle: Any) -> list[tuple[int, float]]:
+    since = int((time.time() - _PROCESS_SECONDS) * 1e6)
+    # The driver lists only busy processes, and answers with an error if there are none.
+    samples = _ask(pynvml.nvmlDeviceGetProcessUtilization, handle, since) or ()
+    by_pid = defaultdict(list)
+    for sample in samples:
+        if sample.pid and sample.smUtil <= 100:  # Some drivers pad the list with rubbish.
+            by_pid[sample.pid].append(sample.smUtil)
+    return [(pid, fmean(percents)) for pid, percents in by_pid.items()]
+
+
 def _device(handle: Any, uuid: str, is_slice: bool = False) -> GpuDevice:
     model = _ask(pynvml.nvmlDeviceGetName, handle)
     memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
@@ -83,12 +98,15 @@ def _device(handle: Any, uuid: str, is_slice: bool = False) -> GpuDevice:
         "memory_used_bytes": memory and memory.used,
     }
     has_memory = memory and 0 < memory.total < 2**60
+    processes = _processes(handle)
     return GpuDevice(
         uuid=uuid,
         model=model,
         memory_bytes=memory.total - getattr(memory, "reserved", 0) if has_memory else None,
         unified_memory=not has_memory and bool(_UNIFIED_MODELS.search(model or "")),
-        processes=_processes(handle),
+        processes=processes,
+        # NVML does not give these in MIG mode.
+        process_percents=_process_percents(handle) if processes and not is_slice else [],
         usage={name: value for name, value in usage.items() if value is not None and value < 2**60},
         gpu_instance=_ask(pynvml.nvmlDeviceGetGpuInstanceId, handle) if is_slice else None,
         compute_instance=_ask(pynvml.nvmlDeviceGetComputeInstanceId, handle) if is_slice else None,

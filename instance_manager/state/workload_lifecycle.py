@@ -115,6 +115,9 @@ def take_report(part: Part, status: AttemptStatus) -> bool:
     elif state == Part.ENDED:
         part.exit.CopyFrom(status.exit)
         part.exit.DiscardUnknownFields()  # No limit covers them.
+        if status.HasField("usage"):
+            part.usage.CopyFrom(status.usage)
+            part.usage.DiscardUnknownFields()
     return part.SerializeToString() != before
 
 

@@ -103,7 +103,17 @@ int nvmlDeviceGetTemperature(device d, int sensor, unsigned *out) {
     return 0;
 }
 
+/* Without the key "used", it is the sum of the processes' memory. */
+static u64 used_memory(device d) {
+    u64 used = 0;
+    if (!get(d, "used")) return numbers[0];
+    if (get(d, "processes")) return 0;
+    for (int i = 1; i < how_many; i += 2) used += numbers[i] == -1ULL ? 0 : numbers[i];
+    return used;
+}
+
 int nvmlDeviceGetMemoryInfo_v2(device d, u64 *out) {
+    out[4] = used_memory(d);
     GET(d, "reserved");
     out[2] = numbers[0];
     GET(d, "memory");
@@ -111,7 +121,12 @@ int nvmlDeviceGetMemoryInfo_v2(device d, u64 *out) {
     return 0;
 }
 
-int nvmlDeviceGetMemoryInfo(device d, u64 *out) { GET(d, "memory"); *out = numbers[0]; return 0; }
+int nvmlDeviceGetMemoryInfo(device d, u64 *out) {
+    out[2] = used_memory(d);
+    GET(d, "memory");
+    *out = numbers[0];
+    return 0;
+}
 
 int nvmlDeviceGetPciInfo_v3(device d, unsigned *out) {
     GET(d, "bus");
@@ -137,6 +152,19 @@ int nvmlDeviceGetComputeRunningProcesses_v3(device d, unsigned *count, struct pr
 
 int nvmlDeviceGetGraphicsRunningProcesses_v3(device d, unsigned *count, struct process *out) {
     return list(d, "graphics", count, out);
+}
+
+struct sample { unsigned pid; u64 at; unsigned sm, memory, encoder, decoder; };
+
+int nvmlDeviceGetProcessUtilization(device d, struct sample *out, unsigned *count, u64 since) {
+    GET(d, "process_utilization");
+    if (!how_many) return NOT_FOUND;
+    unsigned room = *count;
+    *count = how_many / 2;
+    if (*count > room) return INSUFFICIENT_SIZE;
+    for (unsigned i = 0; i < *count; i++)
+        out[i] = (struct sample){numbers[2 * i], since + 1, numbers[2 * i + 1]};
+    return 0;
 }
 
 int nvmlDeviceGetMigMode(device d, unsigned *current, unsigned *pending) {

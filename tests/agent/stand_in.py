@@ -3,6 +3,7 @@
     driver = StandIn(tmp_path, cards=2)
     subprocess.Popen(["gim", "agent", ...], env=os.environ | driver.variables)
     driver.set(0, processes={pid: 4 * GIB})
+    driver.set(0, utilization=90, process_utilization={pid: 60})  # The card's, and a share's.
     driver.set(1, all=LOST)
     driver.set_driver(all=HANG)
 
@@ -53,6 +54,7 @@ def new_card(index=0, **fields):
         "temperature": 30,
         "milliwatts": 70_500,
         "processes": {},
+        "process_utilization": {},
         "ecc_errors": 0,
         "remap_failed": 0,
         "compute_mode": 0,

@@ -52,7 +52,7 @@ class Disk:
     def forget(self, attempt_id):
         del self.records[attempt_id]
 
-    def finish(self, attempt_id, fallback, overwrite=False):
+    def finish(self, attempt_id, fallback, overwrite=False, usage=None):
         exit_record = fallback if overwrite else self.exit_record(attempt_id) or fallback
         needs_room = overwrite or attempt_id not in self._exit_records
         if not (needs_room and self.is_full):

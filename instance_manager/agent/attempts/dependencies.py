@@ -23,6 +23,7 @@ from instance_manager.agent.runtime import exec_spec, readiness
 from instance_manager.agent.runtime.driver import Driver
 from instance_manager.agent.runtime.state_dir import AttemptRecord, StateDir
 from instance_manager.agent.runtime.supervisor_protocol import ExecSpec
+from instance_manager.agent.runtime.usage_totals import UsageTotals
 from instance_manager.agent.settings import AgentSettings
 from instance_manager.common import procfs
 from instance_manager.v1.agent_pb2 import Assignment
@@ -56,6 +57,8 @@ class AttemptDependencies:
     clock: _AgentClock = time
     prepare_steps: Sequence[PrepareStep] = ()
     collect_step: CollectStep | None = None
+    # See UsageSampler.totals.
+    usage_totals: Callable[[str], UsageTotals | None] = lambda attempt_id: None
     boot_id: str = field(default_factory=procfs.boot_id)
     free_ports: Callable[[int, Collection[int]], list[int]] = exec_spec.free_ports
     build_exec_spec: _BuildExecSpec = exec_spec.build_exec_spec

@@ -508,8 +508,10 @@ class AttemptRunner:
         return await self._finish_with(ExitRecord(self._clock.time(), code, reason))
 
     async def _finish_with(self, fallback: ExitRecord, overwrite: bool = False) -> AttemptStatus:
+        attempt_id = self.record.attempt_id
+        usage = self._dependencies.usage_totals(attempt_id)
         finish = functools.partial(
-            asyncio.to_thread, self._state_dir.finish, self.record.attempt_id, fallback, overwrite
+            asyncio.to_thread, self._state_dir.finish, attempt_id, fallback, overwrite, usage
         )
         await self._release()
         async with self._record_lock:

@@ -21,6 +21,8 @@ _STEP_BYTES: Final = 256 * MIB
 _SETTLE_SECONDS: Final = 60
 # The kernel cuts a process's name to this length.
 _NAME_LENGTH: Final = 15
+# The driver puts down the work of all its clients to this process.
+_MPS_SERVER: Final = "nvidia-cuda-mps-server"[:_NAME_LENGTH]
 
 
 class TrackedAttempt(NamedTuple):
@@ -52,6 +54,17 @@ class GpuOccupancy:
     leased: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
     # By attempt id: how it goes past its claim.
     over_claims: dict[str, str] = field(default_factory=dict)
+    # By attempt id and GPU UUID: its processes there, and whether others might be its too.
+    owned: dict[tuple[str, str], list[int]] = field(default_factory=lambda: defaultdict(list))
+    in_doubt: set[tuple[str, str]] = field(default_factory=set)
+
+    def pids_of(self, attempt_id: str, uuid: str) -> list[int] | None:
+        """The attempt's processes on this GPU, or None if they cannot be told from others'."""
+        key = attempt_id, uuid
+        # If it has none, foreign ones may be working for it, as those of `docker run` do.
+        if key in self.in_doubt or (key not in self.owned and uuid in self.foreign):
+            return None
+        return self.owned.get(key, [])
 
 
 def blocker(
@@ -93,11 +106,16 @@ def attribute_processes(
         earlier = before.get(uuid)
         foreign: dict[int, int | None] = {}
         used: Counter[str] = Counter()
+        if device["processes"] is None:
+            occupancy.in_doubt.update((each.attempt_id, uuid) for each in claimants)
         for pid, memory in device["processes"] or ():
             lineage = list(procfs.lineage(pid))
             owner = next((supervised[p.id] for p in lineage if p.id in supervised), None)
             leases = [each for each in claimants if each.is_lease and pid not in each.earlier_pids]
+            if not lineage or lineage[0].name == _MPS_SERVER:
+                occupancy.in_doubt.update((each.attempt_id, uuid) for each in claimants)
             if owner:
+                occupancy.owned[owner.attempt_id, uuid].append(pid)
                 used[owner.attempt_id] += memory or 0
                 if uuid not in owner.gpus:
                     foreign[pid] = memory  # No claim accounts for what it takes here.
@@ -106,6 +124,9 @@ def attribute_processes(
             elif leases:
                 for lease in leases:
                     occupancy.leased[lease.attempt_id].append(pid)
+                    occupancy.owned[lease.attempt_id, uuid].append(pid)
+                    if len(leases) > 1:
+                        occupancy.in_doubt.add((lease.attempt_id, uuid))
                 if len(claimants) == 1:
                     used[leases[0].attempt_id] += memory or 0
             # A PID that is not in /proc has just exited, or is the host's name for a process of

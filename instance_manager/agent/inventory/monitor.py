@@ -17,6 +17,7 @@ from instance_manager.agent.inventory.gpu_processes import (
     TrackedAttempt,
     attribute_processes,
 )
+from instance_manager.agent.inventory.gpu_use import gpu_use_by_attempt
 from instance_manager.agent.inventory.probe import HUNG, GpuProbe
 from instance_manager.agent.inventory.readings import (
     GpuDevice,
@@ -29,6 +30,7 @@ from instance_manager.agent.isolation.root import CannotIsolate
 from instance_manager.agent.runtime import supervisor_protocol
 from instance_manager.agent.runtime.exec_spec import takes_only_admins
 from instance_manager.agent.runtime.state_dir import AttemptRecord
+from instance_manager.agent.runtime.usage_totals import GpuUse
 from instance_manager.agent.settings import AgentSettings
 from instance_manager.common import procfs
 from instance_manager.common.capabilities import AGENT_CAPABILITIES, CONTAINERS
@@ -58,6 +60,8 @@ class InventoryMonitor:
         # Replaced as a whole at each change, and never edited.
         self.inventory = Inventory(capabilities=[c for c in AGENT_CAPABILITIES if c != CONTAINERS])
         self.usage: list[GpuUsage] = []
+        # By attempt id, at the last reading.
+        self.gpu_use: dict[str, GpuUse] = {}
         self.cuda_indexes: dict[str, int] = {}
         self._settings = settings
         self._on_change = on_change
@@ -80,7 +84,7 @@ class InventoryMonitor:
         self._read_now = asyncio.Event()
         self._reading_taken = asyncio.Event()
         # When the last reading that can be trusted was asked for.
-        self._read_at = 0.0
+        self.read_at = 0.0
         self._ram_bytes = settings.memory_bytes or host.memory_bytes()
         self._set(
             cpu_milli=settings.cpu_milli or host.cpu_milli(),
@@ -220,9 +224,11 @@ class InventoryMonitor:
             self._cuda.pids,
         )
         self.usage = [_usage(device) for device in self._devices]
+        records = (each.record for each in earlier_attempts)
+        self.gpu_use = gpu_use_by_attempt(records, self._devices, self._occupancy)
         why_none = "every GPU is left out" if self._history.cards else "the driver lists no GPUs"
         self._set(gpus=self._gpus(), probe_error="", no_gpu_reason="" if offered else why_none)
-        self._read_at = asked_at
+        self.read_at = asked_at
         self._reading_taken.set()
         self._reading_taken = asyncio.Event()
         return reading
@@ -242,7 +248,7 @@ class InventoryMonitor:
         self.read_soon()
         while True:
             await self._reading_taken.wait()
-            if self._read_at >= since:
+            if self.read_at >= since:
                 yield sorted(set(self._occupancy.leased.get(lease.attempt_id, ())))
 
     def _request(self, attempts: list[TrackedAttempt]) -> ProbeRequest:
@@ -271,7 +277,7 @@ class InventoryMonitor:
         return gpus
 
     def _fail(self, reading: ProbeReading) -> None:
-        self.usage = []
+        self.usage, self.gpu_use = [], {}
         if reading.get("no_driver") and not self._history.cards:
             self._set(no_gpu_reason=reading["error"], probe_error="")
             return

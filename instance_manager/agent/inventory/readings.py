@@ -3,7 +3,7 @@
 After an upgrade in place, an older agent reads a newer probe's JSON, so the keys must stay.
 """
 
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 
 class GpuDevice(TypedDict):
@@ -16,6 +16,8 @@ class GpuDevice(TypedDict):
     unified_memory: bool
     # Each process's PID and memory.
     processes: list[tuple[int, int | None]] | None
+    # The PID of each process that is known to have kept it busy lately, and its percentage.
+    process_percents: NotRequired[list[tuple[int, float]]]
     # The fields of GpuUsage that could be read.
     usage: dict[str, Any]
     # A slice's place in its card. Several slices may share a GPU instance.

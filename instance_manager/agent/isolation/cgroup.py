@@ -45,9 +45,19 @@ def read(group: Path, name: str) -> str:
     return ""
 
 
+def counts(group: Path, name: str) -> dict[str, int]:
+    """Read a file whose lines each hold a key and a number."""
+    return {key: int(number) for key, number in map(str.split, read(group, name).splitlines())}
+
+
 def count(group: Path, name: str, key: str) -> int:
-    """Return one number from a file whose lines each hold a key and a number."""
-    return int(dict(map(str.split, read(group, name).splitlines())).get(key, 0))
+    return counts(group, name).get(key, 0)
+
+
+def cpu_seconds(group: Path) -> float | None:
+    """Return the CPU time of all that has run in the group, or None if the group is gone."""
+    microseconds = counts(group, "cpu.stat").get("usage_usec")
+    return None if microseconds is None else microseconds / 1e6
 
 
 def is_populated(group: Path) -> bool:

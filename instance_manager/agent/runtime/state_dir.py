@@ -22,6 +22,7 @@ from instance_manager.agent.runtime.supervisor_protocol import (
     ExitRecord,
     StartRecord,
 )
+from instance_manager.agent.runtime.usage_totals import UsageTotals
 from instance_manager.common import procfs
 from instance_manager.common.errors import GimError
 from instance_manager.common.units import GIB
@@ -133,10 +134,14 @@ class StateDir:
         self._path(attempt_id).unlink()
 
     def finish(
-        self, attempt_id: str, fallback: ExitRecord, overwrite: bool = False
+        self,
+        attempt_id: str,
+        fallback: ExitRecord,
+        overwrite: bool = False,
+        usage: UsageTotals | None = None,
     ) -> AttemptStatus:
         """Mark the attempt as ended, and return its final status. `fallback` becomes its exit
-        record if the supervisor left none, or with `overwrite`."""
+        record if the supervisor left none, or with `overwrite`. `usage` is kept for later calls."""
         folder, unfinished = self.folder(attempt_id), self._path(attempt_id)
         left = None if overwrite else self.exit_record(attempt_id)
         status = ended_status(attempt_id, left or fallback)
@@ -146,8 +151,12 @@ class StateDir:
             is_gone = os.path.lexists(folder.used_scratch)
             status.scratch_dir = record.scratch_dir if is_gone else record.made_scratch_dir()
             status.started_at = record.created_at if record.is_lease else 0
+        totals = usage or _read(folder.usage, UsageTotals) or UsageTotals()
         if start := self.start_record(attempt_id):
             status.started_at = start.at
+            totals = totals.with_exit(start, left or fallback)
+        if (summary := totals.summary()).ListFields():
+            status.usage.CopyFrom(summary)
         with contextlib.suppress(OSError):
             status.log_tail_offset, status.log_tail = log_files.tail(folder.path, _TAIL_BYTES)
             self._trim_output(_sizes(folder.path))
@@ -161,6 +170,9 @@ class StateDir:
             folder.control.unlink(missing_ok=True)
             folder.socket.unlink(missing_ok=True)
             unfinished.replace(folder.record)
+        if usage:
+            with contextlib.suppress(OSError):  # It is not worth the wait for an fsync.
+                folder.usage.write_bytes(supervisor_protocol.encode(usage))
         return status
 
     def start_record(self, attempt_id: str) -> StartRecord | None:
@@ -287,6 +299,6 @@ def _sizes(folder: Path) -> dict[Path, int]:
 
 
 def ended_status(attempt_id: str, exit_record: ExitRecord) -> AttemptStatus:
-    return AttemptStatus(
-        attempt_id=attempt_id, state=Part.ENDED, exit=Exit(**exit_record._asdict())
-    )
+    fields = exit_record._asdict()
+    del fields["cpu_seconds"], fields["peak_memory_bytes"]
+    return AttemptStatus(attempt_id=attempt_id, state=Part.ENDED, exit=Exit(**fields))

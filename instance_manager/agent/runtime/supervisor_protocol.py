@@ -128,7 +128,7 @@ class StartRecord(NamedTuple):
 class ExitRecord(NamedTuple):
     """Says how an attempt ended. It is written once the whole process tree is gone.
 
-    The fields are those of the Exit message.
+    The fields are those of the Exit message, and then what the supervisor counted of its usage.
     """
 
     at: float
@@ -139,6 +139,10 @@ class ExitRecord(NamedTuple):
     unprompted: bool | None = None
     node_fault: bool = False
     permanent: bool = False
+    # None if it never ran, or the supervisor is too old to say.
+    cpu_seconds: float | None = None
+    # That of its largest process, unless it ran out of memory.
+    peak_memory_bytes: int | None = None
 
 
 _Saved = TypeVar("_Saved")
@@ -184,6 +188,8 @@ class AttemptFolder:
     start = _Inside("start.json")
     exit_record = _Inside("outcome.json")
     record = _Inside("record.json")
+    # The agent's last UsageTotals, once it has ended.
+    usage = _Inside("usage.json")
     # Says that it ran in a scratch folder, which was empty at its end and is gone.
     used_scratch = _Inside("used-scratch")
 

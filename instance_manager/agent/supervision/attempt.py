@@ -8,11 +8,12 @@ import contextlib
 import json
 import math
 import os
+import resource
 import signal
 import time
 from collections.abc import Collection
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 from instance_manager import syscalls
 from instance_manager.agent.containers.stopping import ContainerStop
@@ -74,6 +75,7 @@ class Supervisor:
         # When the time limit ends or, once stopping, when SIGKILL is due.
         self._deadline = math.inf
         self._started = 0.0
+        self._began = False
 
     def start(self) -> bool:
         """Start the command, and return whether it began to run. After OSError it never will."""
@@ -111,7 +113,8 @@ class Supervisor:
         self._started = time.monotonic()
         self._deadline = self._started + (self._spec.time_limit_seconds or math.inf)
         self._user_signals.timer.start(self._started, self._spec.time_limit_seconds)
-        return not refusal
+        self._began = not refusal
+        return self._began
 
     def watch(self) -> None:
         while (has_children := self._reap()) or self._group_has_processes():
@@ -150,6 +153,7 @@ class Supervisor:
         with contextlib.suppress(OSError):
             Path(self._spec.scratch_dir).rmdir()  # Only if empty: results are left in place.
             AttemptFolder(Path(self._spec.folder)).used_scratch.touch()
+        usage = self._usage() if self._began else {}
         if self._group:
             with contextlib.suppress(OSError):  # The agent tries again.
                 self._note_limits(self._group)
@@ -159,7 +163,7 @@ class Supervisor:
             code = 128 + signal.SIGTERM  # It was stopped early, so this is not a success.
         exit_record = ExitRecord(
             time.time(), code, self._reason, self._timed_out, self._unprompted, self._node_fault
-        )
+        )._replace(**usage)
         if is_saved := self._save(exit_record):
             os.close(self._control)  # This tells the agent that the attempt has ended.
         elif self._spec.agent_reads_memory:
@@ -170,6 +174,18 @@ class Supervisor:
         # The exit code exists nowhere else, and a restarted agent may still need it.
         while not (is_saved or self._save(exit_record)):
             time.sleep(1)
+
+    def _usage(self) -> dict[str, Any]:
+        """The exit record's fields of usage. The kernel has counted them all along."""
+        waited_for = resource.getrusage(resource.RUSAGE_CHILDREN)
+        cpu_seconds, peak = waited_for.ru_utime + waited_for.ru_stime, waited_for.ru_maxrss * 1024
+        if self._group:
+            with contextlib.suppress(OSError):
+                cpu_seconds = cgroup.cpu_seconds(self._group) or cpu_seconds
+                # At any other time, the group's peak may be mostly cached files.
+                if verdict.out_of_memory(self._group):
+                    peak = int(cgroup.read(self._group, "memory.peak") or peak)
+        return {"cpu_seconds": cpu_seconds, "peak_memory_bytes": peak}
 
     def _note_limits(self, group: Path) -> None:
         if reason := verdict.out_of_memory(group):

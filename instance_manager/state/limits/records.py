@@ -20,8 +20,9 @@ MAX_ATTEMPTS_BYTES: Final = 12 * 2**20
 # gRPC's default limit on a message is 4 MiB, and a reply adds the replicas' endpoints.
 _REPLY_BYTES: Final = 7 * 2**19
 _SHORT_TEXT: Final = 32
-# The most that reports can add to a part: three short texts, a digest, ports, times and exit codes.
-_PART_GROWTH_BYTES: Final = 608
+# The most that reports can add to a part: three short texts, a digest, ports, times, exit codes
+# and a summary of usage.
+_PART_GROWTH_BYTES: Final = 672
 # For the attempts that are listed only as history. A service may restart without end.
 _EARLIER_JOB_BYTES: Final = 64 * 2**10
 _EARLIER_SERVICE_BYTES: Final = 16 * 2**10

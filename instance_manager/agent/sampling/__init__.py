@@ -1,0 +1,1 @@
+"""Measuring what each attempt uses of its GPUs, the CPUs and RAM."""

@@ -24,7 +24,8 @@ from gim_storage.wrapped import WrappedStorage, Writes
 from instance_manager.common.clock import Clock
 from instance_manager.controller.cluster import Cluster, random_id
 from instance_manager.state.events import SYSTEM, event
-from instance_manager.state.tables import BEAT_KEY, LEADER, TERM_KEY
+from instance_manager.state.ledger.pages import EARLIER_RELEASE, note_gap
+from instance_manager.state.tables import BEAT, BEAT_KEY, LEADER, TERM_KEY
 
 T = TypeVar("T")
 
@@ -77,7 +78,7 @@ class FencedStorage(WrappedStorage):
         # A reset of the store also ends the term. That makes the agents join again, which restores
         # any node or GPU fault that the store has lost.
         conditions = self.fence, NoResetSince(self.fence.version)
-        if not self.inner.commit([LEADER.put(BEAT_KEY, "")], conditions).success:
+        if not self.inner.commit([BEAT], conditions).success:
             self.is_over = True
             raise NotLeader
         self.renewed_at, self.outage = began, ""
@@ -178,8 +179,12 @@ class LeaderElection:
             return
         self._cluster.check_identity()
         took_over = event(self._clock.time(), SYSTEM, "server", self._name, "took the lead", why)
+        writes = [LEADER.put(TERM_KEY, self._holder), *took_over.writes]
+        if BEAT_KEY in entries and entries[BEAT_KEY].value != BEAT.value:
+            # The last leader may have deleted machines' records without adding them to the ledger.
+            writes += BEAT, note_gap(EARLIER_RELEASE, self._clock.time())
         result = self._storage.commit(
-            [LEADER.put(TERM_KEY, self._holder), *took_over.writes],
+            writes,
             [LEADER.at(TERM_KEY, seen[0]), LEADER.at(BEAT_KEY, seen[1]), NoResetSince(version)],
         )
         if result.success:

@@ -1,4 +1,4 @@
-"""Deleting what has expired: finished work, old events and ended reservations."""
+"""Deleting what has expired: finished work, old events, ended reservations and old usage."""
 
 import math
 from typing import Final
@@ -8,12 +8,15 @@ from instance_manager.controller.cluster import Cluster
 from instance_manager.controller.commands.reservations import ended_reservations
 from instance_manager.state.events import purge_events
 from instance_manager.state.history import OLDEST_HOUR
+from instance_manager.state.ledger.compaction import compact_ledger
 from instance_manager.state.purge import purge_finished
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.tables import COUNTERS, HOUR_SECONDS
 from instance_manager.state.transactions import Transaction
 
 _PURGE_SECONDS: Final = 30.0
+# Between rounds of compaction. They write too, so on a full store they must not fail every pass.
+_COMPACTION_PAUSE_SECONDS: Final = 0.5
 # A clock that has jumped ahead is believed after this long, or after `keep_finished` if that is
 # shorter. By then, what finished before the jump has expired in any case.
 _LONGEST_DOUBT_SECONDS: Final = 86_400.0
@@ -28,7 +31,7 @@ class Housekeeping:
 
     def __init__(self, cluster: Cluster) -> None:
         self._storage, self._clock = cluster.storage, cluster.clock
-        self._next_purge = -math.inf
+        self._next_purge = self._next_compaction = -math.inf
         # The most that the wall clock can be ahead of the monotonic one without having jumped.
         self._believed_offset: float | None = None
         self._doubted_since = math.inf
@@ -47,6 +50,10 @@ class Housekeeping:
             if not (old := finished or purge_events(self._storage)):
                 self._next_purge = elapsed + _PURGE_SECONDS
             transactions += old
+        if is_clock_sound and not transactions and elapsed >= self._next_compaction:
+            transactions = compact_ledger(self._storage, now)
+            pause = _COMPACTION_PAUSE_SECONDS if transactions else _PURGE_SECONDS
+            self._next_compaction = elapsed + pause
         return transactions
 
     def _believes(self, now: float, elapsed: float, keep: float) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from functools import partial
 from typing import Final
 
@@ -11,6 +12,7 @@ from instance_manager.common.workloads.attempts import run_seconds
 from instance_manager.controller.cluster import random_id
 from instance_manager.scheduler.plan import Decision, Plan, Stop, add_replica
 from instance_manager.state.events import SYSTEM, event
+from instance_manager.state.ledger.charges import gpu_models_of, name_models
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.tables import copy_of
 from instance_manager.state.transactions import Transaction, bump_guard, merged
@@ -40,13 +42,18 @@ def plan_transactions(
         for node in own:
             newcomers[node].add(decision.workload_id)
     names = {*newcomers, *(quota for decision in plan.decisions for quota in decision.quotas)}
+    models = {
+        name: gpu_models_of(found.value)
+        for name in newcomers
+        if (found := snapshot.nodes.get(name))
+    }
     guards = {name: bump_guard(snapshot, name, newcomers[name]) for name in names}
 
     def transaction(decision: Decision, own: dict[str, None]) -> Transaction:
-        parts = [_saved(snapshot, decision, now)]
+        parts = [_saved(snapshot, decision, now, models)]
         parts += map(guards.__getitem__, (*own, *decision.quotas))
         if decision.stop or decision.preempt:
-            parts += (_saved(snapshot, victim, now) for victim in _for_victims(decision))
+            parts += (_saved(snapshot, victim, now, models) for victim in _for_victims(decision))
             parts += _events(decision, now)
         return merged(parts)
 
@@ -77,7 +84,10 @@ def _for_victims(decision: Decision) -> list[Decision]:
     return [Decision(workload_id, stop=tuple(each)) for workload_id, each in stops.items()]
 
 
-def _saved(snapshot: Snapshot, decision: Decision, now: float) -> Transaction:
+def _saved(
+    snapshot: Snapshot, decision: Decision, now: float, models: Mapping[str, Mapping[str, str]]
+) -> Transaction:
+    """`models` has those of the GPUs, by node and UUID."""
     record = snapshot.workloads[decision.workload_id]
     draft = copy_of(record.value)
     if decision.stop:
@@ -99,6 +109,8 @@ def _saved(snapshot: Snapshot, decision: Decision, now: float) -> Transaction:
     for placement in decision.place:
         replica = add_replica(replicas, placement)
         replica.attempt_id, replica.revision, replica.placed_at = random_id(), revision, now
+        for part in replica.parts[:]:
+            name_models(part, models.get(part.node, {}))
         if last := latest.get(replica.index):
             # Attempts are told apart by this time, so it must rise even if the clock does not.
             replica.placed_at = max(now, math.nextafter(last.placed_at, math.inf))

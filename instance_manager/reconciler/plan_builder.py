@@ -7,7 +7,15 @@ from instance_manager.reconciler.backoff import note_early_failure, note_failure
 from instance_manager.reconciler.config import FleetConfig, Pool
 from instance_manager.reconciler.launched import Transition
 from instance_manager.state.events import SYSTEM, event
-from instance_manager.state.instances.lifecycle import DRAINING, FINAL, apply_event, status_name
+from instance_manager.state.instances.lifecycle import (
+    DRAINING,
+    FINAL,
+    HISTORY_LENGTH,
+    apply_event,
+    status_name,
+)
+from instance_manager.state.ledger.machines import launch_time, machine_spans
+from instance_manager.state.ledger.pages import post
 from instance_manager.state.node_transactions import evict_excess, remove_node, save_node
 from instance_manager.state.snapshot import Snapshot, claims_on, scaling_of
 from instance_manager.state.tables import (
@@ -96,9 +104,8 @@ class PlanBuilder:
 
     def delete(self, instance: Instance) -> None:
         key = instance.instance_id
-        self.add(
-            key, Transaction((self._table.delete(key),), (self._table.at(key, instance.version),))
-        )
+        writes = (self._table.delete(key), *post(machine_spans(instance, self.now), key))
+        self.add(key, Transaction(writes, (self._table.at(key, instance.version),)))
 
     def create(
         self,
@@ -127,6 +134,8 @@ class PlanBuilder:
             return
         after = apply_event(instance, _event(instance, transition), int(self.now * 1e9))
         after.retry_at = transition.retry_at
+        if len(after.status_history) == HISTORY_LENGTH:  # Its oldest entries are being dropped.
+            after.launched_at = launch_time(instance)
         after.failed_launches += transition.launch_failed
         if transition.retry_at or transition.back_off:
             after.error = transition.why[:MAX_TEXT]

@@ -38,9 +38,10 @@ from instance_manager.state.tables import (
 from instance_manager.v1.cluster_pb2 import Token
 from instance_manager.v1.gateway_service_pb2 import Gateway
 from instance_manager.v1.instance_pb2 import Instance
+from instance_manager.v1.ledger_pb2 import Charge, UsageAccount
 from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.pool_pb2 import Scaling
-from instance_manager.v1.queue_pb2 import Reservation, Usage
+from instance_manager.v1.queue_pb2 import Reservation
 from instance_manager.v1.request_mix_pb2 import RequestMix
 from instance_manager.v1.workload_pb2 import Workload
 
@@ -162,11 +163,11 @@ def reservations_of(snapshot: Snapshot) -> Mapping[str, Record[Reservation]]:
     return snapshot._internal[RESERVATIONS.name]
 
 
-def usage_records(snapshot: Snapshot) -> Mapping[str, Record[Usage]]:
+def usage_records(snapshot: Snapshot) -> Mapping[str, Record[UsageAccount]]:
     return snapshot._internal[USAGE.name]
 
 
-def charges_of(snapshot: Snapshot) -> Mapping[str, Record[Usage]]:
+def charges_of(snapshot: Snapshot) -> Mapping[str, Record[Charge]]:
     return snapshot._internal[CHARGES.name]
 
 

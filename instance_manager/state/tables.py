@@ -9,9 +9,10 @@ from gim_storage import ABSENT, EntryAt, Storage, Write
 from instance_manager.v1.cluster_pb2 import Cluster, Event, LogTail, Servers, Token
 from instance_manager.v1.gateway_service_pb2 import Gateway
 from instance_manager.v1.instance_pb2 import Instance
+from instance_manager.v1.ledger_pb2 import Charge, LedgerPage, UsageAccount
 from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.pool_pb2 import Scaling
-from instance_manager.v1.queue_pb2 import Reservation, Usage, WorkloadIds
+from instance_manager.v1.queue_pb2 import Reservation, WorkloadIds
 from instance_manager.v1.request_mix_pb2 import RequestMix
 from instance_manager.v1.workload_pb2 import Environment, Workload
 
@@ -117,8 +118,8 @@ GATEWAYS: Final = MessageTable("gateways", Gateway)
 SCALING: Final = MessageTable("scaling", Scaling)
 SCALING_KEY: Final = "fleet"
 RESERVATIONS: Final = MessageTable("reservations", Reservation)
-USAGE: Final = MessageTable("usage", Usage)  # by user and project
-CHARGES: Final = MessageTable("charges", Usage)  # by attempt, until they are added to USAGE
+USAGE: Final = MessageTable("usage", UsageAccount)  # by user and project
+CHARGES: Final = MessageTable("charges", Charge)  # by attempt, until they are added to USAGE
 # By node. Every commit that adds a claim to a node, or changes what it offers, compares and
 # rewrites its guard. The value lists the workloads that may hold claims there. An account with a
 # quota has a guard too, under a key with a space in it, which no node's name has.
@@ -130,7 +131,9 @@ MIX_KEY: Final = "current"  # its only entry
 CLUSTER: Final = MessageTable("cluster", Cluster)
 LEADER: Final = TextTable("leader")
 TERM_KEY: Final = "term"  # who leads
-BEAT_KEY: Final = "beat"  # only its version matters
+BEAT_KEY: Final = "beat"  # its version shows that the leader is alive
+# Earlier releases, which keep no ledger, write an empty beat.
+BEAT: Final = LEADER.put(BEAT_KEY, "ledger")
 SERVERS: Final = MessageTable("servers", Servers)
 SERVERS_KEY: Final = "all"
 EVENTS: Final = MessageTable("events", Event)
@@ -148,6 +151,11 @@ SUBMIT_KEYS: Final = MessageTable("submit_keys", WorkloadIds)  # by owner and ke
 REMOVED_NODES: Final = TextTable("removed_nodes")  # by name and key, which may not join again
 GPU_OWNERS: Final = TextTable("gpu_owners")  # UUID -> the node that last offered it
 
+# The ledger. Snapshots leave it out.
+LEDGER_INBOX: Final = MessageTable("ledger_inbox", LedgerPage)
+LEDGER_PAGES: Final = MessageTable("ledger_pages", LedgerPage)
+LEDGER_INDEX: Final = TextTable("ledger_index")  # the keys of LEDGER_PAGES -> how detailed each is
+LEDGER_GAPS: Final = TextTable("ledger_gaps")  # a cause -> the time before which usage is missing
 
 # The hours that have a `finished_in` table. The first release wrote none of these keys, so they add
 # to the range of hours that the counter `oldest_finished_hour` begins.

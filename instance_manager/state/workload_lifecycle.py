@@ -13,6 +13,7 @@ from instance_manager.state.draining import update_draining
 from instance_manager.state.events import SYSTEM, event
 from instance_manager.state.formats import format_for_edit
 from instance_manager.state.history import index_entry
+from instance_manager.state.ledger.charges import charge_for
 from instance_manager.state.limits.records import (
     SMALL_RECORD_BYTES,
     check_room_for_attempts,
@@ -20,7 +21,7 @@ from instance_manager.state.limits.records import (
     trim_earlier_attempts,
 )
 from instance_manager.state.revisions import update_revisions
-from instance_manager.state.specs import has_lead_ended, held_gpu_milli, minimum_replicas, spec_at
+from instance_manager.state.specs import has_lead_ended, minimum_replicas
 from instance_manager.state.tables import (
     CHARGES,
     FINISHED,
@@ -37,7 +38,6 @@ from instance_manager.state.tables import (
 )
 from instance_manager.state.transactions import Transaction, merged
 from instance_manager.v1.agent_pb2 import AttemptStatus
-from instance_manager.v1.queue_pb2 import Usage
 from instance_manager.v1.workload_pb2 import Exit, Part, Replica, Workload, WorkloadSpec
 
 FINAL_STATES: Final = frozenset({Workload.SUCCEEDED, Workload.FAILED, Workload.CANCELLED})
@@ -217,15 +217,10 @@ def environment_key_of(workload: Workload, revision: int) -> str:
     return environment_key(workload.array_id or workload.id, revision)
 
 
-def charge_for(workload: Workload, replica: Replica, now: float) -> Usage:
-    gpus = held_gpu_milli(spec_at(workload, replica.revision), replica.parts) / 1000
-    seconds = gpus * max(0, now - replica.placed_at)
-    return Usage(user=workload.owner, project=workload.spec.project, gpu_seconds=seconds)
-
-
 def save(record: Record[Workload], draft: Workload, now: float) -> Transaction:
     """Settle the draft and store it over the record. Finished work leaves the live table."""
-    before, key = record.value, draft.id
+    # Settling moves ended attempts elsewhere, and may drop their claims and readings.
+    before, key, reported = record.value, draft.id, draft.replicas[:]
     settle(draft, now)
     if before.HasField("former_labels") and before.spec.labels == draft.spec.labels:
         draft.ClearField("former_labels")
@@ -247,10 +242,13 @@ def save(record: Record[Workload], draft: Workload, now: float) -> Transaction:
     if held := before.replicas:
         # An attempt is charged as it ends, or as its node is given up for lost.
         going_on = {r.attempt_id for r in replicas if r.stop_cause != Replica.NODE_LOST}
-        for replica in held[:]:
-            is_due = replica.attempt_id not in going_on and replica.stop_cause != Replica.NODE_LOST
-            if is_due and (charge := charge_for(before, replica, now)).gpu_seconds:
-                writes.append(CHARGES.put(replica.attempt_id, charge))
+        lost = Replica.NODE_LOST
+        if due := [r for r in held[:] if r.attempt_id not in going_on and r.stop_cause != lost]:
+            latest = {replica.attempt_id: replica for replica in reported}
+            for replica in due:
+                charge = charge_for(before, latest.get(replica.attempt_id, replica), now)
+                if charge.gpu_seconds:
+                    writes.append(CHARGES.put(replica.attempt_id, charge))
     return Transaction(tuple(writes), (WORKLOADS.at(key, record.version),))
 
 
@@ -375,5 +373,6 @@ def _summary(replica: Replica) -> Replica:
     summary.ClearField("scores")
     for part in summary.parts[:]:
         part.ClearField("claim")
+        part.ClearField("gpu_models")
         part.ClearField("ports")
     return summary

@@ -229,6 +229,7 @@ class Instance(google.protobuf.message.Message):
     IDLE_GUARD_VERSION_FIELD_NUMBER: builtins.int
     FAILED_LAUNCHES_FIELD_NUMBER: builtins.int
     SHUTTING_DOWN_FIELD_NUMBER: builtins.int
+    LAUNCHED_AT_FIELD_NUMBER: builtins.int
     instance_id: builtins.str
     cloud_instance_id: builtins.str
     node_id: builtins.str
@@ -256,6 +257,8 @@ class Instance(google.protobuf.message.Message):
     """How many of its launch calls have failed, apart from those that were throttled."""
     shutting_down: builtins.bool
     """The provider is removing its machine, which has no work and counts towards no limit any more."""
+    launched_at: builtins.float
+    """When its machine was made or found. It is set only once `status_history` may no longer tell."""
     @property
     def total_resources(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]: ...
     @property
@@ -291,9 +294,10 @@ class Instance(google.protobuf.message.Message):
         idle_guard_version: builtins.int = ...,
         failed_launches: builtins.int = ...,
         shutting_down: builtins.bool = ...,
+        launched_at: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_cloud_instance_id", b"_cloud_instance_id", "_node_id", b"_node_id", "cloud_instance_id", b"cloud_instance_id", "launch", b"launch", "node_id", b"node_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cloud_instance_id", b"_cloud_instance_id", "_node_id", b"_node_id", "cloud_instance_id", b"cloud_instance_id", "error", b"error", "exit_details", b"exit_details", "external_ip", b"external_ip", "failed_launches", b"failed_launches", "idle_guard_version", b"idle_guard_version", "idle_since", b"idle_since", "instance_id", b"instance_id", "instance_type", b"instance_type", "internal_ip", b"internal_ip", "launch", b"launch", "launch_config_hash", b"launch_config_hash", "launch_request_id", b"launch_request_id", "node_id", b"node_id", "node_kind", b"node_kind", "registered", b"registered", "retry_at", b"retry_at", "shutting_down", b"shutting_down", "status", b"status", "status_history", b"status_history", "total_resources", b"total_resources", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_cloud_instance_id", b"_cloud_instance_id", "_node_id", b"_node_id", "cloud_instance_id", b"cloud_instance_id", "error", b"error", "exit_details", b"exit_details", "external_ip", b"external_ip", "failed_launches", b"failed_launches", "idle_guard_version", b"idle_guard_version", "idle_since", b"idle_since", "instance_id", b"instance_id", "instance_type", b"instance_type", "internal_ip", b"internal_ip", "launch", b"launch", "launch_config_hash", b"launch_config_hash", "launch_request_id", b"launch_request_id", "launched_at", b"launched_at", "node_id", b"node_id", "node_kind", b"node_kind", "registered", b"registered", "retry_at", b"retry_at", "shutting_down", b"shutting_down", "status", b"status", "status_history", b"status_history", "total_resources", b"total_resources", "version", b"version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cloud_instance_id", b"_cloud_instance_id"]) -> typing.Literal["cloud_instance_id"] | None: ...
     @typing.overload

@@ -466,11 +466,14 @@ class UsageReport(google.protobuf.message.Message):
         POOL_FIELD_NUMBER: builtins.int
         MACHINE_SECONDS_FIELD_NUMBER: builtins.int
         COST_FIELD_NUMBER: builtins.int
+        PRICED_MACHINE_SECONDS_FIELD_NUMBER: builtins.int
         day: builtins.str
         pool: builtins.str
         machine_seconds: builtins.float
         cost: builtins.float
         """Unset if none of them had a price."""
+        priced_machine_seconds: builtins.float
+        """The part of their time that had a price, and that `cost` covers."""
         def __init__(
             self,
             *,
@@ -478,9 +481,10 @@ class UsageReport(google.protobuf.message.Message):
             pool: builtins.str = ...,
             machine_seconds: builtins.float = ...,
             cost: builtins.float | None = ...,
+            priced_machine_seconds: builtins.float = ...,
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["_cost", b"_cost", "cost", b"cost"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["_cost", b"_cost", "cost", b"cost", "day", b"day", "machine_seconds", b"machine_seconds", "pool", b"pool"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["_cost", b"_cost", "cost", b"cost", "day", b"day", "machine_seconds", b"machine_seconds", "pool", b"pool", "priced_machine_seconds", b"priced_machine_seconds"]) -> None: ...
         def WhichOneof(self, oneof_group: typing.Literal["_cost", b"_cost"]) -> typing.Literal["cost"] | None: ...
 
     SINCE_FIELD_NUMBER: builtins.int

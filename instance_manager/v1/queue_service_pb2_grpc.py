@@ -35,6 +35,11 @@ class QueueServiceStub(object):
                 request_serializer=instance__manager_dot_v1_dot_queue__service__pb2.GetUsageRequest.SerializeToString,
                 response_deserializer=instance__manager_dot_v1_dot_queue__service__pb2.GetUsageReply.FromString,
                 )
+        self.GetUsageReport = channel.unary_unary(
+                '/gim.v1.QueueService/GetUsageReport',
+                request_serializer=instance__manager_dot_v1_dot_queue__service__pb2.GetUsageReportRequest.SerializeToString,
+                response_deserializer=instance__manager_dot_v1_dot_queue__service__pb2.UsageReport.FromString,
+                )
         self.CreateReservation = channel.unary_unary(
                 '/gim.v1.QueueService/CreateReservation',
                 request_serializer=instance__manager_dot_v1_dot_queue__service__pb2.CreateReservationRequest.SerializeToString,
@@ -82,6 +87,13 @@ class QueueServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetUsageReport(self, request, context):
+        """What was held and used in a period. Refused if it would have over 100,000 rows.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CreateReservation(self, request, context):
         """Refused if the GPUs are reserved for any part of the window already.
         """
@@ -123,6 +135,11 @@ def add_QueueServiceServicer_to_server(servicer, server):
                     servicer.GetUsage,
                     request_deserializer=instance__manager_dot_v1_dot_queue__service__pb2.GetUsageRequest.FromString,
                     response_serializer=instance__manager_dot_v1_dot_queue__service__pb2.GetUsageReply.SerializeToString,
+            ),
+            'GetUsageReport': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsageReport,
+                    request_deserializer=instance__manager_dot_v1_dot_queue__service__pb2.GetUsageReportRequest.FromString,
+                    response_serializer=instance__manager_dot_v1_dot_queue__service__pb2.UsageReport.SerializeToString,
             ),
             'CreateReservation': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateReservation,
@@ -214,6 +231,23 @@ class QueueService(object):
         return grpc.experimental.unary_unary(request, target, '/gim.v1.QueueService/GetUsage',
             instance__manager_dot_v1_dot_queue__service__pb2.GetUsageRequest.SerializeToString,
             instance__manager_dot_v1_dot_queue__service__pb2.GetUsageReply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetUsageReport(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/gim.v1.QueueService/GetUsageReport',
+            instance__manager_dot_v1_dot_queue__service__pb2.GetUsageReportRequest.SerializeToString,
+            instance__manager_dot_v1_dot_queue__service__pb2.UsageReport.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

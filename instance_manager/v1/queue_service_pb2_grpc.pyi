@@ -43,6 +43,12 @@ class QueueServiceStub:
     ]
     """Running work is included."""
 
+    GetUsageReport: grpc.UnaryUnaryMultiCallable[
+        instance_manager.v1.queue_service_pb2.GetUsageReportRequest,
+        instance_manager.v1.queue_service_pb2.UsageReport,
+    ]
+    """What was held and used in a period. Refused if it would have over 100,000 rows."""
+
     CreateReservation: grpc.UnaryUnaryMultiCallable[
         instance_manager.v1.queue_service_pb2.CreateReservationRequest,
         instance_manager.v1.queue_service_pb2.CreateReservationReply,
@@ -82,6 +88,12 @@ class QueueServiceAsyncStub:
         instance_manager.v1.queue_service_pb2.GetUsageReply,
     ]
     """Running work is included."""
+
+    GetUsageReport: grpc.aio.UnaryUnaryMultiCallable[
+        instance_manager.v1.queue_service_pb2.GetUsageReportRequest,
+        instance_manager.v1.queue_service_pb2.UsageReport,
+    ]
+    """What was held and used in a period. Refused if it would have over 100,000 rows."""
 
     CreateReservation: grpc.aio.UnaryUnaryMultiCallable[
         instance_manager.v1.queue_service_pb2.CreateReservationRequest,
@@ -130,6 +142,14 @@ class QueueServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[instance_manager.v1.queue_service_pb2.GetUsageReply, collections.abc.Awaitable[instance_manager.v1.queue_service_pb2.GetUsageReply]]:
         """Running work is included."""
+
+    @abc.abstractmethod
+    def GetUsageReport(
+        self,
+        request: instance_manager.v1.queue_service_pb2.GetUsageReportRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[instance_manager.v1.queue_service_pb2.UsageReport, collections.abc.Awaitable[instance_manager.v1.queue_service_pb2.UsageReport]]:
+        """What was held and used in a period. Refused if it would have over 100,000 rows."""
 
     @abc.abstractmethod
     def CreateReservation(

@@ -896,6 +896,7 @@ class Part(google.protobuf.message.Message):
     PREPARED_AT_FIELD_NUMBER: builtins.int
     SCRATCH_DIR_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
+    GPU_MODELS_FIELD_NUMBER: builtins.int
     node: builtins.str
     state: global___Part.State.ValueType
     ready: builtins.bool
@@ -923,6 +924,12 @@ class Part(google.protobuf.message.Message):
     def usage(self) -> instance_manager.v1.readings_pb2.UsageSummary:
         """Stored when it ends. While it runs, GetWorkload gives the figures so far."""
 
+    @property
+    def gpu_models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The model of each GPU in its claim, or only one if they are all alike. A very large record
+        leaves them out.
+        """
+
     def __init__(
         self,
         *,
@@ -939,9 +946,10 @@ class Part(google.protobuf.message.Message):
         prepared_at: builtins.float = ...,
         scratch_dir: builtins.str = ...,
         usage: instance_manager.v1.readings_pb2.UsageSummary | None = ...,
+        gpu_models: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["claim", b"claim", "exit", b"exit", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["claim", b"claim", "detail", b"detail", "exit", b"exit", "node", b"node", "over_claim", b"over_claim", "ports", b"ports", "prepared_at", b"prepared_at", "ready", b"ready", "scratch_dir", b"scratch_dir", "started_at", b"started_at", "state", b"state", "supervisor_version", b"supervisor_version", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["claim", b"claim", "detail", b"detail", "exit", b"exit", "gpu_models", b"gpu_models", "node", b"node", "over_claim", b"over_claim", "ports", b"ports", "prepared_at", b"prepared_at", "ready", b"ready", "scratch_dir", b"scratch_dir", "started_at", b"started_at", "state", b"state", "supervisor_version", b"supervisor_version", "usage", b"usage"]) -> None: ...
 
 global___Part = Part
 

@@ -61,6 +61,7 @@ ROLES: Final[Mapping[str, Roles]] = {
     "QueueService.Explain": READERS,
     "QueueService.GetPressure": READERS,
     "QueueService.GetUsage": READERS,
+    "QueueService.GetUsageReport": READERS,
     "QueueService.ListHistory": READERS,
     "QueueService.ListReservations": READERS,
     "ServerReflection.ServerReflectionInfo": READERS | _AGENTS | _GATEWAYS,

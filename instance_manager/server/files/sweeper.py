@@ -17,7 +17,7 @@ from instance_manager.server.files.references import ReferenceReader, References
 from instance_manager.server.files.trees import Trees
 from instance_manager.server.files.verifying import read_trees
 from instance_manager.state.restore_pause import FILE_STORE, LEDGER, LOCATION, is_paused
-from instance_manager.state.tables import BEAT_KEY, LEADER
+from instance_manager.state.tables import BEAT
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +108,7 @@ class Sweeper:
 
     def _confirm(self, version: int, should_stop: Callable[[], bool]) -> Callable[[], None]:
         """Commit a heartbeat. Returns a guard that raises once a standby might have taken over."""
-        clock, beat = self._cluster.clock, LEADER.put(BEAT_KEY, "")
+        clock, beat = self._cluster.clock, BEAT
         sure_until = clock.monotonic() + _SURE_SECONDS
         is_confirmed = self._storage.commit([beat], [NoResetSince(version)]).success
 

@@ -11,6 +11,7 @@ from instance_manager.server.lanes import in_lane
 from instance_manager.server.queries.queue import QueueQueries
 from instance_manager.server.transport.pagination import DEFAULT_LIMIT, MAX_PAGE_SIZE, PAGE_BYTES
 from instance_manager.state.history import search_finished
+from instance_manager.state.ledger.report import usage_report
 from instance_manager.state.snapshot import reservations_of
 from instance_manager.state.usage import usage_so_far
 from instance_manager.v1 import queue_service_pb2 as api
@@ -35,6 +36,7 @@ class QueueService:
             loop.workloads,
             queue_queries,
         )
+        self._readings = loop.readings
 
     async def Explain(self, request: api.ExplainRequest, caller: Caller) -> api.Explanation:
         explain = self._explain_dry_run if request.HasField("dry_run") else self._explain_stored
@@ -89,6 +91,16 @@ class QueueService:
             snapshot, now = self._cluster.snapshots.get(), self._cluster.clock.time()
             half_life = self._workloads.policy.usage_half_life
             return api.GetUsageReply(usage=usage_so_far(snapshot, now, half_life))
+
+        return await in_lane(read)
+
+    async def GetUsageReport(
+        self, request: api.GetUsageReportRequest, _: Caller
+    ) -> api.UsageReport:
+        def read() -> api.UsageReport:
+            storage, snapshots = self._cluster.storage, self._cluster.snapshots
+            now, so_far = self._cluster.clock.time(), self._readings.summary_so_far
+            return usage_report(storage, snapshots.get, now, request, so_far)
 
         return await in_lane(read)
 

@@ -386,6 +386,12 @@ _QUEUE: Final[_Limits] = {
         "project": _REFERENCE,
         "labels": _WORKLOAD_LABELS,
     },
+    queue.GetUsageReportRequest: {
+        "since": number(0, _AGES),
+        "until": number(0, _AGES),
+        "by_day": FLAG,
+        "time_zone": text(MAX_NAME_LENGTH),
+    },
     queue.CreateReservationRequest: {
         "user": _HOLDER,
         "project": _HOLDER,

@@ -102,10 +102,12 @@ def _shorten_texts(workload: Workload) -> None:
 
 
 def _forget_placements(workload: Workload) -> None:
-    """Drop the scores, and what ended attempts had claimed."""
+    """Drop the scores, the GPUs' models, and what ended attempts had claimed."""
     ended: list[Replica] = workload.ended[:]
     for replica in workload.replicas[:] + ended:
         replica.ClearField("scores")
+        for part in replica.parts[:]:
+            part.ClearField("gpu_models")
     # Revisions with ever fewer replicas, each on ever more nodes, leave this many behind.
     has_too_many = sum(len(replica.parts) for replica in ended) > MAX_PARTS
     for replica in ended:

@@ -1,0 +1,1 @@
+"""The ledger: who held GPUs when, and when launched machines ran."""

@@ -109,7 +109,8 @@ class Scheduler:
 
     def _read_workloads(self, snapshot: Snapshot, edited: set[str], now: float) -> None:
         cache = self._cache
-        for index in (cache.preemptible, cache.terminating, self._stopping, self._broken):
+        indexes = cache.preemptible, cache.terminating, cache.delayed, self._stopping, self._broken
+        for index in indexes:
             for workload_id in index.keys() & edited:
                 del index[workload_id]
         self._timers.clear(edited)
@@ -141,6 +142,8 @@ class Scheduler:
             self._stopping[workload.id] = workload, diff
         elif diff.needs_room:
             self._cache.queue.add(pending_of(workload, diff, self._cache.filters))
+        elif diff.delay:
+            self._cache.delayed[workload.id] = diff.delay
         if diff.wake_at < math.inf:
             self._timers.set(workload.id, diff.wake_at)
         if is_placed and spare_replicas(workload):

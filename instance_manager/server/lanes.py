@@ -28,6 +28,8 @@ class Traffic(Enum):
     FILES = auto()
     # Submits that wait for the file store.
     FILE_SUBMITS = auto()
+    # The web page's lists.
+    LISTS = auto()
 
 
 class _Threads(NamedTuple):
@@ -45,6 +47,7 @@ THREADS: Final = {
     Traffic.LOGS: _Threads(6, 8),
     Traffic.FILES: _Threads(3, 12),
     Traffic.FILE_SUBMITS: _Threads(2, 16),
+    Traffic.LISTS: _Threads(1, 1),
 }
 
 

@@ -84,21 +84,10 @@ def search_finished(
     storage: Storage, now: float, request: ListHistoryRequest
 ) -> Iterator[tuple[Workload, str]]:
     """What matches, the latest first, each with the page token that resumes after it."""
-    hours, wanted, may_match = _hours(storage, now), dict(request.labels), _screen(request)
+    wanted, may_match = dict(request.labels), _screen(request)
     states = set(request.states)
-    first_hour, _, after = request.page_token.partition(":")
-    if request.page_token:
-        if not (first_hour.isdecimal() and after):
-            raise InvalidInput("the page token is not one that a listing gave; list from the start")
-        hours = itertools.dropwhile(lambda hour: str(hour) != first_hour, hours)
-    for hour in hours:
-        if hour < request.since // HOUR_SECONDS:
-            continue
-        entries, _ = storage.get_all(finished_in(hour).name)
-        keys = sorted(entries, key=lambda key: -entries[key].version)
-        if after in entries:
-            keys = keys[keys.index(after) + 1 :]
-        ids = [key for key in keys if may_match(key, str(entries[key].value))]
+    for hour, listed in finished_by_hour(storage, now, request.page_token, request.since):
+        ids = [key for key, entry in listed if may_match(key, entry)]
         for key, workload in read_finished(storage, ids):
             check_cancelled()
             if workload is None:
@@ -112,6 +101,35 @@ def search_finished(
                 and has_labels(workload.spec, wanted)
             ):
                 yield workload, f"{hour}:{key}"
+
+
+def finished_by_hour(
+    storage: Storage, now: float, page_token: str = "", since: float = 0
+) -> Iterator[tuple[int, list[tuple[str, str]]]]:
+    """Each hour with its ids and their index entries, the latest first.
+
+    The token HOUR:ID resumes after that id or, if the hour lacks it, from the hour's start.
+    """
+    hours = _hours(storage, now)
+    first_hour, _, after = page_token.partition(":")
+    if page_token:
+        if not (first_hour.isdecimal() and after):
+            raise InvalidInput("the page token is not one that a listing gave; list from the start")
+        hours = itertools.dropwhile(lambda hour: str(hour) != first_hour, hours)
+    for hour in hours:
+        if hour < since // HOUR_SECONDS:
+            continue
+        entries, _ = storage.get_all(finished_in(hour).name)
+        keys = sorted(entries, key=lambda key: -entries[key].version)
+        if after in entries:
+            keys = keys[keys.index(after) + 1 :]
+        yield hour, [(key, str(entries[key].value)) for key in keys]
+
+
+def owner_and_project(entry: str) -> tuple[str, str]:
+    """Those of an index entry."""
+    owner, _, project = entry.partition("\0")[0].partition("/")
+    return owner, project
 
 
 def _hours(storage: Storage, now: float) -> Iterator[int]:
@@ -129,8 +147,7 @@ def _screen(request: ListHistoryRequest) -> Callable[[str, str], bool]:
     prefix = f"{request.array_id}_" if request.array_id else ""
 
     def may_match(key: str, entry: str) -> bool:
-        whose, *listed = entry.split("\0")
-        its_owner, _, its_project = whose.partition("/")
+        (its_owner, its_project), listed = owner_and_project(entry), entry.split("\0")[1:]
         has_mark = bool(listed) and listed[-1].startswith(_NAME_MARK)
         return (
             key.startswith(prefix)

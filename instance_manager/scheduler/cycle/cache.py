@@ -10,6 +10,7 @@ from instance_manager.scheduler.placement.scoring import Maxima, Scoring
 from instance_manager.scheduler.placement.user_filters import Filter, FilterChain
 from instance_manager.scheduler.queue.pending import PendingQueue
 from instance_manager.scheduler.queue.usage import UsageIndex
+from instance_manager.scheduler.queue.waits import Wait
 from instance_manager.scheduler.resources.node_table import NodeTable
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.v1.node_pb2 import Node
@@ -44,6 +45,8 @@ class SchedulerCache:
         self.scoring = Scoring(maxima, scorers, fast_paths and not self.filters, keeping)
         self.estimator = StartEstimator(self.table, self.scoring)
         self.queue = PendingQueue()
+        # The workloads that wait outside the queue, as room would not help them.
+        self.delayed: dict[str, Wait] = {}
         # With more different requests than this waiting, it pays to screen them.
         self.screens_above = 200
         self.parking = Parking(self.table)

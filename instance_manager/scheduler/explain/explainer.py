@@ -7,12 +7,14 @@ from functools import partial
 from typing import Final
 
 from instance_manager.scheduler.cycle.cycle import Cycle
+from instance_manager.scheduler.explain.order import QueueLine, is_at_array_limit, queue_lines
 from instance_manager.scheduler.explain.reasons import shortfall, trouble_with_parts
 from instance_manager.scheduler.placement.placer import Placer
 from instance_manager.scheduler.plan import Placement, add_replica
 from instance_manager.scheduler.queue.pending import PendingWorkload, pending_of
 from instance_manager.scheduler.queue.policy import QuotaScope
 from instance_manager.scheduler.queue.replicas import ReplicaDiff, diff_replicas
+from instance_manager.scheduler.queue.waits import Wait
 from instance_manager.state.specs import replica_milli_of
 from instance_manager.state.tables import copy_of
 from instance_manager.v1.queue_service_pb2 import Explanation
@@ -61,7 +63,8 @@ class Explainer:
     def explanation(self, workload: Workload) -> Explanation:
         reply = Explanation(workload=workload, causes=self.causes(workload))
         pending = self._pending(workload, diff_replicas(self._snapshot, workload, self._now))
-        if not pending:
+        is_left_out = partial(is_at_array_limit, self._cycle)
+        if not pending or is_left_out(pending):
             return reply
         if not reply.causes:
             for placement in self._start_now(pending):
@@ -72,7 +75,7 @@ class Explainer:
             reply.causes[:] = [f"it preempts workload {ids}, and starts once that has stopped"]
             return reply
         usage_of, queue_key = self._cycle.usage_of, pending.queue_key(self._cycle.usage_of)
-        count, ahead = self._cache.queue.ahead_of(queue_key, usage_of, _SHOWN)
+        count, ahead = self._cache.queue.ahead_of(queue_key, usage_of, _SHOWN, is_left_out)
         reply.position = count + 1
         for other in ahead:
             _describe(reply.ahead.add(), other.workload, other.diff.at_least)
@@ -80,6 +83,10 @@ class Explainer:
             self._add_estimate(reply, pending)
         self._add_smaller(reply, pending)
         return reply
+
+    def waits(self) -> tuple[list[QueueLine], dict[str, Wait]]:
+        """The queue's lines, and by id the causes of the waits outside it."""
+        return list(queue_lines(self._cycle)), self._cache.delayed.copy()
 
     def _quota_reason(self, pending: PendingWorkload, scope: QuotaScope) -> str:
         if other := self._cycle.quotas.saved_from(pending, scope):

@@ -9,6 +9,7 @@ from instance_manager.common.gpu_state import GpuState
 from instance_manager.common.nodes import gpu_trouble
 from instance_manager.scheduler.queue.policy import QuotaScope, scopes_of
 from instance_manager.scheduler.queue.usage import CycleUsage
+from instance_manager.scheduler.queue.waits import Wait
 from instance_manager.state.gpus import reserved_gpus, states_on
 from instance_manager.state.snapshot import Snapshot, reservations_of
 from instance_manager.state.specs import minimum_replicas, replica_milli_of
@@ -20,6 +21,11 @@ from instance_manager.v1.workload_pb2 import Part, Workload
 
 _TOP: Final = 10
 _MOST: Final = 2**32 - 1
+# gflow has no labels for these. "Cleaning" and "JobArrayTaskLimit" are Slurm's.
+_DELAY_LABELS: Final[Mapping[Wait | None, str]] = {
+    Wait.RESTART_BACKOFF: "RestartBackoff",
+    Wait.STOPPING: "Cleaning",
+}
 
 
 class _Kind(NamedTuple):
@@ -32,6 +38,7 @@ class _Kind(NamedTuple):
     start_at: float = 0
     has_dependencies: bool = False
     least_gpu_milli: int = 0
+    has_run: bool = False
 
 
 def _kind_of(workload: Workload) -> _Kind | None:
@@ -49,6 +56,7 @@ def _kind_of(workload: Workload) -> _Kind | None:
         spec.start_at,
         workload.awaits_dependencies,
         replica_milli_of(spec) * minimum_replicas(spec),
+        bool(workload.ended or workload.replicas),
     )
 
 
@@ -61,7 +69,10 @@ class PressureGauge:
     def follow(self, snapshot: Snapshot) -> None:
         self._kinds.at(snapshot)
 
-    def report(self, snapshot: Snapshot, usage: CycleUsage, now: float) -> Pressure:
+    def report(
+        self, snapshot: Snapshot, usage: CycleUsage, now: float, delayed: Mapping[str, Wait]
+    ) -> Pressure:
+        """`delayed` is the scheduler's index of what waits outside its queue."""
         totals: Counter[str] = Counter()
         reasons: Counter[str] = Counter()
         groups: defaultdict[QuotaScope, Counter[str]] = defaultdict(Counter)
@@ -72,7 +83,11 @@ class PressureGauge:
                 totals.update(running_jobs=count, running_allocated_gpus=count * kind.gpus)
             else:
                 own = {"queued": count, "requested_gpus": count * kind.gpus}
-                reasons[_label(kind, usage, now)] += count
+                label = _label(kind, usage, now)
+                if kind.has_run:
+                    reasons.update(_DELAY_LABELS.get(delayed.get(key), label) for key in ids)
+                else:
+                    reasons[label] += count
                 totals["held_jobs" if kind.is_held else "queued_jobs"] += count
                 totals["queued_requested_gpus"] += count * kind.gpus * (not kind.is_held)
             for scope in kind.scopes:
@@ -92,7 +107,7 @@ def _label(kind: _Kind, usage: CycleUsage, now: float) -> str:
         (kind.is_held, "JobHeldUser"),
         (kind.start_at > now, "BeginTime"),
         (kind.has_dependencies, "Dependency"),
-        ("array" in over, "Resources"),
+        ("array" in over, "JobArrayTaskLimit"),
         (over, "Quota"),
     )
     return next((label for applies, label in labels if applies), "Resources")

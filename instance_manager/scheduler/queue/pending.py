@@ -251,20 +251,32 @@ class PendingQueue:
     ) -> Iterator[tuple[QueueKey, PendingWorkload]]:
         return self.groups[fit_key].walk(usage_of)
 
+    def lines(self) -> Iterator[_Line]:
+        tiers = (same for group in self.groups.values() for same in group.tiers.values())
+        return (line for same in tiers for own in same.lines.values() for line in own.values())
+
     def ahead_of(
-        self, queue_key: QueueKey, usage_of: UsageOf, shown: int
+        self,
+        queue_key: QueueKey,
+        usage_of: UsageOf,
+        shown: int,
+        is_left_out: Callable[[PendingWorkload], bool],
     ) -> tuple[int, list[PendingWorkload]]:
-        """How many workloads come before this position, and the first few of them."""
+        """How many workloads come before this position, and the first few of them. A line whose
+        head `is_left_out` does not count."""
         count, rank, first = 0, (*queue_key[:2], *queue_key[3:]), list[PendingWorkload]()
         tiers = (item for group in self.groups.values() for item in group.tiers.items())
         for urgency, same in tiers:
             for owner, lines in same.lines.items():
+                counted = (one for one in lines.values() if not is_left_out(one[0]))
                 if (tier := (*urgency, usage_of(owner))) < queue_key[:3]:
-                    count += sum(map(len, lines.values()))
+                    count += sum(map(len, counted))
                 elif tier == queue_key[:3]:
-                    count += sum(bisect.bisect_left(one, rank, key=_rank) for one in lines.values())
+                    count += sum(bisect.bisect_left(one, rank, key=_rank) for one in counted)
 
         def note(pending: PendingWorkload) -> Verdict:
+            if is_left_out(pending):
+                return Verdict.LINE_BLOCKED
             first.append(pending)
             return Verdict.NEXT if len(first) < min(count, shown) else Verdict.END_CYCLE
 

@@ -11,6 +11,7 @@ from instance_manager.common.nodes import quarantine_of
 from instance_manager.scheduler.plan import Stop
 from instance_manager.scheduler.queue.fallback import Fallback, fallback_for
 from instance_manager.scheduler.queue.restarts import next_start, settles_at, stalls_at
+from instance_manager.scheduler.queue.waits import Wait
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.specs import minimum_replicas
 from instance_manager.state.workload_lifecycle import (
@@ -45,6 +46,8 @@ class ReplicaDiff(NamedTuple):
     restore: Sequence[int] = ()
     # The attempt in `replace` must not stop before its successor has started.
     only_beside: bool = False
+    # Set if some replica may not start yet, whatever room there is.
+    delay: Wait | None = None
 
     @property
     def needs_room(self) -> bool:
@@ -61,14 +64,16 @@ def _gate(workload: Workload, spec: WorkloadSpec, now: float) -> ReplicaDiff | N
     """A diff that says why the workload may not start yet: it is held, its start time has not come,
     or its dependencies have not finished. None if it may."""
     if workload.held:
-        return ReplicaDiff(note="held; `gim release` lets it start")
+        return ReplicaDiff(note="held; `gim release` lets it start", delay=Wait.HELD)
     if (start := spec.start_at) > now:
-        return ReplicaDiff(wake_at=start, note="its start time has not come")
+        return ReplicaDiff(wake_at=start, note="its start time has not come", delay=Wait.START_TIME)
     if workload.awaits_dependencies:
         ids = [needed.workload for needed in spec.dependencies[:11]]
         awaited = [", ".join(ids[:10]) + " and more" * (len(ids) > 10)] if ids else []
         awaited += [f"any earlier job named {spec.name}"] * spec.singleton
-        return ReplicaDiff(note=f"waiting for {' and '.join(awaited)} to finish")
+        return ReplicaDiff(
+            note=f"waiting for {' and '.join(awaited)} to finish", delay=Wait.DEPENDENCY
+        )
     return None
 
 
@@ -122,6 +127,7 @@ def diff_replicas(
         wake_at=_soonest([*starts.values(), *deadlines.values(), fallback.wake_at], now),
         note=_storing_note(storing) or (_delay_note(delayed[0]) if delayed else ""),
         restore=fallback.due,
+        delay=_delay_of(delayed[0]) if delayed else None,
     )
     if outgoing := [r for r in active if r.revision != workload.revision or r.attempt_id in moving]:
         # A successor may have to start while the service is short of its minimum.
@@ -195,6 +201,12 @@ def _awaited_files(snapshot: Snapshot, workload: Workload) -> dict[int, str]:
 
 def _storing_note(nodes: Mapping[int, str]) -> str:
     return f"storing its kept files from {nodes[min(nodes)]}" if nodes else ""
+
+
+def _delay_of(last: Replica) -> Wait:
+    has_ended = all(part.state == Part.ENDED for part in last.parts)
+    is_backing_off = has_ended and last.stop_cause == Replica.FAILURE
+    return Wait.RESTART_BACKOFF if is_backing_off else Wait.STOPPING
 
 
 def _delay_note(last: Replica) -> str:

@@ -14,7 +14,9 @@ from instance_manager.controller.loop import ControlLoop
 from instance_manager.reconciler.autoscaler.scale_up import launchable_nodes
 from instance_manager.scheduler.cycle.cycle import Cycle
 from instance_manager.scheduler.explain.explainer import Explainer
+from instance_manager.scheduler.explain.order import QueueLine
 from instance_manager.scheduler.explain.pressure import PressureGauge
+from instance_manager.scheduler.queue.waits import Wait
 from instance_manager.scheduler.scheduler import (
     Scheduler,
     cycle_of,
@@ -83,15 +85,18 @@ class QueueQueries:
 
     def pressure(self) -> Pressure:
         with self.locked_snapshot() as snapshot:
-            usage = self._cycle(snapshot, now := self._now()).usage
-            return self._gauge.report(snapshot, usage, now)
+            cycle = self._cycle(snapshot, now := self._now())
+            return self._gauge.report(snapshot, cycle.usage, now, cycle.cache.delayed)
+
+    def waits(self, snapshot: Snapshot) -> tuple[list[QueueLine], dict[str, Wait]]:
+        return self._explainer(snapshot).waits()
 
     def add_reasons(
-        self, snapshot: Snapshot, workloads: Sequence[Workload], is_later_page: bool = False
+        self, snapshot: Snapshot, workloads: Sequence[Workload], may_reuse: bool = False
     ) -> None:
         live = [w for w in workloads if w.state not in FINAL_STATES and not w.members]
         if live:
-            explainer = self._explainer(snapshot, is_later_page)
+            explainer = self._explainer(snapshot, may_reuse)
             for workload, causes in zip(live, self._causes(explainer, snapshot, live), strict=True):
                 workload.reason = "; ".join(causes)
                 workload.endpoints.extend(endpoints_of(snapshot, workload))

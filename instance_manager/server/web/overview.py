@@ -6,10 +6,10 @@ from instance_manager.server.leader.election_loop import ElectionLoop
 from instance_manager.server.leader.leader import Leader
 from instance_manager.server.web.formatting import to_json
 from instance_manager.server.web.gpu_map import GpuMap
+from instance_manager.server.web.lists.workload_lists import lists_of
 from instance_manager.server.web.machines import instance_table, pool_table
 from instance_manager.server.web.recent_events import RecentEvents
 from instance_manager.server.web.response_cache import Body
-from instance_manager.server.web.waiting import WaitingList
 
 
 class Overview:
@@ -21,7 +21,7 @@ class Overview:
 
     def __init__(self, election_loop: ElectionLoop) -> None:
         self._election_loop = election_loop
-        self._map, self._waiting, self._events = GpuMap(), WaitingList(), RecentEvents()
+        self._map, self._events = GpuMap(), RecentEvents()
 
     async def compute(self) -> Body:
         """One call at a time. Raises StorageError on a standby, or without the store."""
@@ -42,7 +42,7 @@ class Overview:
             "held": pressure.held_jobs,
             "requestedGpus": pressure.queued_requested_gpus,
             "blocked": dict(sorted(pressure.blocked_reasons.items())),
-            "queue": self._waiting.table(leader.queue_queries, snapshot),
+            **lists_of(leader).summary(),
             "pools": pool_table(pools),
             "instances": instance_table(snapshot),
             "events": self._events.table(cluster.storage),

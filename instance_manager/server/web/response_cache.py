@@ -14,6 +14,11 @@ _REST: Final = 9
 _LONGEST_REST_SECONDS: Final = 5.0
 
 
+def fresh_until(cost_seconds: float) -> float:
+    """Until when, by the monotonic clock, to keep what has just been computed."""
+    return time.monotonic() + min(_REST * cost_seconds, _LONGEST_REST_SECONDS)
+
+
 class Body(NamedTuple):
     """A response, plain and compressed, with its ETag."""
 
@@ -47,6 +52,5 @@ class ResponseCache:
     async def _timed(self) -> Body:
         began = time.monotonic()
         body = await self._compute()
-        ended = time.monotonic()
-        self._stale_at = ended + min(_REST * (ended - began), _LONGEST_REST_SECONDS)
+        self._stale_at = fresh_until(time.monotonic() - began)
         return body

@@ -11,8 +11,11 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry, generate_latest
 
 from instance_manager.server.auth.roles import READERS
+from instance_manager.server.lanes import Traffic
 from instance_manager.server.leader.election_loop import ElectionLoop
 from instance_manager.server.web.bridge import MAX_BODY_BYTES, bridge
+from instance_manager.server.web.lists.paced import PacedLists
+from instance_manager.server.web.lists.workload_lists import ListQuery
 from instance_manager.server.web.overview import Overview
 from instance_manager.server.web.refusals import authorization_of, refusing
 from instance_manager.server.web.response_cache import Body, ResponseCache
@@ -53,6 +56,8 @@ def application(election_loop: ElectionLoop, registry: CollectorRegistry) -> web
         "/metrics", functools.partial(_guarded, election_loop, metrics, _METRICS_TYPE)
     )
     app.router.add_get("/whoami", functools.partial(_whoami, election_loop))
+    lists = PacedLists(election_loop)
+    app.router.add_get("/workloads", functools.partial(_workloads, election_loop, lists))
     app.router.add_post("/rpc/{method}", functools.partial(bridge, election_loop))
     for path, file in _files_under(resources.files(__package__).joinpath("static")):
         if kind := _FILE_TYPES.get(file.name.rpartition(".")[2]):
@@ -82,6 +87,14 @@ async def _guarded(
 ) -> web.Response:
     async with election_loop.authorizer.admit(authorization_of(request), READERS):
         return _answer(await source.get(), kind, request)
+
+
+async def _workloads(
+    election_loop: ElectionLoop, lists: PacedLists, request: web.Request
+) -> web.Response:
+    query = ListQuery(*(request.query.get(name, "") for name in ListQuery._fields))
+    async with election_loop.authorizer.admit(authorization_of(request), READERS, Traffic.LISTS):
+        return _answer(await lists.get(query), _JSON_TYPE, request)
 
 
 async def _whoami(election_loop: ElectionLoop, request: web.Request) -> web.Response:

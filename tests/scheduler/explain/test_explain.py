@@ -15,8 +15,8 @@ def why(world, job):
 
 
 def pressure(world):
-    usage = cycle_of(world.scheduler(), world.snapshot, world.clock.now).usage
-    return _plain(PressureGauge().report(world.snapshot, usage, world.clock.now))
+    cycle = cycle_of(world.scheduler(), world.snapshot, now := world.clock.now)
+    return _plain(PressureGauge().report(world.snapshot, cycle.usage, now, cycle.cache.delayed))
 
 
 def test_why_gives_the_place_who_is_ahead_and_who_is_in_the_way(world):

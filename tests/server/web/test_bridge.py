@@ -23,6 +23,7 @@ ROUTES = {
     "whoami": READERS,
     "overview": READERS,
     "metrics": READERS,
+    "workloads?view=waiting": READERS,
     "rpc/WorkloadService.GetWorkload": READERS,
     "rpc/WorkloadService.ReadLog": USERS,
     "rpc/WorkloadService.CancelWorkload": USERS,

@@ -8,7 +8,6 @@ import os
 import socket
 import ssl
 import time
-from types import SimpleNamespace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -21,7 +20,6 @@ from instance_manager.controller.commands.auth import Caller
 from instance_manager.server.web import site as web_site
 from instance_manager.server.web.gpu_map import GpuMap
 from instance_manager.server.web.response_cache import Body, ResponseCache
-from instance_manager.server.web.waiting import WaitingList
 from instance_manager.v1.node_pb2 import GpuFault
 from tests.support.agents import HandAgent
 from tests.support.browser import request, url_of
@@ -282,27 +280,3 @@ def test_a_map_that_follows_changes_agrees_with_a_fresh_one(world):
         before = drawn(follower)
         change()
         assert before != drawn(follower) == drawn(GpuMap())
-
-
-def test_a_long_queue_is_cut_short_and_hides_no_owner(world):
-    def shown():
-        queue_queries = SimpleNamespace(
-            locked_snapshot=lambda: contextlib.nullcontext(world.snapshot),
-            add_reasons=lambda *_: None,
-        )
-        return [
-            (row["id"], row["more"]) for row in waiting.table(queue_queries, world.snapshot)["rows"]
-        ]
-
-    waiting, array = WaitingList(), world.queue(array="0-11")
-    flood = [world.queue() for _ in range(110)]
-    last = world.queue(caller=Caller("vision", is_admin=False))
-    assert shown() == [(f"{array}_0", 11), *((job, 0) for job in flood[:99]), (last, 0)]
-
-    for gone in (f"{array}_0", f"{array}_1", last):
-        world.cancel(gone)
-    assert shown() == [(f"{array}_2", 9), *((job, 0) for job in flood[:99])]
-
-    world.restart()  # The snapshots then no longer say what has changed.
-    world.cancel(array)
-    assert shown() == [(job, 0) for job in flood[:100]]

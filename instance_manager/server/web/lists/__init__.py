@@ -1,0 +1,1 @@
+"""The lists of running, waiting and finished work, filtered and paged."""

@@ -11,7 +11,7 @@ _SECTIONS: Final = {
     "Run work": ("run", "submit", "wait", "logs", "download", "cancel", "requeue", "resubmit"),
     "Reach into work": ("exec", "attach", "forward", "signal"),
     "Run files and services": ("apply", "scale", "restart", "rollback", "prune", "key"),
-    "Inspect work": ("queue", "show", "why", "pressure", "history", "usage"),
+    "Inspect work": ("queue", "show", "top", "why", "pressure", "history", "usage"),
     "Manage the queue": ("hold", "release", "update", "reserve", "reservations", "unreserve"),
     "Inspect machines": ("nodes", "gpus", "pools", "instances"),
     "Maintain nodes": ("cordon", "uncordon", "drain", "remove-node", "clear-gpu"),

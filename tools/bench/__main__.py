@@ -18,6 +18,7 @@ NAMES = (
     "server.heavy_calls",
     "deciding.cordon",
     "server.many_agents",
+    "server.readings",
     "jobs.agent",
     "jobs.slurm_commands",
     "jobs.keystrokes",

@@ -1,15 +1,18 @@
-"""Commands that list workloads, nodes, GPUs, pools and instances."""
+"""Commands that list workloads, their readings, nodes, GPUs, pools and instances."""
 
 import sys
 import time
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from instance_manager.cli.commands.arguments import OneWorkload, look_up, parse_pairs, split_commas
 from instance_manager.cli.connect import connect
 from instance_manager.cli.output.render import AsJson, print_result, say
-from instance_manager.common.errors import NotFound
+from instance_manager.common.errors import InvalidInput, NotFound
+
+if TYPE_CHECKING:
+    from instance_manager.v1.fleet_service_pb2 import PartReadings
 
 app = typer.Typer()
 
@@ -26,7 +29,7 @@ _WATCH_SECONDS = 1.0
 
 @app.command()
 def show(workload: OneWorkload, as_json: AsJson = False) -> None:
-    """Show a workload: its state, its GPUs, and why it waits."""
+    """Show a workload: its state, its GPUs, what it uses, and why it waits."""
     from instance_manager.cli.output.tables import print_workload
 
     with connect() as client:
@@ -57,6 +60,34 @@ def queue(
                 return
             sys.stdout.flush()
             time.sleep(_WATCH_SECONDS)
+
+
+@app.command()
+def top(
+    workload: Annotated[str, typer.Argument(metavar="[ID]", help="Only this one or array.")] = "",
+    user: Owner = "",
+    project: Project = "",
+    sort: Annotated[
+        str, typer.Option(metavar="KEY", help="gpu, gpu-memory, cpu, memory, idle, user or id.")
+    ] = "gpu",
+    once: Annotated[bool, typer.Option("--once", help="Print it once, and exit.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Watch what running work uses, against what it holds."""
+    from instance_manager.cli.output.top import ORDERS, top_lines, top_totals
+    from instance_manager.cli.streams.live_view import Screenful, show_live
+
+    if sort not in ORDERS:
+        raise InvalidInput(f"--sort {sort!r} is not a key; use {', '.join(ORDERS)}")
+    with connect() as client:
+
+        def fetch() -> "list[PartReadings]":
+            return sorted(client.readings(workload, user=user, project=project), key=ORDERS[sort])
+
+        if once or as_json or not (sys.stdin.isatty() and sys.stdout.isatty()):
+            print_result(fetch(), as_json, lambda parts: print("\n".join(top_lines(parts))))
+        else:
+            show_live(lambda: Screenful(top_totals(parts := fetch()), top_lines(parts)))
 
 
 @app.command()

@@ -4,7 +4,8 @@ import datetime
 import shlex
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from instance_manager.cli.output.render import enum_name
 from instance_manager.common.nodes import has_closed_itself
@@ -96,6 +97,23 @@ def part_state(replica: Replica, part: Part) -> str:
 def node_state(node: Node) -> str:
     closed = ",draining" if node.HasField("drain") else ",cordoned" * node.cordoned
     return ("closed" if has_closed_itself(node) else enum_field(node, "state")) + closed
+
+
+def has_figure(readings: Any, field: str) -> bool:
+    return bool(readings.HasField(field))
+
+
+def figure(readings: Any, field: str, show: Callable[[Any], str]) -> str:
+    """A field of a Reading or a UsageSummary, or `?` if it was not measured."""
+    return show(getattr(readings, field)) if has_figure(readings, field) else "?"
+
+
+def percent(value: float) -> str:
+    return f"{value:.0f}%"
+
+
+def cpus(milli: int) -> str:
+    return f"{round(milli / 1000, 2):g}"
 
 
 def pairs(mapping: Mapping[str, object]) -> str:

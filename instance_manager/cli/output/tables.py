@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from instance_manager.cli.output import formatting
 from instance_manager.cli.output.attempts import first_failure, print_attempts, run_time
 from instance_manager.cli.output.gpus import states_of
+from instance_manager.cli.output.held_and_used import idle_note, print_held_and_used
 from instance_manager.cli.output.kept_files import kept_facts
 from instance_manager.cli.output.render import print_table
 from instance_manager.cli.output.serving import serving_facts
@@ -34,7 +35,7 @@ def print_queue(workloads: Iterable[Workload]) -> None:
                 formatting.gpus_asked(workload.spec.resources),
                 formatting.age(workload.submitted_at),
                 formatting.nodes_used(workload),
-                workload.reason,
+                "; ".join(filter(None, (idle_note(workload), workload.reason))),
             )
             for workload in workloads
         ),
@@ -52,6 +53,7 @@ def print_workload(workload: Workload) -> None:
         "labels": formatting.pairs(spec.labels),
         "state": formatting.enum_field(workload, "state"),
         "reason": workload.reason,
+        "flagged": idle_note(workload),
         "exit code": workload.HasField("exit_code") and format_exit_code(workload.exit_code),
         "failed first": first_failure(workload),
         "ready": not (workload.finished_at or workload.members)
@@ -103,6 +105,7 @@ def print_workload(workload: Workload) -> None:
     if rows:
         print()
         print_table(("REPLICA", "NODE", "STATE", "GPUS", "NOTE"), rows)
+    print_held_and_used(workload)
     print_attempts(workload)
 
 

@@ -30,6 +30,7 @@ from instance_manager.server.metrics import (
     gauge,
     set_aside_gauge,
 )
+from instance_manager.server.reading_gauges import reading_gauges
 from instance_manager.server.threads import in_thread
 from instance_manager.server.transport.dispatch import Interrupted
 from instance_manager.v1.cluster_pb2 import Token
@@ -89,6 +90,7 @@ class ElectionLoop:
             yield file_store_gauge(leader.trees.known_totals())
             autoscaled = leader.loop.autoscaler.services
             yield from autoscaling_gauges(leader.watcher.latest, autoscaled, leader.loop.gateways)
+            yield from reading_gauges(leader.watcher.latest, leader.loop.readings)
             pressure = leader.queue_queries.pressure()
             yield from fleet_gauges(leader.watcher.latest, pressure, self._cluster.clock.time())
 

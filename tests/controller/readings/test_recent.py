@@ -8,6 +8,7 @@ from instance_manager.controller.agent_connections import AgentConnection, Agent
 from instance_manager.controller.commands.auth import Caller
 from instance_manager.controller.readings import recent
 from instance_manager.controller.readings.series import Point, Series
+from instance_manager.server import reading_gauges
 from instance_manager.server.services.fleet_readings import ReadingsListing
 from instance_manager.state.events import latest_events
 from instance_manager.v1.agent_pb2 import AgentMessage
@@ -152,6 +153,24 @@ def test_a_listing_is_filtered_and_paged_in_the_order_of_ids(world):
         listed(world, workload="7")
     with pytest.raises(InvalidInput, match="history"):
         listed(world, history=True)
+
+
+def test_gauges_name_few_owners_and_leave_out_what_is_unknown(world, monkeypatch):
+    monkeypatch.setattr(reading_gauges, "MAX_OWNERS", 1)
+    job = world.submit(gpus=2, cpus=4, caller=Caller("ada", False))
+    for owner in ("bob", "eve"):
+        world.submit(gpus=0.25, caller=Caller(owner, False))
+    beat(world, job, gpu_percent=25, cpu_milli=500)
+    families = reading_gauges.reading_gauges(world.snapshot, world.loop.readings)
+    gpus, cpus, memory = ({tuple(s.labels.values()): s.value for s in f.samples} for f in families)
+    assert gpus == {
+        ("ada", "held"): 2,
+        ("ada", "measured"): 2,
+        ("ada", "used"): 0.5,
+        ("(others)", "held"): pytest.approx(0.5),
+    }
+    assert (cpus["ada", "held"], cpus["ada", "used"]) == (4, 0.5)
+    assert {state for _, state in memory} == {"held"}
 
 
 def test_work_is_flagged_once_all_of_its_gpus_have_been_idle_for_the_set_time(world):

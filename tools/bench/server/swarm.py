@@ -3,6 +3,7 @@
 They speak as real agents do: a report after each set, heartbeats with every GPU's readings, and
 the same back-off. An attempt is running as soon as it is assigned, and a command of `sleep N`
 ends after N seconds. For each line on standard input, the process prints its counts as JSON.
+After the line "readings", and until "no readings", heartbeats have each attempt's readings too.
 """
 
 import asyncio
@@ -21,6 +22,7 @@ from instance_manager.common import channels
 from instance_manager.common.credentials import load_credentials
 from instance_manager.v1.agent_pb2 import AgentMessage, Assignment, AttemptStatus, Hello, Report
 from instance_manager.v1.agent_pb2_grpc import AgentServiceStub
+from instance_manager.v1.readings_pb2 import AttemptReadings, Reading, UsageSummary
 from instance_manager.v1.workload_pb2 import Exit, Part
 from tests.support.world import KEY, inventory
 
@@ -55,13 +57,13 @@ class Agent:
                 message = await call.read()
             if message is grpc.aio.EOF:
                 return
-            self.heartbeat_seconds = message.welcome.heartbeat_seconds
+            self.welcome(message.welcome)
             self.news.set()
             sender, has_set = asyncio.create_task(self.send(call)), False
             try:
                 while (message := await call.read()) is not grpc.aio.EOF:
                     if message.HasField("welcome"):
-                        self.heartbeat_seconds = message.welcome.heartbeat_seconds
+                        self.welcome(message.welcome)
                     elif message.HasField("assignments"):
                         self.counts["connected"] += not has_set
                         has_set = True
@@ -69,6 +71,9 @@ class Agent:
             finally:
                 self.counts["connected"] -= has_set
                 sender.cancel()
+
+    def welcome(self, welcome):
+        self.heartbeat_seconds = self.counts["heartbeat_seconds"] = welcome.heartbeat_seconds
 
     def apply(self, wanted):
         before, self.statuses, self.version = self.statuses, {}, wanted.version
@@ -109,10 +114,30 @@ class Agent:
                     await call.write(AgentMessage(report=report))
                 if time.monotonic() >= next_beat:
                     next_beat = time.monotonic() + self.heartbeat_seconds
+                    del beat.heartbeat.attempts[:]
+                    if self.counts["sends_readings"]:
+                        beat.heartbeat.attempts.extend(map(readings_of, self.statuses))
                     await call.write(beat)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(next_beat - time.monotonic()):
                         await self.news.wait()
+
+
+def readings_of(attempt_id):
+    busy, cpu, size = random.uniform(50, 100), random.randrange(1, 8000), random.randrange(2**36)
+    latest = Reading(
+        at=time.time(), gpu_percent=busy, gpu_memory_bytes=size, cpu_milli=cpu, memory_bytes=size
+    )
+    summary = UsageSummary(
+        sampled_seconds=time.monotonic(),
+        gpu_sampled_seconds=time.monotonic(),
+        mean_gpu_percent=busy,
+        peak_gpu_memory_bytes=size,
+        mean_cpu_milli=cpu,
+        peak_cpu_milli=cpu,
+        peak_memory_bytes=size,
+    )
+    return AttemptReadings(attempt_id=attempt_id, latest=latest, summary=summary)
 
 
 class Swarm(subprocess.Popen):
@@ -120,8 +145,8 @@ class Swarm(subprocess.Popen):
         command = [sys.executable, "-m", __name__, str(credentials), str(count)]
         super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
-    def counts(self):
-        print(file=self.stdin, flush=True)
+    def counts(self, order=""):
+        print(order, file=self.stdin, flush=True)
         return Counter(json.loads(self.stdout.readline()))
 
     def wait_for(self, what, count, seconds=600):
@@ -143,7 +168,9 @@ async def main(file, count):
     credentials, counts = load_credentials(file), Counter()
     agents = [Agent(f"n{number:05}", credentials, counts) for number in range(int(count))]
     tasks = [asyncio.create_task(agent.run()) for agent in agents]
-    while await asyncio.to_thread(sys.stdin.readline):
+    while line := await asyncio.to_thread(sys.stdin.readline):
+        if order := line.strip():
+            counts["sends_readings"] = order == "readings"
         for task in filter(asyncio.Task.done, tasks):
             task.result()
         print(json.dumps(counts), flush=True)

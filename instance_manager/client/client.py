@@ -166,6 +166,7 @@ class Client:
     pressure = _blocking(AllCalls.pressure)
     history = _blocking(AllCalls.history)
     usage = _blocking(AllCalls.usage)
+    usage_report = _blocking(AllCalls.usage_report)
     reserve = _blocking(AllCalls.reserve)
     reservations = _blocking(AllCalls.reservations)
     unreserve = _blocking(AllCalls.unreserve)

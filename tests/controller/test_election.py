@@ -168,3 +168,18 @@ def test_a_term_ends_when_redis_may_have_lost_commits(start_redis):
 
         assert term.is_over
         assert leader.term.commit(WRITE).success
+
+
+def test_a_takeover_leaves_a_gap_in_the_ledger_only_after_an_earlier_release(store, pair):
+    first, second = pair
+    run(3, first, second)
+    run(10, second)
+    assert second.term and not store.get_all("ledger_gaps")[0]
+
+    second.resign()
+    store.update("leader", "beat", "")
+    third = Server(store, "third")
+
+    assert [float(gap.value) for gap in store.get_all("ledger_gaps")[0].values()] == [
+        third.clock.now
+    ]

@@ -1,6 +1,8 @@
 import json
 import subprocess
 
+import pytest
+
 from tests.support.processes import GIM, assert_one_line_error
 from tests.support.waiting import wait_until
 
@@ -116,3 +118,29 @@ def test_the_shell_completes_commands_and_flags(site):
         return subprocess.check_output(GIM, env=env, text=True).split()
 
     assert (complete("pre"), complete("run", "--pri")) == (["pressure"], ["--priority"])
+
+
+def test_the_history_is_filtered_before_it_is_limited(shared_site):
+    client = shared_site.client()
+    failed, _ = (client.wait(client.submit([word], name="sift")) for word in ("false", "true"))
+
+    def ids(*flags):
+        return [each["id"] for each in json.loads(shared_site.out("history", "--json", *flags))]
+
+    assert ids("-n", "1", "--state", "Cancelled,FAILED", "--name", "sift") == [failed.id]
+    assert len(ids("--name", "sift", "--since", "1h")) == 2
+    assert ids("--since", "+1h") == []
+    assert_one_line_error(shared_site.gim("history", "--state", "running"), "never running")
+
+
+def test_a_report_on_a_period_agrees_with_the_totals(shared_site):
+    shared_site.out("run", "--gpus", "2", "--project", "period", "true")
+
+    (total,) = (each for each in shared_site.client().usage() if each.project == "period")
+    report = json.loads(shared_site.out("usage", "--since", "1h", "--json"))
+    (row,) = (each for each in report["gpus"] if each["project"] == "period")
+
+    assert row["held_gpu_hours"] * 3_600 == pytest.approx(total.gpu_seconds, abs=0.001)
+    assert "H100" in row["model"] and not report["complete"]
+    assert '"period"' in shared_site.out("usage", "--by", "day,project", "--csv")
+    assert_one_line_error(shared_site.gim("usage", "--by", "colour"), "grouped by 'colour'")

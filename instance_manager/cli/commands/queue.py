@@ -1,18 +1,28 @@
 """Commands that reorder the queue, explain it, and reserve GPUs."""
 
-from typing import Annotated
+from typing import Annotated, Final
 
 import typer
 from typer import Argument, Option
 
-from instance_manager.cli.commands.arguments import OneWorkload, Workloads, look_up, parse_pairs
+from instance_manager.cli.commands.arguments import (
+    OneWorkload,
+    Workloads,
+    look_up,
+    option,
+    parse_pairs,
+    split_commas,
+)
 from instance_manager.cli.commands.listings import Labels, Owner, Project
 from instance_manager.cli.connect import connect
 from instance_manager.cli.output.render import AsJson, print_result, say
+from instance_manager.cli.times import local_zone_name, parse_past_time
 from instance_manager.common.errors import InvalidInput
 from instance_manager.common.units import format_size
 
 app = typer.Typer()
+
+_GROUPS: Final = ("day", "user", "project", "model")
 
 
 @app.command()
@@ -79,24 +89,63 @@ def history(
     user: Owner = "",
     project: Project = "",
     labels: Labels = None,
+    state: Annotated[
+        list[str] | None, option("STATE,...", "Succeeded, failed or cancelled.", "--state")
+    ] = None,
+    since: Annotated[str, option("TIME", "Finished since 7d (ago) or 2030-01-31T09:00.")] = "",
+    name: Annotated[str, option("NAME", "Only with this name.", "--name")] = "",
     as_json: AsJson = False,
 ) -> None:
     """List finished workloads, the latest first."""
     from instance_manager.cli.output.queue import print_history
 
-    wanted = parse_pairs(labels, "--labels")
+    wanted, earliest = parse_pairs(labels, "--labels"), parse_past_time(since) if since else 0
     with connect() as client:
-        finished = client.history(limit=limit, user=user, project=project, labels=wanted)
+        finished = client.history(
+            limit=limit,
+            user=user,
+            project=project,
+            labels=wanted,
+            name=name,
+            since=earliest,
+            states=split_commas(state),
+        )
     print_result(finished, as_json, print_history)
 
 
 @app.command()
-def usage(as_json: AsJson = False) -> None:
-    """List GPU-hours by user and project."""
+def usage(
+    since: Annotated[str, option("TIME", "From 7d (ago), 2030-01-31 or 2030-01-31T09:00.")] = "",
+    until: Annotated[str, option("TIME", "Up to this time; a date means its start.")] = "",
+    by: Annotated[
+        list[str] | None, option("KEY,...", "Any of day, user, project and model.", "--by")
+    ] = None,
+    as_json: AsJson = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+) -> None:
+    """List GPU-hours by user and project, or report on a period.
+
+    With --since, --until, --by or --csv, it gives held and busy GPU-hours, by user, project and
+    model unless --by says otherwise, and the cost of launched machines.
+    """
+    from instance_manager.cli.output import usage as output
     from instance_manager.cli.output.queue import print_usage
 
+    if not (since or until or by or as_csv):
+        with connect() as client:
+            print_result(client.usage(), as_json, print_usage)
+        return
+    if as_json and as_csv:
+        raise InvalidInput("give --json or --csv, but not both")
+    keys = list(dict.fromkeys(map(str.lower, split_commas(by)) if by else _GROUPS[1:]))
+    if unknown := [key for key in keys if key not in _GROUPS]:
+        raise InvalidInput(f"usage cannot be grouped by {unknown[0]!r}; use {', '.join(_GROUPS)}")
+    start, end = (parse_past_time(text) if text else 0 for text in (since, until))
+    zone = local_zone_name() if "day" in keys else ""
     with connect() as client:
-        print_result(client.usage(), as_json, print_usage)
+        report = client.usage_report(since=start, until=end, by_day="day" in keys, time_zone=zone)
+    for_programs = output.print_usage_csv if as_csv else output.print_usage_json
+    (for_programs if as_csv or as_json else output.print_usage_table)(report, keys)
 
 
 @app.command()

@@ -2,10 +2,10 @@
 
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from instance_manager.client.calls.base import Calls, as_labels, as_text
+from instance_manager.client.calls.base import Calls, as_labels, as_text, state_numbers
 from instance_manager.client.options import Reference
 from instance_manager.client.rpc import Rpc
 from instance_manager.common.errors import InvalidInput
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 _rpc = functools.partial(Rpc, api)
 
 _FULL_PAGE = 1_000
+_FINAL_STATES = (Workload.SUCCEEDED, Workload.FAILED, Workload.CANCELLED)
 
 
 class QueueCalls(Calls):
@@ -42,6 +43,7 @@ class QueueCalls(Calls):
         name: str = "",
         array: Reference = "",
         since: float = 0,
+        states: Iterable[str] = (),
     ) -> list[Workload]:
         """Finished workloads, the latest first. A `limit` of None means all that match.
 
@@ -56,7 +58,13 @@ class QueueCalls(Calls):
             name=as_text(name),
             array_id=as_text(array),
             since=since,
+            states=state_numbers(states),
         )
+        if unfinished := [state for state in request.states if state not in _FINAL_STATES]:
+            raise InvalidInput(
+                f"finished work is never {Workload.State.Name(unfinished[0]).lower()}; use "
+                "succeeded, failed or cancelled, or list the queue"
+            )
         if limit is not None:
             return list((await self._call(_rpc("ListHistory"), request)).workloads)
         # An older server would give one page, as if that were all.
@@ -66,6 +74,19 @@ class QueueCalls(Calls):
 
     async def usage(self) -> list[Usage]:
         return list((await self._call(_rpc("GetUsage"), api.GetUsageRequest())).usage)
+
+    async def usage_report(
+        self, *, since: float = 0, until: float = 0, by_day: bool = False, time_zone: str = "UTC"
+    ) -> api.UsageReport:
+        """What was held and used in a period: by default, from the first record until now.
+
+        Times are seconds since the Unix epoch. Days begin at midnight in `time_zone`.
+        """
+        request = api.GetUsageReportRequest(
+            since=since, until=until, by_day=by_day, time_zone=as_text(time_zone)
+        )
+        report: api.UsageReport = await self._call(_rpc("GetUsageReport"), request)
+        return report
 
     async def reserve(
         self,

@@ -5,14 +5,21 @@ import itertools
 import math
 import statistics
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Final, NamedTuple
 
 from gim_storage import InMemoryStorage
 from instance_manager.scheduler.scheduler import Scheduler
 from instance_manager.simulation.fleet import SimulatedFleet, Spot
-from instance_manager.simulation.trace import Arrival, Stay, TraceNode, capacity_of
+from instance_manager.simulation.trace import WHOLE, Arrival, Stay, TraceNode, capacity_of
 from instance_manager.state.follower import Follower
+
+_SIZES: Final[Mapping[str, Callable[[Arrival], bool]]] = {
+    "no_gpu": lambda arrival: not arrival.gpus,
+    "share": lambda arrival: arrival.gpus == 1 and arrival.gpu_milli < WHOLE,
+    "one_gpu": lambda arrival: arrival.gpus == 1 and arrival.gpu_milli == WHOLE,
+    "several_gpus": lambda arrival: arrival.gpus > 1,
+}
 
 
 class ReplayStart(NamedTuple):
@@ -21,6 +28,15 @@ class ReplayStart(NamedTuple):
     row: int  # the workload's position in the trace
     at: int
     spot: Spot
+
+
+class Waits(NamedTuple):
+    """How long some workloads waited to start; None if there were none."""
+
+    placed: int
+    mean_wait_seconds: float | None
+    p95_wait_seconds: int | None
+    longest_wait_seconds: int | None
 
 
 class Replay(NamedTuple):
@@ -87,14 +103,24 @@ def usage_curve(
 def summarise_replay(
     stays: Sequence[Stay], starts: Sequence[ReplayStart], usage: Sequence[tuple[int, float]]
 ) -> Replay:
-    waits = sorted(start.at - stays[start.row].arrives_at for start in starts)
+    placed, mean, p95, longest = waits_of(stays, starts)
+    waited = sum(start.at > stays[start.row].arrives_at for start in starts)
     area = sum(level * (end - at) for (at, level), (end, _) in itertools.pairwise(usage))
-    return Replay(
-        len(waits),
-        sum(map(bool, waits)),
-        statistics.fmean(waits) if waits else None,
-        waits[math.ceil(0.95 * len(waits)) - 1] if waits else None,
-        max(waits, default=None),
-        area / (usage[-1][0] or 1),
-        max(level for _, level in usage),
-    )
+    peak = max(level for _, level in usage)
+    return Replay(placed, waited, mean, p95, longest, area / (usage[-1][0] or 1), peak)
+
+
+def waits_of(stays: Sequence[Stay], starts: Iterable[ReplayStart]) -> Waits:
+    if not (waits := sorted(start.at - stays[start.row].arrives_at for start in starts)):
+        return Waits(0, None, None, None)
+    p95 = waits[math.ceil(0.95 * len(waits)) - 1]
+    return Waits(len(waits), statistics.fmean(waits), p95, waits[-1])
+
+
+def waits_by_size(
+    arrivals: Sequence[Arrival], stays: Sequence[Stay], starts: Sequence[ReplayStart]
+) -> dict[str, Waits]:
+    return {
+        size: waits_of(stays, (start for start in starts if is_of_size(arrivals[start.row])))
+        for size, is_of_size in _SIZES.items()
+    }

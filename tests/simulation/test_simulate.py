@@ -21,6 +21,8 @@ second,0,0,2,1000,110,250,200
 first,0,0,2,1000,100,150,
 too-big,0,0,8,1000,120,130,120
 """
+WAITS = ("placed", "mean_wait_seconds", "p95_wait_seconds", "longest_wait_seconds")
+NONE_PLACED = dict.fromkeys(WAITS) | {"placed": 0}
 SIMULATE = ("simulate", "--nodes", "n.csv", "--workloads", "w.csv")
 
 
@@ -104,7 +106,33 @@ def test_a_replay_queues_work_until_earlier_work_has_left(site):
         "longest_wait_seconds": 40,
         "utilisation_percent": 100,
         "peak_percent": 100,
+        "waits_by_size": {
+            "no_gpu": NONE_PLACED,
+            "share": NONE_PLACED,
+            "one_gpu": NONE_PLACED,
+            "several_gpus": dict(zip(WAITS, (2, 20, 40, 40), strict=True)),
+        },
     }
+
+
+def test_a_replay_prints_the_waits_of_each_size_of_request(site):
+    rows = [
+        "two,0,0,2,1000,0,30",
+        "one,0,0,1,1000,10,50",
+        "half,0,0,1,500,25,50",
+        "cpu,1,0,0,0,5,9",
+    ]
+    (site.folder / "w.csv").write_text("\n".join([TIMED.split()[0], *rows]))
+
+    output = site.out(*SIMULATE, "--replay", "--max-nodes=1")
+
+    assert [line.split() for line in output.splitlines()[-5:]] == [
+        ["SIZE", "STRATEGY", "PLACED", "MEAN-WAIT", "P95-WAIT", "LONGEST-WAIT"],
+        ["no-gpu", "pack", "1", "0s", "0s", "0s"],
+        ["share", "pack", "1", "5s", "5s", "5s"],
+        ["one-gpu", "pack", "1", "20s", "20s", "20s"],
+        ["several-gpus", "pack", "1", "0s", "0s", "0s"],
+    ]
 
 
 def test_a_stay_that_ends_before_it_starts_is_named(tmp_path):

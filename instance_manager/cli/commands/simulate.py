@@ -1,6 +1,6 @@
 """The `simulate` command."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Final, TypeVar
 
@@ -18,6 +18,7 @@ app = typer.Typer()
 # The heading and format of each figure.
 _COLUMNS: Final[Mapping[str, tuple[str, Callable[[Any], str]]]] = {
     "strategy": ("STRATEGY", "{}".format),
+    "size": ("SIZE", lambda size: size.replace("_", "-")),
     "placed": ("PLACED", "{:,}".format),
     "allocated_percent": ("ALLOCATED", "{:.2f}%".format),
     "at_100_percent": ("AT-100%", "{:.2f}%".format),
@@ -81,6 +82,7 @@ def simulate(
     arrivals, stays = read_stays(workloads) if in_time else (read_arrivals(workloads), [])
 
     results: list[dict[str, Any]] = []
+    by_size: dict[str, dict[str, dict[str, Any]]] = {}
     curves: dict[str, outputs.Curve] = {}
     for name in strategies:
         scheduler = scheduler_for(name, fleet, arrivals)
@@ -89,6 +91,8 @@ def simulate(
             spots = list(map({s.row: s.spot for s in starts}.get, range(len(arrivals))))
             curves[name] = usage = replay.usage_curve(fleet, arrivals, stays, starts)
             figures = replay.summarise_replay(stays, starts, usage)._asdict()
+            waits = replay.waits_by_size(arrivals, stays, starts)
+            by_size[name] = {size: each._asdict() for size, each in waits.items()}
         else:
             spots = _run(packing.pack_in_order(fleet, arrivals, scheduler), name, len(arrivals))
             curves[name] = packing.allocation_curve(fleet, arrivals, spots)
@@ -97,11 +101,22 @@ def simulate(
 
     if as_json:
         sizes = {"nodes": len(fleet), "gpus": gpus, "workloads": len(arrivals)}
+        for result in results if in_time else ():
+            result["waits_by_size"] = by_size[result["strategy"]]
         print_json({**sizes, "results": results})
     else:
         work, machines = plural(len(arrivals), "workload"), plural(len(fleet), "node")
         print(f"{work} on {machines} with {plural(gpus, 'GPU')}")
-        print_table([_COLUMNS[key][0] for key in results[0]], map(_cells, results))
+        _print_figures(results)
+        if in_time:
+            print()
+            _print_figures(
+                [
+                    {"size": size, "strategy": name, **by_size[name][size]}
+                    for size in by_size[strategies[0]]
+                    for name in strategies
+                ]
+            )
     if placements:
         outputs.write_placements(placements, arrivals, spots)
     if plot:
@@ -115,6 +130,10 @@ def _run(steps: Iterable[T], name: str, total: int) -> list[T]:
     console = Console(stderr=True)
     hidden = not console.is_terminal
     return list(track(steps, name, total, console=console, transient=True, disable=hidden))
+
+
+def _print_figures(rows: Sequence[Mapping[str, Any]]) -> None:
+    print_table([_COLUMNS[key][0] for key in rows[0]], map(_cells, rows))
 
 
 def _cells(result: Mapping[str, Any]) -> list[str]:

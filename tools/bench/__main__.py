@@ -10,6 +10,7 @@ from tools.bench.report import Row, main
 NAMES = (
     "server.durable",
     "deciding.packing",
+    "deciding.waiting",
     "serving.autoscaling",
     "deciding.scheduling",
     "server.long_queue",

@@ -66,13 +66,22 @@ def format_table(rows: Sequence[Row]) -> str:
 
 
 def main(measure: Callable[[bool], list[Row]]) -> None:
-    """Run a benchmark from the command line, and exit with 1 if it misses a target."""
-    parser = argparse.ArgumentParser(description=sys.modules[measure.__module__].__doc__)
+    """Run a benchmark from the command line."""
+    flags = options(sys.modules[measure.__module__].__doc__).parse_args()
+    report(measure(flags.quick), flags.json)
+
+
+def options(description: str | None) -> argparse.ArgumentParser:
+    """The flags that every benchmark takes."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--quick", action="store_true", help="a shorter, less exact run")
     parser.add_argument("--json", action="store_true", help="print the rows as JSON")
-    flags = parser.parse_args()
-    rows = measure(flags.quick)
-    print(json.dumps([asdict(row) for row in rows]) if flags.json else format_table(rows))
+    return parser
+
+
+def report(rows: Sequence[Row], as_json: bool) -> None:
+    """Print the rows, and exit with 1 if one misses its target."""
+    print(json.dumps([asdict(row) for row in rows]) if as_json else format_table(rows))
     sys.exit(0 if all(row.met for row in rows) else 1)
 
 

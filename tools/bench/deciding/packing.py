@@ -6,6 +6,7 @@ allocations are those of Weng et al. (USENIX ATC 2023); on the default trace our
 too, which checks the protocol and counts its multi-GPU requests.
 """
 
+import functools
 import os
 import random
 import statistics
@@ -35,9 +36,14 @@ PAPER_FGD = {
 }
 
 
-def read_trace(name: str) -> tuple[list[TraceNode], list[Arrival]]:
+def trace_files(name: str) -> tuple[Path, Path]:
     folder = Path(os.environ.get("GIM_TRACE_DIR", ""))
-    files = folder / "openb_node_list_gpu_node.csv", folder / f"openb_pod_list_{name}.csv"
+    return folder / "openb_node_list_gpu_node.csv", folder / f"openb_pod_list_{name}.csv"
+
+
+@functools.cache
+def read_trace(name: str) -> tuple[list[TraceNode], list[Arrival]]:
+    files = trace_files(name)
     if missing := [file.name for file in files if not file.is_file()]:
         sys.exit(f"Set GIM_TRACE_DIR to a folder that holds {missing[0]}; see docs/simulator.md.")
     return read_nodes(files[0]), read_arrivals(files[1])

@@ -21,6 +21,7 @@ NAMES = (
     "server.many_agents",
     "server.readings",
     "jobs.agent",
+    "jobs.sampling",
     "jobs.slurm_commands",
     "jobs.keystrokes",
     "serving.gateway",

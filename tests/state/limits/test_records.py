@@ -13,6 +13,7 @@ from instance_manager.state.limits.fields import MAX_GPUS_PER_WORKLOAD, MAX_PART
 from instance_manager.state.tables import WORKLOADS, Record, copy_of
 from instance_manager.state.workload_lifecycle import conclude, save
 from instance_manager.v1.cluster_pb2 import Token
+from instance_manager.v1.readings_pb2 import UsageSummary
 from instance_manager.v1.workload_pb2 import Part, Replica, WorkloadSpec
 from instance_manager.v1.workload_service_pb2 import UpdateWorkloadRequest
 from tests.support.cloud import CloudWorld, pool
@@ -21,6 +22,7 @@ from tests.support.world import ADMIN
 MIB = 2**20
 WIDE = "\U00020000"  # a letter of four bytes
 LONG_COMMAND = ["work", "x" * 254 * 2**10]
+LARGEST_USAGE = UsageSummary(**dict.fromkeys(UsageSummary.DESCRIPTOR.fields_by_name, 2**50))
 
 
 def actions(world):
@@ -61,6 +63,7 @@ def largest_attempts(count, state, **fields):
     attempt = Replica(parts=[part], scores={f"scorer {n}": 1 for n in range(10)}, **fields)
     if state == Part.ENDED:
         attempt.exit.reason = attempt.parts[0].exit.reason = WIDE * 500
+        attempt.parts[0].usage.CopyFrom(LARGEST_USAGE)
     for index in range(count):
         attempt.index, attempt.attempt_id = index, f"{state}{fields.get('placed_at')}-{index:012}"
         yield attempt
@@ -91,6 +94,7 @@ def test_the_largest_service_fits_with_successors_and_ended_attempts_and_can_end
     conclude(draft := copy_of(record.value), Workload.CANCELLED, "")
     for replica in draft.replicas:
         replica.parts[0].state, replica.parts[0].exit.reason = Part.ENDED, WIDE * 500
+        replica.parts[0].usage.CopyFrom(LARGEST_USAGE)
     ended = saved(record, draft).value
     assert ended.state == Workload.CANCELLED and ended.ByteSize() < 4 * MIB
 

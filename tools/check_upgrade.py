@@ -418,6 +418,35 @@ def _install(source: Path, target: Path) -> None:
         shutil.copytree(package, target / package.name)
 
 
+def usage_is_complete_only_since_the_release_last_led(fleet: Fleet) -> None:
+    """`long` runs under both releases in turn, and counts in full."""
+
+    def restart_and_run(code: Path, project: str) -> float:
+        fleet.stop("server")
+        began = time.time()
+        fleet.start_server(code)
+        fleet.gim(code, "run", "--gpus", "A100:1", "--project", project, "true")
+        return began
+
+    fleet.client.submit(fleet.work("long"), name="long", gpus="H100:1", project="long")
+    fleet.wait_until_running("long")
+    for project in ("first", "second"):
+        restart_and_run(fleet.released, "missed")
+        upgraded_at = restart_and_run(ROOT, project)
+        assert upgraded_at <= fleet.client.usage_report().complete_since <= time.time()
+    complete_since = fleet.client.usage_report().complete_since
+    restart_and_run(ROOT, "third")
+    fleet.finish("long")
+    fleet.expect_end("long", Workload.SUCCEEDED, 0)
+
+    report = fleet.client.usage_report()
+    totals = {u.project: u.gpu_seconds for u in fleet.client.usage() if u.project != "missed"}
+    assert report.complete_since == complete_since
+    assert {row.project for row in report.gpus} - {"missed"} == totals.keys(), report
+    for row in (row for row in report.gpus if row.project != "missed"):
+        assert row.model and abs(row.held_gpu_seconds - totals[row.project]) < 0.001, row
+
+
 SCENARIOS: Mapping[str, Sequence[Callable[[Fleet], None]]] = {
     "The server is upgraded, and then the agent": (
         start_the_released_fleet,
@@ -446,6 +475,11 @@ SCENARIOS: Mapping[str, Sequence[Callable[[Fleet], None]]] = {
         running_work_is_undisturbed,
         a_drain_does_not_rerun_what_finished_under_a_released_supervisor,
         gim_check_finds_nothing,
+        both_daemons_stop_cleanly,
+    ),
+    "The two releases lead in turn": (
+        start_the_released_fleet,
+        usage_is_complete_only_since_the_release_last_led,
         both_daemons_stop_cleanly,
     ),
     "The package is replaced under a running server and agent": (

@@ -9,6 +9,7 @@ from instance_manager.state.workload_lifecycle import FINAL_STATES
 from instance_manager.v1.instance_pb2 import Instance
 from instance_manager.v1.workload_pb2 import Workload, WorkloadSpec
 from tests.chaos.config import MOST_MACHINES
+from tests.chaos.oracles.usage import ledger_errors
 from tests.chaos.records import ENDED, quarantined
 from tests.chaos.timeline import Broken
 
@@ -101,6 +102,7 @@ def _leftovers(world):
     yield from (f"attempt {key} still has a claim on {node}" for key, node in world.records.claims)
     yield from (f"{w.spec.name} is owed files" for w in world.records.workloads.values() if w.owed)
     yield from world.health.leftovers()
+    yield from ledger_errors(world)
     if len(world.cloud.machines) > world.least_machines:
         yield f"the idle pool keeps the machines {sorted(world.cloud.machines)}"
     instances = world.records.instances

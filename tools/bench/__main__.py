@@ -15,6 +15,7 @@ NAMES = (
     "deciding.scheduling",
     "server.long_queue",
     "server.listing",
+    "server.usage_report",
     "server.async_waits",
     "server.heavy_calls",
     "deciding.cordon",

@@ -17,7 +17,7 @@ _SECTIONS: Final = {
     "Maintain nodes": ("cordon", "uncordon", "drain", "remove-node", "clear-gpu"),
     "Administer the cluster": ("token", "events", "check", "backup", "restore", "resume"),
     "Move from Slurm": ("slurm",),
-    "Try out a policy": ("simulate",),
+    "Try out a policy": ("simulate", "export-trace"),
 }
 
 

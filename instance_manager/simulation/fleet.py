@@ -61,6 +61,18 @@ def shuffled(nodes: Sequence[TraceNode], seed: int) -> list[TraceNode]:
     return random.Random(seed).sample(nodes, len(nodes))
 
 
+def copies_of(nodes: Sequence[TraceNode], names: Sequence[str]) -> list[TraceNode]:
+    """A new node like each of the named ones."""
+    # An export puts an apostrophe before a name that a spreadsheet would misread.
+    by_name = {node.name.removeprefix("'"): node for node in nodes} | {n.name: n for n in nodes}
+    if unknown := [name for name in names if name not in by_name]:
+        raise InvalidInput(
+            f"there is no node {unknown[0][:100]!r} to copy; give a name from the column sn, "
+            f"such as {nodes[0].name[:100]!r}"
+        )
+    return [by_name[name]._replace(name=f"{name} (added {n})") for n, name in enumerate(names, 1)]
+
+
 def _inventory(node: TraceNode, name: str) -> Inventory:
     model, parent = node.model, fake_parent(node.model)
     gpus = [
@@ -82,7 +94,7 @@ def _inventory(node: TraceNode, name: str) -> Inventory:
     )
 
 
-def _spec(arrival: Arrival) -> WorkloadSpec:
+def _spec(arrival: Arrival, time_limit: int) -> WorkloadSpec:
     resources = Resources(
         cpu_milli=arrival.cpu_milli,
         memory_bytes=arrival.memory_bytes,
@@ -91,7 +103,7 @@ def _spec(arrival: Arrival) -> WorkloadSpec:
         gpu_models=arrival.models,
         named_resources=dict(arrival.named),
     )
-    return WorkloadSpec(command=["true"], resources=resources)
+    return WorkloadSpec(command=["true"], resources=resources, time_limit_seconds=time_limit)
 
 
 class SimulatedFleet:
@@ -111,8 +123,9 @@ class SimulatedFleet:
     def snapshot(self) -> Snapshot:
         return self.loop.cluster.snapshots.get()
 
-    def submit(self, arrival: Arrival) -> str:
-        return self.loop.workloads.submit([(_spec(arrival), Environment())], _CALLER)[0].id
+    def submit(self, arrival: Arrival, time_limit: int = 0) -> str:
+        submission = _spec(arrival, time_limit), Environment()
+        return self.loop.workloads.submit([submission], _CALLER)[0].id
 
     def withdraw(self, workload_id: str) -> None:
         self.loop.workloads.cancel(workload_id, _CALLER)

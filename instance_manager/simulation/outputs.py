@@ -24,7 +24,7 @@ _DAY: Final = 86_400
 
 
 @contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -33,7 +33,7 @@ def _writing(path: Path) -> Iterator[None]:
 
 def check_writable(path: Path, others: Collection[Path]) -> None:
     """Leaves the path as it was, so that a run which is interrupted destroys nothing."""
-    with _writing(path):
+    with writing(path):
         if any(path.resolve() == other.resolve() for other in others):
             raise InvalidInput(f"{path} is named twice and would be overwritten; choose another")
         existed = path.exists()
@@ -51,7 +51,7 @@ def check_plottable(path: Path) -> None:
 
 
 def write_placements(path: Path, arrivals: Sequence[Arrival], spots: Sequence[Spot | None]) -> None:
-    with _writing(path), path.open("w", encoding="utf-8", newline="") as file:
+    with writing(path), path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(("name", "node", "gpus"))
         for arrival, spot in zip(arrivals, spots, strict=True):
@@ -89,5 +89,5 @@ def _axes(path: Path, x_label: str) -> Iterator["Axes"]:
     axes.spines[["top", "right"]].set_visible(False)
     yield axes
     figure.legend(loc="outside right upper", frameon=False)
-    with _writing(path):
+    with writing(path):
         figure.savefig(path, dpi=120)

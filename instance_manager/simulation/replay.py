@@ -72,7 +72,7 @@ def replay(
             else:
                 row = coming.popleft()
                 fleet.clock.now = now = stays[row].arrives_at
-                waiting[fleet.submit(arrivals[row])] = row
+                waiting[fleet.submit(arrivals[row], stays[row].time_limit)] = row
             fleet.loop.run_once()
             with follower.advance(fleet.snapshot) as changes:
                 edited = sorted(changes.workloads)

@@ -13,13 +13,14 @@ from instance_manager.common.amounts import (
 from instance_manager.common.errors import InvalidInput
 from instance_manager.common.units import MIB
 from instance_manager.simulation.csv_input import CsvRow, read_table
-from instance_manager.state.limits.fields import MAX_AMOUNT, MAX_GPUS_PER_NODE
+from instance_manager.state.limits.fields import MAX_AMOUNT, MAX_GPUS_PER_NODE, MAX_SECONDS
 
 WHOLE: Final = 1000  # thousandths of a GPU
 # The trace gives shares and no sizes. With a multiple of 1,000 bytes, no share is rounded.
 GPU_BYTES: Final = 16 * 10**9
 _ARRIVAL_COLUMNS: Final = ("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli")
-_MAX_SECONDS: Final = 10**10  # room for Unix times, and none for milliseconds
+_LIMIT: Final = "time_limit_seconds"
+_MAX_TIME: Final = 10**10  # room for Unix times, and none for milliseconds
 
 
 class TraceNode(NamedTuple):
@@ -54,6 +55,7 @@ class Stay(NamedTuple):
 
     arrives_at: int
     seconds: int  # that it runs for, once placed
+    time_limit: int = 0  # that the scheduler is told; 0 if it has none
 
 
 def capacity_of(nodes: Iterable[TraceNode]) -> int:
@@ -93,10 +95,11 @@ def _workload_rows(path: Path, columns: tuple[str, ...]) -> list[CsvRow]:
 def _stay(row: CsvRow) -> Stay:
     """The wait that a workload had in the traced cluster is not part of its running time."""
     start = "scheduled_time" if row.cells.get("scheduled_time") else "creation_time"
-    seconds = row.number("deletion_time", _MAX_SECONDS) - row.number(start, _MAX_SECONDS)
+    seconds = row.number("deletion_time", _MAX_TIME) - row.number(start, _MAX_TIME)
     if seconds < 0:
         row.refuse("deletion_time", f"it is before {start}; correct one of them")
-    return Stay(row.number("creation_time", _MAX_SECONDS), seconds)
+    limit = row.number(_LIMIT, MAX_SECONDS) if row.cells.get(_LIMIT) else 0
+    return Stay(row.number("creation_time", _MAX_TIME), min(seconds, limit or seconds), limit)
 
 
 def _arrival(row: CsvRow) -> Arrival:

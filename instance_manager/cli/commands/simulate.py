@@ -1,5 +1,6 @@
-"""The `simulate` command."""
+"""The `simulate` and `export-trace` commands."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Final, TypeVar
@@ -7,8 +8,10 @@ from typing import Annotated, Any, Final, TypeVar
 import typer
 from typer import Option
 
-from instance_manager.cli.output.render import AsJson, print_json, print_table
-from instance_manager.common.errors import InvalidInput
+from instance_manager.cli.connect import connect
+from instance_manager.cli.output.render import AsJson, print_json, print_table, say
+from instance_manager.cli.times import parse_past_time
+from instance_manager.common.errors import GimError, InvalidInput
 from instance_manager.common.units import format_duration, plural
 
 T = TypeVar("T")
@@ -52,6 +55,10 @@ def simulate(
     max_nodes: Annotated[
         int | None, Option(metavar="N", min=1, help="Use only the first N nodes, once shuffled.")
     ] = None,
+    add_node: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Add a node like this one. Repeat it to add more."),
+    ] = None,
     placements: Annotated[
         Path | None, Option(metavar="CSV", help="Write name,node,gpus here.")
     ] = None,
@@ -62,7 +69,7 @@ def simulate(
 ) -> None:
     """Run a trace through the scheduler and print the GPU allocation."""
     from instance_manager.simulation import outputs, packing, replay
-    from instance_manager.simulation.fleet import check_strategy, scheduler_for, shuffled
+    from instance_manager.simulation.fleet import check_strategy, copies_of, scheduler_for, shuffled
     from instance_manager.simulation.trace import read_arrivals, read_nodes, read_stays
 
     strategies = list(dict.fromkeys(strategy or ["pack"]))
@@ -76,7 +83,8 @@ def simulate(
         outputs.check_plottable(plot)
         outputs.check_writable(plot, [nodes, workloads, placements or nodes])
     fleet = read_nodes(nodes)
-    fleet = (fleet if seed is None else shuffled(fleet, seed))[:max_nodes]
+    added = copies_of(fleet, add_node or ())
+    fleet = (fleet if seed is None else shuffled(fleet, seed))[:max_nodes] + added
     if not (gpus := sum(node.gpus for node in fleet)):
         raise InvalidInput(f"the first {plural(len(fleet), 'node')} hold no GPU; raise --max-nodes")
     arrivals, stays = read_stays(workloads) if in_time else (read_arrivals(workloads), [])
@@ -121,6 +129,52 @@ def simulate(
         outputs.write_placements(placements, arrivals, spots)
     if plot:
         (outputs.plot_replay if in_time else outputs.plot_packing)(plot, curves)
+
+
+@app.command()
+def export_trace(
+    nodes: Annotated[Path, Option(metavar="CSV", help="Write the fleet here.")],
+    workloads: Annotated[Path, Option(metavar="CSV", help="Write its finished work here.")],
+    since: Annotated[
+        str, Option(metavar="TIME", help="From 30d (ago), 2030-01-31 or 2030-01-31T09:00.")
+    ] = "",
+    until: Annotated[
+        str, Option(metavar="TIME", help="Up to this time; a date means its start.")
+    ] = "",
+    force: Annotated[bool, Option("--force", help="Replace the files if they exist.")] = False,
+) -> None:
+    """Write the fleet and its finished work as a trace for `gim simulate`."""
+    from instance_manager.simulation.export.export import trace_of
+    from instance_manager.simulation.export.files import write_nodes, write_workloads
+    from instance_manager.simulation.export.losses import describe_losses
+    from instance_manager.simulation.export.workloads import Period
+    from instance_manager.simulation.outputs import check_writable
+
+    period = Period(
+        parse_past_time(since) if since else 0, parse_past_time(until) if until else math.inf
+    )
+    if period.since >= period.until:
+        raise InvalidInput("--since is not before --until; swap them")
+    for path, other in ((nodes, workloads), (workloads, nodes)):
+        check_writable(path, [other])
+        if path.is_file() and not force:
+            raise InvalidInput(f"{path} exists; choose another name, or replace it with --force")
+    with connect() as client:
+        fleet = [status.node for status in client.nodes()]
+        # In this order, work that finishes between the two calls is in both, and not in neither.
+        live, finished = client.queue(), client.history(limit=None, since=period.since)
+    work = list({workload.id: workload for workload in (*live, *finished)}.values())
+    machines, rows, losses = trace_of(fleet, work, period)
+    if not (gpus := sum(node.gpus for node in machines)):
+        raise GimError("the fleet has no GPU now, and a trace needs one; export once a node joins")
+    for line in describe_losses(losses):
+        say(line)
+    if not rows:
+        raise GimError("no finished work ran in that period; `gim history` lists what is kept")
+    write_nodes(nodes, machines)
+    write_workloads(workloads, rows)
+    say(f"wrote {plural(len(machines), 'node')} with {plural(gpus, 'GPU')} to {nodes}")
+    say(f"wrote {plural(len(rows), 'row')} to {workloads}")
 
 
 def _run(steps: Iterable[T], name: str, total: int) -> list[T]:

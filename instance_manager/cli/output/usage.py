@@ -3,7 +3,6 @@
 import csv
 import datetime
 import io
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,14 +10,12 @@ from typing import Any, Final, NamedTuple
 
 from instance_manager.cli.output.formatting import timestamp
 from instance_manager.cli.output.render import print_json, print_table, printable, say
+from instance_manager.common.spreadsheets import text_cell
 from instance_manager.v1.queue_service_pb2 import UsageReport
 
 _Row = dict[str, Any]
 
 _HOUR_SECONDS: Final = 3_600
-# The names that a spreadsheet leaves alone start with a letter, and are no truth value or date.
-_MONTHS: Final = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
-_PLAIN_TEXT: Final = re.compile(rf"(?!(?:true|false)\s*$|(?:{_MONTHS})[a-z]*\W*\d)[^\W\d]", re.I)
 
 
 class _Figure(NamedTuple):
@@ -76,7 +73,9 @@ def print_usage_csv(report: UsageReport, by: Sequence[str]) -> None:
     for kind, rows in _sections(report, by).items():
         for row in rows:
             names = {
-                key: _as_text(row[key]) for key in (*by, "pool") if key in row and key != "day"
+                key: text_cell(printable(row[key]))
+                for key in (*by, "pool")
+                if key in row and key != "day"
             }
             writer.writerow({"kind": kind, **row, **names, **period})
     # Without a byte order mark, Excel does not read a file as UTF-8.
@@ -131,12 +130,6 @@ def _print_sums(entries: Sequence[Any], by: Sequence[str], figures: Sequence[_Fi
             for row in rows
         ),
     )
-
-
-def _as_text(name: str) -> str:
-    """Put an apostrophe before a name that a spreadsheet would take for anything but text."""
-    name = printable(name)
-    return name if not name or _PLAIN_TEXT.match(name) else f"'{name}"
 
 
 def _iso(seconds: float) -> str:

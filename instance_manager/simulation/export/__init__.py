@@ -1,0 +1,1 @@
+"""Turning a real fleet and its finished work into a trace."""

@@ -29,12 +29,12 @@ log = logging.getLogger(__name__)
 
 
 def server_settings(
-    data_dir: Path | None, listen: str, store: str, config: Path | None, web: str
+    data_dir: Path | None, listen: str, store: str, config: Path | None, web: str, metrics: str
 ) -> "ServerSettings":
     # An agent alone should not carry the server's libraries in its memory.
     from instance_manager.server.server import ServerSettings
 
-    return ServerSettings(data_folder(data_dir), listen, store, config, web=web)
+    return ServerSettings(data_folder(data_dir), listen, store, config, web=web, metrics=metrics)
 
 
 def run(
@@ -78,6 +78,8 @@ async def _run(
             running.append(serving.failure)
             if serving.web_url:
                 log.info("the web page is at %s", serving.web_url)
+            if serving.metrics_url:
+                log.info("the metrics are at %s", serving.metrics_url)
             log.info("listening on %s%s", serving.address, " with TLS" * serving.uses_tls)
             if server.data_dir != data_folder():
                 admin = shlex.quote(str(server.data_dir / "admin.yaml"))

@@ -260,7 +260,9 @@ class ControlLoop:
     ) -> list[Transaction]:
         if not self._is_sweep:
             return []
-        nodes = self._heartbeats.state_changes(snapshot, self._clock.monotonic())
+        nodes = self._heartbeats.state_changes(snapshot, monotonic := self._clock.monotonic())
+        for node in nodes:
+            self._heartbeats.note_silence(node, now - monotonic)
         changes = (isolate(NODE, n.name, partial(_state_change, snapshot, n, now)) for n in nodes)
         return list(filter(None, changes))
 

@@ -22,7 +22,8 @@ class Server:
 
     `scorers`, `scale_down_scorers` and `filters` are as a `Scheduler` takes them, and are used
     with the installed ones that the config names. With `web`, a HOST:PORT, it serves the web page
-    and the metrics, and `web_url` says where once the block has begun.
+    and the metrics, and `web_url` says where once the block has begun. `metrics` and `metrics_url`
+    are the same for the metrics alone.
 
     `pools` are dicts with the keys of the config file's pools, and come after that file's. Pools
     of both kinds may name `providers`, each of which is a `Provider`, or a class or function that
@@ -40,15 +41,23 @@ class Server:
         scale_down_scorers: Iterable[Scorer] = (),
         filters: Iterable[Filter] = (),
         web: str = "",
+        metrics: str = "",
         providers: GivenProviders | None = None,
         pools: Iterable[Mapping[str, Any]] | None = None,
     ) -> None:
         plugins = Plugins(tuple(scorers), tuple(scale_down_scorers), tuple(filters))
         folder, file = Path(data_dir).absolute(), Path(config) if config else None
         self._settings = ServerSettings(
-            folder, listen, store, file, plugins, web, given=given_of(providers, pools)
+            folder,
+            listen,
+            store,
+            file,
+            plugins,
+            web,
+            given=given_of(providers, pools),
+            metrics=metrics,
         )
-        self.web_url = ""
+        self.web_url = self.metrics_url = ""
         self.admin_credentials = folder / "admin.yaml"
         self.agent_credentials = folder / "agent.yaml"
 
@@ -67,7 +76,7 @@ class Server:
     async def _serve(self, started: Future[None]) -> None:
         try:
             async with serve(self._settings) as serving:
-                self.web_url = serving.web_url
+                self.web_url, self.metrics_url = serving.web_url, serving.metrics_url
                 started.set_result(None)
                 await first_of(asyncio.wait([asyncio.wrap_future(self._stop)]), serving.failure)
         except Exception as error:

@@ -91,6 +91,7 @@ class ServerSettings:
     web: str = ""  # The address for the web page and the metrics. Empty turns them off.
     election_timers: ElectionTimers = DEFAULT_TIMERS  # There is no flag: only tests change them.
     given: Given = NOTHING_GIVEN
+    metrics: str = ""  # An address for the metrics alone.
 
 
 class Serving(NamedTuple):
@@ -101,6 +102,7 @@ class Serving(NamedTuple):
     # This finishes only if the server breaks.
     failure: Awaitable[None]
     web_url: str
+    metrics_url: str
 
 
 @contextlib.asynccontextmanager
@@ -118,7 +120,11 @@ async def serve(settings: ServerSettings) -> AsyncIterator[Serving]:
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(lock_data_dir(folder, "server"))
         check_can_listen(host, port)
-        site = stack.enter_context(_web_site(settings)) if settings.web else None
+        sites = {
+            flag: stack.enter_context(_site(address, folder, flag))
+            for flag, address in (("--web", settings.web), ("--metrics", settings.metrics))
+            if address
+        }
         storage = stack.enter_context(open_storage(settings.store or default_store(folder)))
         remember_store(folder, settings.store)
         if is_paused(storage):
@@ -172,11 +178,12 @@ async def serve(settings: ServerSettings) -> AsyncIterator[Serving]:
         stack.push_async_callback(server.stop, None)
         failure = await stack.enter_async_context(election_loop.running())
         await server.start()
-        url = ""
-        if site:
-            url = await stack.enter_async_context(
-                site.serve(election_loop, metrics.registry, identity_for)
-            )
+        urls: dict[str, str] = {}
+        if sites:
+            from instance_manager.server.web.site import serve_sites
+
+            http = serve_sites(sites, election_loop, cluster, metrics.registry, identity_for)
+            urls = await stack.enter_async_context(http)
         stack.callback(peers.leave)
         # These files are written last, so a script that waits for them finds the server ready.
         files.write()
@@ -185,14 +192,20 @@ async def serve(settings: ServerSettings) -> AsyncIterator[Serving]:
         await stack.enter_async_context(in_thread(mark))
         if configured:
             await stack.enter_async_context(in_thread(configured.follow))
-        yield Serving(joined(host, port), identity is not None, asyncio.shield(failure), url)
+        yield Serving(
+            joined(host, port),
+            identity is not None,
+            asyncio.shield(failure),
+            urls.get("--web", ""),
+            urls.get("--metrics", ""),
+        )
 
 
-def _web_site(settings: ServerSettings) -> "contextlib.closing[Site]":
-    # A server without a page should not carry aiohttp in its memory.
+def _site(address: str, folder: Path, flag: str) -> "contextlib.closing[Site]":
+    # A server without a page or metrics should not carry aiohttp in its memory.
     from instance_manager.server.web.site import Site
 
-    return contextlib.closing(Site(settings.web, settings.data_dir))
+    return contextlib.closing(Site(address, folder, flag))
 
 
 def _check_no_pools(cluster: Cluster) -> None:

@@ -120,6 +120,7 @@ class Event(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     ACTION_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
+    TITLE_FIELD_NUMBER: builtins.int
     at: builtins.float
     actor: builtins.str
     """A token's name, or "(gim)"."""
@@ -129,6 +130,8 @@ class Event(google.protobuf.message.Message):
     action: builtins.str
     """In words."""
     reason: builtins.str
+    title: builtins.str
+    """For a workload that is still on record: its name, or else its program. It is not stored."""
     def __init__(
         self,
         *,
@@ -138,8 +141,9 @@ class Event(google.protobuf.message.Message):
         name: builtins.str = ...,
         action: builtins.str = ...,
         reason: builtins.str = ...,
+        title: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["action", b"action", "actor", b"actor", "at", b"at", "kind", b"kind", "name", b"name", "reason", b"reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["action", b"action", "actor", b"actor", "at", b"at", "kind", b"kind", "name", b"name", "reason", b"reason", "title", b"title"]) -> None: ...
 
 global___Event = Event
 

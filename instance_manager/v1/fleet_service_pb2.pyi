@@ -490,7 +490,7 @@ class CordonNodeRequest(google.protobuf.message.Message):
     node: builtins.str
     cordoned: builtins.bool
     reason: builtins.str
-    """Shown in the events."""
+    """Shown in the events, and kept with the node. If it is empty, an earlier one stays."""
     def __init__(
         self,
         *,
@@ -513,7 +513,7 @@ class DrainNodeRequest(google.protobuf.message.Message):
     deadline_seconds: builtins.float
     """From now. Unset means no deadline."""
     reason: builtins.str
-    """Shown in the events."""
+    """Shown in the events, and kept with the node. If it is empty, an earlier one stays."""
     def __init__(
         self,
         *,

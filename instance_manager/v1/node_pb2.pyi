@@ -393,6 +393,9 @@ class Node(google.protobuf.message.Message):
     CORDONED_FIELD_NUMBER: builtins.int
     DRAIN_FIELD_NUMBER: builtins.int
     QUARANTINES_FIELD_NUMBER: builtins.int
+    CORDON_REASON_FIELD_NUMBER: builtins.int
+    LAST_HEARD_AT_FIELD_NUMBER: builtins.int
+    LAST_HEARD_BEFORE_FIELD_NUMBER: builtins.int
     name: builtins.str
     instance_id: builtins.str
     key_hash: builtins.bytes
@@ -401,6 +404,12 @@ class Node(google.protobuf.message.Message):
     joined_at: builtins.float
     cordoned: builtins.bool
     """An operator has closed it to new work."""
+    cordon_reason: builtins.str
+    """What the operator who cordoned or drained it said, until it is uncordoned."""
+    last_heard_at: builtins.float
+    """When its agent was last heard."""
+    last_heard_before: builtins.float
+    """It fell silent under an earlier leader. This is when the one that noticed began to lead."""
     @property
     def inventory(self) -> global___Inventory: ...
     @property
@@ -423,8 +432,12 @@ class Node(google.protobuf.message.Message):
         cordoned: builtins.bool = ...,
         drain: global___Drain | None = ...,
         quarantines: collections.abc.Mapping[builtins.str, global___Quarantine] | None = ...,
+        cordon_reason: builtins.str = ...,
+        last_heard_at: builtins.float = ...,
+        last_heard_before: builtins.float = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["drain", b"drain", "inventory", b"inventory"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cordoned", b"cordoned", "drain", b"drain", "instance_id", b"instance_id", "inventory", b"inventory", "joined_at", b"joined_at", "key_hash", b"key_hash", "name", b"name", "quarantines", b"quarantines", "state", b"state"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["drain", b"drain", "inventory", b"inventory", "last_heard_at", b"last_heard_at", "last_heard_before", b"last_heard_before", "silence", b"silence"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cordon_reason", b"cordon_reason", "cordoned", b"cordoned", "drain", b"drain", "instance_id", b"instance_id", "inventory", b"inventory", "joined_at", b"joined_at", "key_hash", b"key_hash", "last_heard_at", b"last_heard_at", "last_heard_before", b"last_heard_before", "name", b"name", "quarantines", b"quarantines", "silence", b"silence", "state", b"state"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["silence", b"silence"]) -> typing.Literal["last_heard_at", "last_heard_before"] | None: ...
 
 global___Node = Node

@@ -247,7 +247,9 @@ class Pressure(google.protobuf.message.Message):
     def unavailable_gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pressure.Gpu]: ...
     @property
     def blocked_reasons(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
-        """Waiting jobs by JobHeldUser, BeginTime, Dependency, Quota or Resources."""
+        """Waiting jobs by JobHeldUser, BeginTime, Dependency, Quota or Resources, which means room. gim
+        adds JobArrayTaskLimit, RestartBackoff, and Cleaning while the last attempt stops.
+        """
 
     @property
     def users(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pressure.Group]:

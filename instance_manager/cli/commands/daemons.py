@@ -35,6 +35,14 @@ _Web = Annotated[
         help="Serve the web page and /metrics here. TLS is used off loopback. [default: off]",
     ),
 ]
+_Metrics = Annotated[
+    str,
+    Option(
+        metavar="HOST:PORT",
+        show_default=False,
+        help="Serve only /metrics here. TLS is used off loopback. [default: off]",
+    ),
+]
 _Config = Annotated[Path | None, Option(metavar="FILE", help="The server's config file.")]
 _LogJson = Annotated[bool, Option("--log-json", help="Log one JSON object on each line.")]
 _Credentials = Annotated[
@@ -119,6 +127,7 @@ def up(
     store: Store = "",
     config: _Config = None,
     web: _Web = "",
+    metrics: _Metrics = "",
     gateway: Annotated[
         str,
         Option(
@@ -139,7 +148,7 @@ def up(
     from instance_manager.cli.commands.agent_flags import agent_settings
 
     agent = agent_settings(data_dir, None, flags)
-    settings = foreground.server_settings(data_dir, listen, store, config, web)
+    settings = foreground.server_settings(data_dir, listen, store, config, web, metrics)
     child = None
     if gateway:
         from instance_manager.cli.gateway_process import ChildGateway, Front
@@ -156,12 +165,14 @@ def server(
     store: Store = "",
     config: _Config = None,
     web: _Web = "",
+    metrics: _Metrics = "",
     log_json: _LogJson = False,
 ) -> None:
     """Run a server. It writes admin.yaml, agent.yaml and gateway.yaml into its data folder."""
     from instance_manager.cli import foreground
 
-    foreground.run(foreground.server_settings(data_dir, listen, store, config, web), None, log_json)
+    settings = foreground.server_settings(data_dir, listen, store, config, web, metrics)
+    foreground.run(settings, None, log_json)
 
 
 @app.command()

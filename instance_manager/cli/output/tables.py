@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from instance_manager.cli.output import formatting
 from instance_manager.cli.output.attempts import first_failure, print_attempts, run_time
@@ -17,6 +17,7 @@ from instance_manager.common.nodes import gpu_trouble, pool_of
 from instance_manager.common.units import format_duration, format_exit_code, plural
 from instance_manager.v1.fleet_service_pb2 import NodeStatus
 from instance_manager.v1.instance_pb2 import Instance
+from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.pool_pb2 import PoolStatus
 from instance_manager.v1.workload_pb2 import Part, Replica, Workload
 
@@ -166,6 +167,7 @@ def _node_row(
         g for g in inventory.gpus if {*states_of(status, g)} <= {GpuState.FREE, GpuState.CLOSED}
     ]
     out_of_use = f"{plural(len(unusable), 'GPU')} out of use; see `gim gpus`" * bool(unusable)
+    trouble = inventory.trouble or inventory.probe_error or inventory.no_gpu_reason
     offered = amounts_of(inventory)
     left = offered.minus(total([amounts_of(claim) for claim in claims]))
     spare = dict(left.named)
@@ -182,8 +184,17 @@ def _node_row(
         *[",".join(inventory.isolation) or "-"] * with_isolation,
         *[inventory.container_runtime or "-"] * with_runtime,
         formatting.pairs(inventory.labels) or "-",
-        inventory.trouble or inventory.probe_error or inventory.no_gpu_reason or out_of_use,
+        "; ".join(filter(None, [*_why_closed(status.node), trouble or out_of_use])),
     )
+
+
+def _why_closed(node: Node) -> Iterator[str]:
+    if node.cordoned:
+        yield node.cordon_reason
+    if node.state != Node.READY and node.last_heard_at:
+        yield f"last heard {formatting.age(node.last_heard_at)} ago"
+    if node.state != Node.READY and node.last_heard_before:
+        yield f"last heard over {formatting.age(node.last_heard_before)} ago"
 
 
 def print_pools(pools: Iterable[PoolStatus]) -> None:

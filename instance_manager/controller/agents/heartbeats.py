@@ -22,7 +22,7 @@ class HeartbeatMonitor:
     def __init__(self, now: float, not_ready_after: float, lost_after: float) -> None:
         self._least_timeout = self._not_ready_after = not_ready_after
         self._then_lost_after = lost_after - not_ready_after
-        self._watching_since = self._last_look = now
+        self._began = self._watching_since = self._last_look = now
         self._heard: dict[str, float] = {}
         self._hung_up: set[str] = set()
         self._follower = Follower()
@@ -72,6 +72,18 @@ class HeartbeatMonitor:
                 changed.append(copy_of(record.value))
                 changed[-1].state = state
         return changed
+
+    def note_silence(self, node: Node, epoch_offset: float) -> None:
+        """Put in a changed record when its agent was last heard, as far as this leader knows.
+
+        `epoch_offset` turns a monotonic time into seconds since the Unix epoch.
+        """
+        if node.state == Node.READY:
+            node.ClearField("silence")
+        elif (heard := self._heard.get(node.name)) is not None:
+            node.last_heard_at = heard + epoch_offset
+        elif not node.HasField("silence"):
+            node.last_heard_before = self._began + epoch_offset
 
     def state_of(self, node: Node, now: float) -> Node.State.ValueType:
         """The state that the node should have.

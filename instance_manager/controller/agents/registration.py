@@ -153,6 +153,7 @@ def _decide(
         else Node(name=name, instance_id=random_id(), key_hash=key_hash, joined_at=now)
     )
     node.state = Node.READY
+    node.ClearField("silence")
     node.inventory.CopyFrom(join.inventory)
     binding = _bind_to_instance(snapshot, node, is_new=not known)
     _quarantine_faults(node, now)

@@ -61,6 +61,7 @@ class NodeCommands:
             if instance and instance.status in refused:
                 raise WrongState(f"machine {name} is starting or leaving; see `gim instances`")
             node.cordoned = cordoned
+            node.cordon_reason = (reason or node.cordon_reason) if cordoned else ""
             if not cordoned:
                 node.ClearField("drain")
 
@@ -72,7 +73,7 @@ class NodeCommands:
         drain = Drain(deadline=None if seconds is None else self._cluster.clock.time() + seconds)
 
         def edit(node: Node) -> None:
-            node.cordoned = True
+            node.cordoned, node.cordon_reason = True, reason or node.cordon_reason
             instance = launched_as(self._cluster.snapshots.get(), name)
             # A leaving machine's deadline is all that ends its cost if its work never finishes.
             if seconds is not None or not (instance and instance.status in LEAVING):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import threading
+import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Final
 
@@ -38,6 +39,7 @@ from instance_manager.v1.cluster_pb2 import Token
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS: Final = 0.1
+_SILENT_SECONDS: Final = 1.0
 
 # Callers get this in place of the store's own error, which may give away its address to someone
 # who has not been authenticated yet.
@@ -60,6 +62,7 @@ class ElectionLoop:
         self._election = LeaderElection(cluster, name, timers)
         self._watchdog = Watchdog(cluster.clock, timers.stall)
         self._leader: Leader | None = None
+        self._ticked_at = time.monotonic()
         self._event_loop = asyncio.get_running_loop()
         self._term_changed = asyncio.Event()
         # Set once the server first leads, stands by or finds the store down. Start-up waits for it.
@@ -77,13 +80,20 @@ class ElectionLoop:
     def has_store(self) -> bool:
         return not self._election.store_error
 
+    def is_store_silent(self) -> bool:
+        """Whether the store seems frozen. A call takes several seconds to time out and say so."""
+        return not self.has_store() or time.monotonic() - self._ticked_at > _SILENT_SECONDS
+
     def is_serving(self) -> bool:
         return bool(self._leader and not self._leader.term.is_over and self.has_store())
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        """Yield the gauges for a Prometheus scrape. This blocks, so call it from a thread."""
+        """Yield this server's own gauges for a Prometheus scrape. It never waits."""
         yield gauge("leader", "Whether this server leads.", self.is_serving())
         yield gauge("store_up", "Whether this server can use the store.", self.has_store())
+
+    def collect_fleet(self) -> Iterator[GaugeMetricFamily]:
+        """Yield the gauges that only a leader has. This blocks, so call it from a thread."""
         with contextlib.suppress(StorageError):
             leader = self.leader()
             yield set_aside_gauge(leader.watcher.latest, leader.loop.set_aside)
@@ -126,6 +136,7 @@ class ElectionLoop:
         election, term, last_error = self._election, None, ""
         while not stop.wait(_TICK_SECONDS):
             election.tick()
+            self._ticked_at = time.monotonic()
             self._step_aside_if_stalled()
             if election.store_error and not last_error:
                 log.error("the store is unavailable: %s", election.store_error)

@@ -17,6 +17,7 @@ from instance_manager.controller.loop import ControlLoop
 from instance_manager.controller.provisioner import Provisioner
 from instance_manager.server.agents.sessions import Sessions
 from instance_manager.server.lanes import in_lane
+from instance_manager.server.queries.titles import add_titles
 from instance_manager.server.transport.pagination import DEFAULT_LIMIT, MAX_PAGE_SIZE
 from instance_manager.state.events import latest_events
 from instance_manager.state.snapshot import claims_on
@@ -109,7 +110,9 @@ class ClusterService:
                 names.add(find_id(self._cluster.storage, snapshot, request.name, caller))
             wanted = filter(is_wanted, latest_events(self._cluster.storage, caller.is_admin))
             limit = min(request.limit or DEFAULT_LIMIT, MAX_PAGE_SIZE)
-            return api.ListEventsReply(events=itertools.islice(wanted, limit))
+            events = list(itertools.islice(wanted, limit))
+            add_titles(self._cluster.storage, self._cluster.snapshots.get(), events)
+            return api.ListEventsReply(events=events)
 
         return await in_lane(read)
 

@@ -8,7 +8,8 @@ from typing import Final
 
 from instance_manager.common.gpu_state import gpu_states
 from instance_manager.common.nodes import gpu_trouble, pool_of
-from instance_manager.server.web.formatting import Row, clipped, title, to_json
+from instance_manager.server.queries.titles import title
+from instance_manager.server.web.formatting import Row, clipped, to_json
 from instance_manager.state.follower import Follower
 from instance_manager.state.gpus import reserved_gpus
 from instance_manager.state.snapshot import Snapshot, claims_on
@@ -55,6 +56,8 @@ def _node(snapshot: Snapshot, name: str, reserved: Mapping[str, str]) -> Row:
         "name": name,
         "pool": pool_of(node.inventory),
         "states": _states(node),
+        "cordonReason": node.cordon_reason * node.cordoned,
+        **_silence(node),
         "note": clipped(node.inventory.trouble or node.inventory.no_gpu_reason),
         "gpus": [
             _gpu(snapshot, node, gpu, claims[gpu.uuid], reserved.get(gpu.uuid, ""))
@@ -63,6 +66,11 @@ def _node(snapshot: Snapshot, name: str, reserved: Mapping[str, str]) -> Row:
     }
     # The page redraws a node only when this differs.
     return row | {"stamp": zlib.crc32(to_json(row).encode())}
+
+
+def _silence(node: Node) -> Row:
+    times = {"lastHeard": node.last_heard_at, "lastHeardBefore": node.last_heard_before}
+    return {key: at for key, at in times.items() if at and node.state != Node.READY}
 
 
 def _states(node: Node) -> list[str]:

@@ -45,7 +45,7 @@ class Overview:
             **lists_of(leader).summary(),
             "pools": pool_table(pools),
             "instances": instance_table(snapshot),
-            "events": self._events.table(cluster.storage),
+            "events": self._events.table(cluster),
         }
         nodes = self._map.json(snapshot, cluster.clock.time())  # They are JSON already.
         return Body.of(f'{{"nodes":{nodes},{to_json(rest)[1:]}'.encode())

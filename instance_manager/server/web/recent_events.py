@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from typing import Any, Final
 
 from gim_storage import Storage, TooFarBehind
+from instance_manager.controller.cluster import Cluster
+from instance_manager.server.queries.titles import add_titles
 from instance_manager.server.web.formatting import Row, clipped
 from instance_manager.state.change_feed import edits_since
 from instance_manager.state.events import latest_of
@@ -22,22 +24,24 @@ class RecentEvents:
         self._version: int | None = None
         self._rows: list[Row] = []
 
-    def table(self, storage: Storage) -> Row:
+    def table(self, cluster: Cluster) -> Row:
+        entries, older, version = self._news(cluster.storage)
+        # Every reader gets the same view, so it is not an admin's.
+        newer = list(itertools.islice(latest_of(entries, is_admin=False), _MAX_ROWS))
+        add_titles(cluster.storage, cluster.snapshots.get(), newer)
+        self._rows, self._version = [*map(_row, newer), *older][:_MAX_ROWS], version
+        return {"rows": self._rows, "total": len(self._rows)}
+
+    def _news(self, storage: Storage) -> tuple[Iterable[tuple[Any, int]], list[Row], int]:
+        """The entries to add, the rows that still hold, and the version that they reach."""
         if self._version is not None:
             with contextlib.suppress(TooFarBehind):
                 edits, version = edits_since(storage, self._version, frozenset({EVENTS.name}))
-                return self._advance(edits.get(EVENTS.name, {}).values(), self._rows, version)
+                return edits.get(EVENTS.name, {}).values(), self._rows, version
         entries, version = storage.get_all(EVENTS.name)
-        return self._advance(entries.values(), [], version)
-
-    def _advance(self, entries: Iterable[tuple[Any, int]], older: list[Row], version: int) -> Row:
-        # Every reader gets the same view, so it is not an admin's.
-        newer = map(_row, latest_of(entries, is_admin=False))
-        self._rows = list(itertools.islice(itertools.chain(newer, older), _MAX_ROWS))
-        self._version = version
-        return {"rows": self._rows, "total": len(self._rows)}
+        return entries.values(), [], version
 
 
 def _row(event: Event) -> Row:
     texts = {field: clipped(getattr(event, field)) for field in ("name", "action", "reason")}
-    return {"at": event.at, "actor": event.actor, "kind": event.kind, **texts}
+    return {"at": event.at, "actor": event.actor, "kind": event.kind, "title": event.title, **texts}

@@ -5,7 +5,9 @@ import gzip
 import hashlib
 import time
 from collections.abc import Awaitable, Callable
-from typing import Final, NamedTuple, Self
+from typing import Final, Generic, NamedTuple, Self, TypeVar
+
+T = TypeVar("T")
 
 # After each computation it rests this many times as long, so that however many ask, answering
 # takes about a tenth of a core at most.
@@ -32,24 +34,24 @@ class Body(NamedTuple):
         return cls(plain, gzip.compress(plain, compresslevel=3), f'W/"{tag}"')
 
 
-class ResponseCache:
+class ResponseCache(Generic[T]):
     """Shares one computed response among all who ask at about the same time.
 
     `compute` never runs twice at once, and runs only when somebody asks.
     """
 
-    def __init__(self, compute: Callable[[], Awaitable[Body]]) -> None:
+    def __init__(self, compute: Callable[[], Awaitable[T]]) -> None:
         self._compute = compute
-        self._task: asyncio.Task[Body] | None = None
+        self._task: asyncio.Task[T] | None = None
         self._stale_at = 0.0
 
-    async def get(self) -> Body:
+    async def get(self) -> T:
         if not self._task or (self._task.done() and time.monotonic() >= self._stale_at):
             self._task = asyncio.create_task(self._timed())
         # A caller whose token is revoked meanwhile leaves alone.
         return await asyncio.shield(self._task)
 
-    async def _timed(self) -> Body:
+    async def _timed(self) -> T:
         began = time.monotonic()
         body = await self._compute()
         self._stale_at = fresh_until(time.monotonic() - began)

@@ -1,6 +1,5 @@
 """What is served at which path, and to whom."""
 
-import asyncio
 import functools
 from collections.abc import Iterator
 from importlib import resources
@@ -8,7 +7,6 @@ from importlib.resources.abc import Traversable
 from typing import Final
 
 from aiohttp import web
-from prometheus_client import CollectorRegistry, generate_latest
 
 from instance_manager.server.auth.roles import READERS
 from instance_manager.server.lanes import Traffic
@@ -19,6 +17,7 @@ from instance_manager.server.web.lists.workload_lists import ListQuery
 from instance_manager.server.web.overview import Overview
 from instance_manager.server.web.refusals import authorization_of, refusing
 from instance_manager.server.web.response_cache import Body, ResponseCache
+from instance_manager.server.web.scrapes import Scrapes
 
 _POLICY: Final = (
     "default-src 'none'",
@@ -44,17 +43,16 @@ _METRICS_TYPE: Final = "text/plain; version=0.0.4; charset=utf-8"
 _JSON_TYPE: Final = "application/json"
 
 
-def application(election_loop: ElectionLoop, registry: CollectorRegistry) -> web.Application:
-    overview = ResponseCache(Overview(election_loop).compute)
-    metrics = ResponseCache(lambda: asyncio.to_thread(lambda: Body.of(generate_latest(registry))))
+def metrics_application(scrapes: Scrapes) -> web.Application:
     app = web.Application(middlewares=[refusing], client_max_size=MAX_BODY_BYTES)
     app.on_response_prepare.append(_add_headers)
-    app.router.add_get(
-        "/overview", functools.partial(_guarded, election_loop, overview, _JSON_TYPE)
-    )
-    app.router.add_get(
-        "/metrics", functools.partial(_guarded, election_loop, metrics, _METRICS_TYPE)
-    )
+    app.router.add_get("/metrics", functools.partial(_metrics, scrapes))
+    return app
+
+
+def page_application(scrapes: Scrapes, election_loop: ElectionLoop) -> web.Application:
+    app, overview = metrics_application(scrapes), ResponseCache(Overview(election_loop).compute)
+    app.router.add_get("/overview", functools.partial(_overview, election_loop, overview))
     app.router.add_get("/whoami", functools.partial(_whoami, election_loop))
     lists = PacedLists(election_loop)
     app.router.add_get("/workloads", functools.partial(_workloads, election_loop, lists))
@@ -82,11 +80,15 @@ async def _open(body: Body, kind: str, request: web.Request) -> web.Response:
     return _answer(body, kind, request)
 
 
-async def _guarded(
-    election_loop: ElectionLoop, source: ResponseCache, kind: str, request: web.Request
+async def _metrics(scrapes: Scrapes, request: web.Request) -> web.Response:
+    return _answer(await scrapes.answer(authorization_of(request)), _METRICS_TYPE, request)
+
+
+async def _overview(
+    election_loop: ElectionLoop, overview: ResponseCache[Body], request: web.Request
 ) -> web.Response:
     async with election_loop.authorizer.admit(authorization_of(request), READERS):
-        return _answer(await source.get(), kind, request)
+        return _answer(await overview.get(), _JSON_TYPE, request)
 
 
 async def _workloads(

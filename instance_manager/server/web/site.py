@@ -6,7 +6,7 @@ import logging
 import socket
 import ssl
 import tempfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 from typing import Any, Final
 
@@ -17,10 +17,14 @@ from prometheus_client import CollectorRegistry
 from instance_manager.common.channels import is_loopback, split_address
 from instance_manager.common.errors import GimError
 from instance_manager.common.nodes import joined
+from instance_manager.controller.cluster import Cluster
+from instance_manager.server.auth.last_seen import LastSeenTokens
 from instance_manager.server.auth.tls import Identity
 from instance_manager.server.leader.election_loop import ElectionLoop
+from instance_manager.server.threads import in_thread
 from instance_manager.server.transport.addresses import reachable_hosts
-from instance_manager.server.web.routes import application
+from instance_manager.server.web.routes import metrics_application, page_application
+from instance_manager.server.web.scrapes import Scrapes
 
 log = logging.getLogger(__name__)
 # aiohttp's report of a malformed request quotes it, and so perhaps a token.
@@ -28,11 +32,13 @@ log.addFilter(lambda r: not (r.exc_info and isinstance(r.exc_info[1], HttpProces
 
 _SHUTDOWN_SECONDS: Final = 1.0
 
+_IdentityFor = Callable[[list[str]], Callable[[], Identity]]
+
 
 class Site:
-    """The HTTP server for the web page and the metrics."""
+    """An HTTP server, for the web page with the metrics or for the metrics alone."""
 
-    def __init__(self, address: str, data_dir: Path) -> None:
+    def __init__(self, address: str, data_dir: Path, flag: str) -> None:
         """Takes the port at once, so that a bad address is refused before anything is stored."""
         self._host, port = split_address(address)
         self._folder = data_dir
@@ -42,23 +48,17 @@ class Site:
         except OSError as error:
             cause = str(error.strerror).partition(" (while")[0]
             raise GimError(
-                f"cannot listen on {address}: {cause}; choose another address with --web"
+                f"cannot listen on {address}: {cause}; choose another address with {flag}"
             ) from None
 
     def close(self) -> None:
         self._socket.close()
 
     @contextlib.asynccontextmanager
-    async def serve(
-        self,
-        election_loop: ElectionLoop,
-        registry: CollectorRegistry,
-        identity_for: Callable[[list[str]], Callable[[], Identity]],
-    ) -> AsyncIterator[str]:
-        """Yields the page's URL."""
+    async def serve(self, app: web.Application, identity_for: _IdentityFor) -> AsyncIterator[str]:
+        """Yields its URL."""
         hosts, port = reachable_hosts(self._host), self._socket.getsockname()[1]
         tls = None if is_loopback(self._host) else self._tls(identity_for(hosts))
-        app = application(election_loop, registry)
         runner = web.AppRunner(
             app,
             access_log=None,
@@ -96,3 +96,24 @@ class Site:
             file.flush()
             context.load_cert_chain(file.name)
         return context
+
+
+@contextlib.asynccontextmanager
+async def serve_sites(
+    sites: Mapping[str, Site],
+    election_loop: ElectionLoop,
+    cluster: Cluster,
+    registry: CollectorRegistry,
+    identity_for: _IdentityFor,
+) -> AsyncIterator[dict[str, str]]:
+    """`sites`, and the URLs that are yielded, are by the flag that asked for them."""
+    tokens, urls = LastSeenTokens(cluster.storage), {}
+    scrapes = Scrapes(election_loop, registry, tokens)
+    async with in_thread(tokens.follow), contextlib.AsyncExitStack() as stack:
+        for flag, site in sites.items():
+            if flag == "--web":
+                app, path = page_application(scrapes, election_loop), ""
+            else:
+                app, path = metrics_application(scrapes), "metrics"
+            urls[flag] = await stack.enter_async_context(site.serve(app, identity_for)) + path
+        yield urls

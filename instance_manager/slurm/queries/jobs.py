@@ -51,6 +51,7 @@ _WAIT_REASONS: Final = (
     (r"the quota of (user|project) ", "AssociationResourceLimit"),
     (r"GPUs are reserved for ", "Reservation"),
     (r"room is held for workload ", "Priority"),
+    (r"and will be restarted", "BeginTime"),
     (r"^(preempted)?$", "None"),
     (r"", "Resources"),
 )

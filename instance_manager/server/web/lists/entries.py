@@ -7,7 +7,7 @@ from typing import Final
 
 from instance_manager.common.gpu_state import gpu_states
 from instance_manager.common.nodes import pool_of
-from instance_manager.server.web.formatting import title
+from instance_manager.server.queries.titles import title
 from instance_manager.state.follower import Follower
 from instance_manager.state.gpus import reserved_gpus
 from instance_manager.state.snapshot import Snapshot, claims_on

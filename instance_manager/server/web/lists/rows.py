@@ -5,7 +5,8 @@ from typing import Final
 
 from instance_manager.scheduler.queue.replicas import diff_replicas
 from instance_manager.scheduler.queue.waits import Wait
-from instance_manager.server.web.formatting import Row, clipped, title
+from instance_manager.server.queries.titles import title
+from instance_manager.server.web.formatting import Row, clipped
 from instance_manager.server.web.lists.entries import KIND_NAMES, STATE_NAMES, held_gpus, parts_of
 from instance_manager.server.web.lists.order import Listed
 from instance_manager.state.snapshot import Snapshot

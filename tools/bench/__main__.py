@@ -16,6 +16,7 @@ NAMES = (
     "server.long_queue",
     "server.listing",
     "server.usage_report",
+    "server.web_lists",
     "server.async_waits",
     "server.heavy_calls",
     "deciding.cordon",

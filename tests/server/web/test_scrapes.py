@@ -7,12 +7,12 @@ import socket
 import ssl
 
 import pytest
-from tests.support.web_fleet import get, scrape
 
 from instance_manager import Client, Server
 from instance_manager.common.credentials import load_credentials
 from instance_manager.common.errors import GimError
 from instance_manager.server.web import site as web_site
+from tests.support.scrapes import get, scrape
 from tests.support.waiting import wait_until
 
 LOCAL = "127.0.0.1:0"

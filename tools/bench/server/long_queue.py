@@ -31,14 +31,14 @@ from tools.bench.sites import scratch_site
 NODES, WAITING, USERS = 1_000, 100_000, 50
 
 
-def fill(world, waiting=WAITING):
+def fill(world, waiting=WAITING, nodes=NODES):
     world.clock.now = time.time()
-    world.loop.join_all([Join(f"n{n:04}", KEY, inventory(f"n{n:04}", 8)) for n in range(NODES)])
+    world.loop.join_all([Join(f"n{n:04}", KEY, inventory(f"n{n:04}", 8)) for n in range(nodes)])
     draw, limits = random.Random(0), ("1h", "4h", "1d")
     kinds = itertools.product((0.25, 0.5, 1, 2, 4, 8), (1, 2, 4), range(1, 6), limits)
     specs = [submission(gpus=g, cpus=c, memory=f"{m}G", time=t) for g, c, m, t in kinds]
     running = [submission(gpus=1, cpus=1, time=limit) for limit in limits]
-    for choices, count in ((running, 8 * NODES), (specs, waiting)):
+    for choices, count in ((running, 8 * nodes), (specs, waiting)):
         for user in range(USERS):
             batch = draw.choices(choices, k=count // USERS)
             world.loop.workloads.submit(batch, Caller(f"user{user}", is_admin=False))

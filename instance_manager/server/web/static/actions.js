@@ -1,9 +1,10 @@
 // The buttons that change something. Only those that the token allows are shown.
 
 import { getJson, me, rpc } from "./api.js";
-import { ask, button, control, field, showRefusal } from "./confirm.js";
 import { element, setText, sync, userText } from "./dom.js";
 import { number, plural } from "./formatting.js";
+import { ask, showRefusal } from "./views/confirm.js";
+import { button, control, field } from "./views/widgets.js";
 
 const WAITING = ["queued", "held"];
 const DECIDED = ["stopping", "succeeded", "failed", "cancelled"];
@@ -32,7 +33,7 @@ async function call(title, method, request) {
 }
 
 function lostByCancel({ kind, state, members }) {
-  if (kind === "array") return `All ${plural(members, "member")} stop, unless they have finished.`;
+  if (kind === "array") return `All ${number(members)} members stop, unless they have finished.`;
   if (kind === "service") return "All of its replicas stop, and it takes no more requests.";
   if (WAITING.includes(state)) return "It leaves the queue, and will not run.";
   if (kind === "lease") return "Its GPUs are taken back from whoever is using them.";
@@ -49,11 +50,13 @@ function cancel(row) {
   });
 }
 
-function hold(row) {
-  const held = row.state !== "held";
+function setHeld(row, held) {
   const title = [`Could not ${held ? "hold" : "release"} `, ...subject(row)];
   call(title, "WorkloadService.UpdateWorkload", { workload: row.id, held });
 }
+
+const hold = (row) => setHeld(row, true);
+const release = (row) => setHeld(row, false);
 
 function scale(row) {
   const count = control("input", { type: "number", min: 0, required: true, value: row.replicas });
@@ -104,7 +107,7 @@ async function listWorkOn(node, list) {
     if (rest > 0) list.append(element("li", "", `and ${number(rest)} more`));
     if (!rows.length) list.append(element("li", "quiet", "Nothing runs there now."));
   } catch (error) {
-    list.replaceChildren(element("li", "bad", `What runs there is not known. ${error.message}`));
+    list.replaceChildren(element("li", "bad", `What runs there is unknown: ${error.message}.`));
   }
 }
 
@@ -134,8 +137,11 @@ function clear({ index, uuid }) {
 
 // Each gives the label of its button for a subject, or nothing where it does not apply.
 const isLive = (row) => !DECIDED.includes(row.state);
+// A running array may have members of both sorts, which its view counts in `memberStates`.
+const has = (row, state) => row.state === state || row.memberStates?.includes(state);
 const WORKLOAD_ACTIONS = new Map([
-  [hold, ({ state }) => ({ queued: "Hold", held: "Release" })[state]],
+  [hold, (row) => has(row, "queued") && "Hold"],
+  [release, (row) => has(row, "held") && "Release"],
   [scale, (row) => row.kind === "service" && isLive(row) && "Scale…"],
   [cancel, (row) => isLive(row) && "Cancel…"],
 ]);
@@ -149,14 +155,16 @@ const GPU_ACTIONS = new Map([
 
 const subjects = new WeakMap();
 
-// A button is relabelled in place, so that it keeps the focus as Hold becomes Release.
 function fill(bar, actions, about, isAllowed) {
   subjects.set(bar, about);
   const draw = ([act]) => button("", act.name, () => act(subjects.get(bar)));
   const show = (caller) => {
     const offered = [...actions].filter(([, label]) => isAllowed(caller) && label(about));
+    const focused = bar.querySelector(":focus");
     sync(bar, offered, ([act]) => act, draw);
     offered.forEach(([, label], at) => setText(bar.children[at], label(about)));
+    // The focus passes from Hold to Release, and back, but never on to Cancel.
+    if (focused && !focused.isConnected) bar.querySelector(".hold, .release")?.focus();
   };
   // While the server does not answer, the page says so elsewhere, and no action would work.
   me().then(show, () => {});

@@ -1,20 +1,9 @@
 // The dialog that asks before an action, and shows the server's refusal of it.
 // It hangs from <body>, so nothing that a poll redraws can close it or clear its fields.
 
-import { element, setText, userText } from "./dom.js";
-
-export function button(label, className, onClick) {
-  const made = element("button", className, label);
-  made.type = "button";
-  if (onClick) made.addEventListener("click", onClick);
-  return made;
-}
-
-export function control(tag, properties, ...children) {
-  return Object.assign(element(tag, "", ...children), properties);
-}
-
-export const field = (label, input) => element("label", "field", element("span", "", label), input);
+import { element, setText, userText } from "../dom.js";
+import { sentence } from "../formatting.js";
+import { button, control } from "./widgets.js";
 
 function open(title, ...content) {
   const heading = control("h2", { id: "ask-title" }, ...title);
@@ -32,7 +21,7 @@ function open(title, ...content) {
 const closer = (label) => button(label, "", ({ target }) => target.closest("dialog").close());
 
 export function showRefusal(title, error) {
-  const text = control("p", { id: "ask-text", className: "bad" }, userText(error.message));
+  const text = control("p", { id: "ask-text", className: "bad" }, userText(sentence(error.message)));
   open(title, text, element("div", "buttons", closer("Close")));
 }
 
@@ -62,7 +51,7 @@ export function ask({ title, describe, fields = [], act }) {
       await act();
       dialog.close();
     } catch (error) {
-      if (dialog.open) refusal.append(userText(error.message));
+      if (dialog.open) refusal.append(userText(sentence(error.message)));
       else showRefusal(title, error);
     }
     go.ariaDisabled = null;

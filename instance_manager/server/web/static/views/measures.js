@@ -53,6 +53,7 @@ export const MEASURES = [
 
 // A figure that is left out was not measured. It becomes null, which is a gap in the plot.
 const figure = (value) => (value === undefined ? null : Number(value));
+export const seriesOf = (readings, field) => readings.map((reading) => figure(reading[field]));
 
 function timeLabels(_, times) {
   const [span, step] = [times.at(-1) - times[0], times[1] - times[0]];
@@ -106,7 +107,7 @@ export function measureTile(measure, signal) {
       .map(([name, key]) => [name, figure(summary[key])])
       .filter(([, value]) => value !== null);
     const text = listed(...known.map(([name, value]) => `${name} ${told(value)}`)) || "not measured";
-    const values = readings.map((reading) => figure(reading[measure.field]));
+    const values = seriesOf(readings, measure.field);
     const hasPlot = values.some((value) => value !== null);
     node.hidden = Boolean(measure.needsGpus && !part.hasGpus);
     chart.node.hidden = !hasPlot;

@@ -1,6 +1,7 @@
 """A workload's view and the actions, in headless Chromium, with a real server and agent."""
 
 import contextlib
+import json
 import time
 
 import pytest
@@ -12,7 +13,8 @@ from instance_manager.v1.readings_pb2 import AttemptReadings, Reading, UsageSumm
 from instance_manager.v1.workload_pb2 import Exit, Part, Workload
 from tests.support.agents import HandAgent
 from tests.support.browser import DESKTOP, PHONE, url_of
-from tests.support.processes import Site, address_of
+from tests.support.processes import Site
+from tests.support.redis import free_port
 from tests.support.waiting import wait_until
 from tests.support.world import GIB, inventory
 
@@ -27,14 +29,13 @@ FOREVER = ["sleep", "600"]
 def fleet(tmp_path_factory):
     with contextlib.closing(Site(tmp_path_factory.mktemp("fleet"), forks=True)) as site:
         (config := site.folder / "gim.yaml").write_text("{queue: {flag_idle_after: 10m}}")
-        (site.folder / "web").mkdir()
-        site.flags = "--web", address_of(site.folder / "web"), "--config", config
+        site.flags = "--web", f"127.0.0.1:{free_port()}", "--config", config
         site.daemon = site.server(*site.flags)
-        site.agent("a", "--allow-users")
+        site.agent("a")
         site.url, site.admin = url_of(site.daemon), site.client()
-        roles = {"ada": "user", LONG_OWNER: "user", "wall": "viewer"}
+        # Only an admin's work runs without an account of its own on the node.
+        roles = {"ada": "admin", LONG_OWNER: "admin", "eve": "user", "wall": "viewer"}
         site.files = {name: site.token(name, role) for name, role in roles.items()}
-        site.files["admin"] = site.credentials
         site.ada, site.other = site.client(site.files["ada"]), site.client(site.files[LONG_OWNER])
         yield site
 
@@ -186,7 +187,7 @@ def test_the_log_follows_a_retry_and_each_attempt_can_be_chosen(browser, fleet, 
     wait_until(lambda: browser.texts(".output div") == ["first"])
 
 
-@pytest.mark.parametrize("who", ["wall", LONG_OWNER])
+@pytest.mark.parametrize("who", ["wall", "eve"])
 def test_others_get_no_log_and_no_buttons(browser, fleet, visit, who):
     visit(fleet.ada.submit(FOREVER), who)
     browser.wait_for(".log", "Only ada and admins may read this log.")
@@ -194,8 +195,8 @@ def test_others_get_no_log_and_no_buttons(browser, fleet, visit, who):
 
 
 def test_a_job_is_released_held_and_cancelled_by_keyboard(browser, fleet, visit):
-    job = fleet.ada.submit(FOREVER, name=MARKUP, hold=True, start="+2h")
-    visit(job)
+    job = fleet.client(fleet.files["eve"]).submit(FOREVER, name=MARKUP, hold=True, start="+2h")
+    visit(job, "eve")
     browser.wait_for(".actions", "Release")
     browser.run("document.querySelector('.workload .actions button').focus()")
     for label, state in (("Hold", Workload.QUEUED), ("Release", Workload.HELD)):
@@ -213,9 +214,10 @@ def test_a_job_is_released_held_and_cancelled_by_keyboard(browser, fleet, visit)
     assert browser.texts(".workload .actions button") == []
 
 
-def test_scaling_down_says_what_stops_and_shows_a_refusal(browser, fleet, visit):
-    spec = {"name": "web", "command": FOREVER, "replicas": 4, "min_replicas": 2}
-    (service,) = fleet.ada.apply({"services": [spec]})
+def test_scaling_down_says_what_stops_and_shows_a_refusal(browser, fleet, visit, tmp_path):
+    spec = {"kind": "service", "name": "web", "command": FOREVER, "replicas": 4, "min_replicas": 2}
+    (file := tmp_path / "web.yaml").write_text(json.dumps(spec))
+    (service,) = fleet.ada.apply(file)
     visit(service)
     browser.wait_for(".service", "4 of 4 replicas")
     assert len(browser.texts(".replicas tbody tr")) == 4
@@ -248,7 +250,7 @@ def test_an_arrays_members_are_paged(browser, fleet, visit):
 def test_an_admin_cordons_and_drains_a_node_after_seeing_what_runs_there(browser, fleet, visit):
     job = fleet.ada.submit(FOREVER, name="no-gpu")
     fleet.admin.wait(job, until="running")
-    visit(None, "admin")
+    visit(None)
     browser.click("#map .node")
     browser.wait_for("#details .cordon")
     browser.click("#details .cordon")
@@ -269,7 +271,7 @@ def test_an_admin_clears_a_quarantined_gpu(browser, fleet, visit):
     with HandAgent(fleet.data / "agent.yaml", "faulty") as agent:
         next(agent.replies)
         agent.send(inventory=inventory("faulty", [{"fault": GpuFault(id="1", reason="Xid 79")}]))
-        visit(None, "admin")
+        visit(None)
         browser.wait_for("#map .quarantined")
         browser.click("#map .quarantined")
         browser.wait_for("#details .clear")
@@ -292,7 +294,7 @@ def test_use_is_plotted_with_gaps_and_its_summary_outlasts_the_job(browser, flee
             said.latest.CopyFrom(Reading(at=at, gpu_percent=percent, memory_bytes=GIB))
             said.gpu_idle_seconds = 3600 * (percent == 0)
             agent.send(heartbeat=Heartbeat(attempts=[said]))
-        visit(job, "admin")
+        visit(job)
         browser.wait_for(".measure", "0% now")
         browser.wait_for(".flag", "Its GPUs have been idle for 1h")
         browser.wait_for(".measure:last-child canvas")

@@ -49,7 +49,8 @@ def server(tmp_path_factory):
         world.clock.now = start.timestamp()
         world.restart()
         world.add_node("a", 64)
-        run_jobs(world, 3, [("ada", "nlp", 8, 75), (LONG_OWNER, "", 4, 0), ("old", "", 2, None)])
+        large = [("ada", "nlp", 8, 75), (LONG_OWNER, "cv", 4, 0), ("old", "cv", 2, None)]
+        run_jobs(world, 3, large)
         run_jobs(world, 1, [(f"user{n}", "class", 1, 50) for n in range(SMALL_USERS)])
     with Server(folder, web="127.0.0.1:0") as server:
         yield server

@@ -58,9 +58,20 @@ def visit(browser, fleet):
     browser.run("document.querySelectorAll('dialog').forEach((each) => each.close())")
     browser.go("#/")
     for workload in fleet.admin.queue():
-        fleet.admin.cancel(workload, force=True)
+        fleet.admin.cancel(workload)
     # Refusals are logged too. A breach of the Content-Security-Policy would be among the rest.
     assert [error for error in browser.errors() if "Failed to load resource" not in error] == []
+
+
+@contextlib.contextmanager
+def further_node(fleet, name):
+    """Its agent is driven by hand. No later test's work may be placed there."""
+    with HandAgent(fleet.data / "agent.yaml", name) as agent:
+        next(agent.replies)
+        try:
+            yield agent
+        finally:
+            fleet.admin.cordon(name)
 
 
 def facts(browser, selector):
@@ -92,14 +103,15 @@ def test_a_waiting_job_shows_its_place_its_start_and_who_is_in_the_way(browser, 
 
     why = fleet.ada.why(job)
     assert facts(browser, ".why")["Place in the queue"] == f"number {why.position}" == "number 2"
-    start = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(why.estimated_start))
-    assert start in facts(browser, ".why")["Expected start"]
     assert browser.texts(".why a") == [holder.id, ahead.id]
     assert facts(browser, ".request")["GPUs"] == "2 · H100"
     assert "secret" not in browser.texts(".workload")[0]
     browser.resize(*PHONE)
     assert not browser.scrolls_sideways()
 
+    browser.click(".others:last-child a")
+    start = time.localtime(fleet.ada.why(ahead).estimated_start)
+    browser.wait_for(".why dd", time.strftime("by %Y-%m-%d %H:%M:%S", start))
     browser.click(".why a")
     browser.wait_for(".workload h2", MARKUP)
     assert browser.run("return document.querySelector('[src=x]')") is None
@@ -156,7 +168,8 @@ def test_the_log_goes_on_without_gap_or_repeat_after_the_server_restarts(
 def test_a_hidden_tab_lets_go_of_its_stream_and_catches_up(browser, fleet, visit, tmp_path):
     command, output = relay(tmp_path)
     ended = "return performance.getEntriesByType('resource').some((e) => /ReadLog/.test(e.name))"
-    hide = """Object.defineProperty(document, "hidden", { value: arguments[0], configurable: true });
+    hide = """const [value] = arguments;
+        Object.defineProperty(document, "hidden", { value, configurable: true });
         document.dispatchEvent(new Event("visibilitychange"))"""
     with output:
         visit(fleet.ada.submit(command))
@@ -174,7 +187,7 @@ def test_a_hidden_tab_lets_go_of_its_stream_and_catches_up(browser, fleet, visit
 
 
 def test_the_log_follows_a_retry_and_each_attempt_can_be_chosen(browser, fleet, visit, tmp_path):
-    script = "[ -e go ] && exec echo second; echo first; until [ -e go ]; do sleep .05; done; exit 3"
+    script = "[ -e go ] && exec echo second; echo first; until [ -e go ]; do sleep .1; done; exit 3"
     visit(fleet.ada.submit(["sh", "-c", f"cd {tmp_path}; {script}"], retries=1))
     browser.wait_for(".output", "first")
     (tmp_path / "go").touch()
@@ -268,8 +281,7 @@ def test_an_admin_cordons_and_drains_a_node_after_seeing_what_runs_there(browser
 
 
 def test_an_admin_clears_a_quarantined_gpu(browser, fleet, visit):
-    with HandAgent(fleet.data / "agent.yaml", "faulty") as agent:
-        next(agent.replies)
+    with further_node(fleet, "faulty") as agent:
         agent.send(inventory=inventory("faulty", [{"fault": GpuFault(id="1", reason="Xid 79")}]))
         visit(None)
         browser.wait_for("#map .quarantined")
@@ -281,13 +293,13 @@ def test_an_admin_clears_a_quarantined_gpu(browser, fleet, visit):
 
 
 def test_use_is_plotted_with_gaps_and_its_summary_outlasts_the_job(browser, fleet, visit):
-    with HandAgent(fleet.data / "agent.yaml", "measured") as agent:
-        next(agent.replies)
+    with further_node(fleet, "measured") as agent:
         job = fleet.admin.submit(FOREVER, gpus=1, memory="8G", node=["measured"])
         order = next(m.assignments for m in agent.replies if m.assignments.assignments)
         status = AttemptStatus(attempt_id=order.assignments[0].attempt_id, state=Part.RUNNING)
         status.started_at = time.time()
         agent.send(report=Report(applied_version=order.version, attempts=[status]))
+        fleet.admin.wait(job, until="running")
         summary = UsageSummary(sampled_seconds=90, mean_gpu_percent=40, peak_memory_bytes=2 * GIB)
         for at, percent in enumerate((80, None, 0), 1):
             said = AttemptReadings(attempt_id=status.attempt_id, summary=summary)

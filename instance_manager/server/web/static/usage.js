@@ -6,8 +6,17 @@ import { moment, naturally, sentence } from "./formatting.js";
 import { PERIODS, dayCount, dayOf, daysOf, midnight } from "./views/periods.js";
 import { SPLITS, usageChart } from "./views/usage_chart.js";
 import { gpuHours, hours, machineHours, mostHeldFirst, totalsBy } from "./views/usage_sums.js";
-import { card, choice, control, field, meter, pagedTable, person } from "./views/widgets.js";
-import { setFacts, setOptions, setValues } from "./views/widgets.js";
+import {
+  card,
+  choice,
+  control,
+  field,
+  meter,
+  pagedTable,
+  setFacts,
+  setOptions,
+  setValues,
+} from "./views/widgets.js";
 
 const REFRESH_SECONDS = 60;
 const MAX_DAYS = 366;
@@ -22,11 +31,14 @@ const percent = (fraction) => `${Math.round(100 * fraction)}%`;
 const busyShare = ({ busy, measured }) => (busy === null || !measured ? null : busy / measured);
 
 function gpuColumns(group) {
-  const named = (heading, draw) => [heading, (row) => group() === heading && draw(row.name), "words"];
+  const named = (heading) => [
+    heading,
+    (row) => group() === heading && (row.name || "(none)"),
+    "words",
+  ];
   const share = (fraction) => (fraction === null ? "unknown" : meter(fraction, percent(fraction)));
   return [
-    named("User", person),
-    ...["Day", "Project", "Model"].map((heading) => named(heading, (name) => name || "(none)")),
+    ...Object.keys(GROUPS).map(named),
     ["Held", (row) => hours(row.held), "figure"],
     ["Measured", (row) => hours(row.measured), "figure"],
     ["Busy", (row) => hours(row.busy), "figure"],
@@ -121,15 +133,19 @@ export function showUsage(container, signal) {
 
   async function load() {
     const mine = ++latest;
+    let wanted = null;
     try {
-      const wanted = period.days();
+      wanted = period.days();
       const bounds = { since: midnight(wanted[0]), until: midnight(wanted.at(-1), 1) };
       const request = { ...bounds, byDay: true, timeZone };
       const answer = await rpc("QueueService.GetUsageReport", request, signal);
       if (mine !== latest) return;
       [report, days, dueAt] = [answer, wanted, serverNow() + REFRESH_SECONDS];
       const users = new Set([user.value, ...(report.gpus ?? []).map((row) => row.user)]);
-      const options = [...users].filter(Boolean).sort(naturally).map((name) => [name, name]);
+      const options = [...users]
+        .filter(Boolean)
+        .sort(naturally)
+        .map((name) => [name, name]);
       setOptions(user, [["Everyone", ""], ...options]);
       setText(note, footnote(report, days[0]));
       setValues(problem, []);
@@ -138,7 +154,7 @@ export function showUsage(container, signal) {
     } catch (error) {
       if (mine !== latest || signal.aborted) return;
       // The figures of another period must not stand under this one's dates.
-      results.hidden = true;
+      results.hidden ||= `${wanted}` !== `${days}`;
       dueAt = serverNow() + (error.status === 400 ? REFRESH_SECONDS : 0);
       setValues(problem, [sentence(error.message)]);
     }

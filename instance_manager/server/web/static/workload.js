@@ -47,7 +47,7 @@ function summaryPanel() {
     setText(kind, `${row.kind} ${row.id}`);
     setValues(name, [row.name]);
     setValues(state, [status(row.state)]);
-    setValues(reason, [workload.reason && sentence(workload.reason)]);
+    setValues(reason, [workload.reason]);
     setText(idle, idleWarning(workload, now));
     setFacts(facts, headline(workload, now));
     workloadActions(row, actions);
@@ -75,7 +75,8 @@ export function showWorkload(container, id, signal) {
   const main = [explanationPanel(signal), membersPanel(signal), readingsPanel(signal), log];
   main.push(replicasPanel(), attemptsPanel());
   const side = [servicePanel(), requestPanel()];
-  const column = (className, panels) => element("div", className, ...panels.map(({ node }) => node));
+  const column = (className, panels) =>
+    element("div", className, ...panels.map(({ node }) => node));
   const view = element("div", "workload", summary.node, column("main", main), column("side", side));
   let [dueAt, failure] = [0, ""];
   container.replaceChildren(element("p", "quiet", "Loading…"));

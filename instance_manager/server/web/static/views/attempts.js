@@ -16,7 +16,8 @@ const STOP_CAUSES = {
 };
 
 function partState({ replica, part }) {
-  if (part.state === "ENDED") return "code" in part.exit ? `exit ${exitCode(part.exit.code)}` : "ended";
+  if (part.state === "ENDED")
+    return "code" in part.exit ? `exit ${exitCode(part.exit.code)}` : "ended";
   if (replica.stopCause) {
     const cause = replica.stopCause.toLowerCase().replace("_", " ");
     return `${replica.drainDeadline ? "finishing requests" : "stopping"} (${cause})`;

@@ -13,6 +13,7 @@ function open(title, ...content) {
   dialog.setAttribute("aria-labelledby", heading.id);
   dialog.setAttribute("aria-describedby", "ask-text");
   dialog.addEventListener("close", () => dialog.remove());
+  addEventListener("hashchange", () => dialog.close(), { once: true });
   document.body.append(dialog);
   dialog.showModal();
   return dialog;
@@ -21,7 +22,11 @@ function open(title, ...content) {
 const closer = (label) => button(label, "", ({ target }) => target.closest("dialog").close());
 
 export function showRefusal(title, error) {
-  const text = control("p", { id: "ask-text", className: "bad" }, userText(sentence(error.message)));
+  const text = control(
+    "p",
+    { id: "ask-text", className: "bad" },
+    userText(sentence(error.message)),
+  );
   open(title, text, element("div", "buttons", closer("Close")));
 }
 

@@ -2,7 +2,7 @@
 
 import { rpc } from "../api.js";
 import { element, userText } from "../dom.js";
-import { moment, number, sentence } from "../formatting.js";
+import { moment, number } from "../formatting.js";
 import { duration, stateOf } from "./records.js";
 import { card, link, person, setFacts, setValues, table } from "./widgets.js";
 
@@ -30,7 +30,7 @@ function outlook({ position, estimatedStart, smallerGpus, smallerNodes, workload
     estimatedStart && `by ${moment(estimatedStart)} (in ${duration(estimatedStart - now)})${later}`;
   return {
     "Place in the queue": position && `number ${number(position)}`,
-    "Expected start": start || (position && "unknown, as no time limit frees enough room"),
+    "Expected start": start || (position && "not known yet"),
     "Would start now": smallerGpus && `with --gpus ${smallerGpus}${nodes}`,
   };
 }
@@ -57,7 +57,7 @@ export function explanationPanel(signal) {
     if (asked.state === workload.state && now - asked.at < REFRESH_SECONDS) return;
     asked = { at: now, state: workload.state };
     const reply = await rpc("QueueService.Explain", { workload: workload.id }, signal);
-    const draw = (cause) => element("p", "", userText(sentence(cause)));
+    const draw = (cause) => element("p", "", userText(cause));
     setValues(causes, reply.causes ?? [], draw);
     setFacts(facts, outlook(reply, now));
     holders.show(reply.holders);

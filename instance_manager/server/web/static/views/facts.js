@@ -5,7 +5,11 @@ import { listed, moment, number, plural } from "../formatting.js";
 import { attemptsOf, bytes, cpus, duration, exitCode, runSeconds } from "./records.js";
 import { card, link, person, setFacts } from "./widgets.js";
 
-const pairs = (map = {}) => Object.entries(map).map((pair) => pair.join("=")).sort().join(", ");
+const pairs = (map = {}) =>
+  Object.entries(map)
+    .map((pair) => pair.join("="))
+    .sort()
+    .join(", ");
 const when = (seconds) => seconds && moment(seconds);
 
 function gpusAsked({ gpus, gpuShareMilli, gpuMemoryBytes, minGpuMemoryBytes, gpuModels }) {
@@ -17,7 +21,8 @@ function gpusAsked({ gpus, gpuShareMilli, gpuMemoryBytes, minGpuMemoryBytes, gpu
 
 function asked({ spec, arrayLimit, members }) {
   const need = spec.resources ?? {};
-  const marked = (key, text) => text && listed(text, spec.site?.defaulted?.includes(key) && "default");
+  const marked = (key, text) =>
+    text && listed(text, spec.site?.defaulted?.includes(key) && "default");
   return {
     Program: spec.command?.[0],
     Image: spec.image,
@@ -26,7 +31,10 @@ function asked({ spec, arrayLimit, members }) {
     RAM: marked("memory", bytes(need.memoryBytes)),
     Resources: pairs(need.namedResources),
     Replicas: spec.replicas > 1 && number(spec.replicas),
-    Nodes: listed(spec.nodes > 1 && `${spec.nodes} for each replica`, spec.exclusive && "whole"),
+    Nodes: listed(
+      spec.nodes > 1 && `${spec.nodes}, each with the above`,
+      spec.exclusive && "whole",
+    ),
     Members: members && number(members.length),
     "At once": arrayLimit && `at most ${plural(arrayLimit, "member")}`,
     Pool: spec.pool,
@@ -44,7 +52,9 @@ function asked({ spec, arrayLimit, members }) {
 
 function callers({ spec, owner, ownerIsAdmin }) {
   if (spec.public) return "anyone, with no token";
-  return [...new Set([...(ownerIsAdmin ? [] : [owner]), ...(spec.callers ?? []), "admins"])].join(", ");
+  return [...new Set([...(ownerIsAdmin ? [] : [owner]), ...(spec.callers ?? []), "admins"])].join(
+    ", ",
+  );
 }
 
 function requests({ reportingGateways, silentGateways, inFlight = 0, waiting = 0 } = {}) {
@@ -78,7 +88,8 @@ function serving(workload, now) {
 
 export function headline(workload, now) {
   const latest = new Map(attemptsOf(workload).map((each) => [each.index, each]));
-  const total = (each) => (each.earlierRunSeconds ?? 0) + runSeconds(each, workload.finishedAt ?? now);
+  const total = (each) =>
+    (each.earlierRunSeconds ?? 0) + runSeconds(each, workload.finishedAt ?? now);
   const ran = Math.max(0, ...[...latest.values()].map(total));
   return {
     Owner: person(workload.owner),

@@ -23,7 +23,12 @@ function drawLine({ text, styles, remark }) {
 
 // It follows only while it is scrolled to its end. Otherwise it is left exactly as it is.
 function logBox() {
-  const box = control("div", { className: "output", tabIndex: 0, role: "region", ariaLabel: "Log" });
+  const box = control("div", {
+    className: "output",
+    tabIndex: 0,
+    role: "region",
+    ariaLabel: "Log",
+  });
   const jump = button("Follow ↓", "jump", () => {
     box.focus();
     box.scrollTop = box.scrollHeight;
@@ -31,7 +36,8 @@ function logBox() {
   let [lines, timer, followedTop] = [[], 0, 0];
   // A box that gets narrower also leaves its end, but without moving up.
   const isFollowing = () =>
-    box.scrollTop >= followedTop || box.scrollHeight - box.scrollTop - box.clientHeight < NEAR_THE_END;
+    box.scrollTop >= followedTop ||
+    box.scrollHeight - box.scrollTop - box.clientHeight < NEAR_THE_END;
   function draw() {
     timer = 0;
     jump.hidden = isFollowing();
@@ -53,8 +59,11 @@ function logBox() {
 // Where the last failure began, as the other parts' logs mostly show only that they were stopped.
 // Otherwise, a job's first replica or the first that a service still runs.
 function firstChoice(workload, attempts) {
-  const failed = attempts.filter((each) => "failedPart" in each).sort((a, b) => a.exit?.at - b.exit?.at);
-  if (workload.state === "FAILED" && failed.length) return [failed.at(-1).index, failed.at(-1).failedPart];
+  const failed = attempts
+    .filter((each) => "failedPart" in each)
+    .sort((a, b) => a.exit?.at - b.exit?.at);
+  if (workload.state === "FAILED" && failed.length)
+    return [failed.at(-1).index, failed.at(-1).failedPart];
   const live = workload.spec.kind === "SERVICE" && attempts.find((each) => !each.exit);
   return [(live || attempts[0]).index, 0];
 }
@@ -62,13 +71,16 @@ function firstChoice(workload, attempts) {
 function footnote({ state, error, terminal, hasSkipped }, command) {
   if (state === "refused") return error;
   if (state === "retrying") return `${error} The log will go on from here when it can.`;
-  if (hasSkipped || terminal.hasDropped) return `Earlier lines are left out; “${command}” has them.`;
+  if (hasSkipped || terminal.hasDropped)
+    return `Earlier lines are left out; “${command}” has them.`;
   if (terminal.lines.length > 1 || terminal.lines[0].text) return "";
   return state === "ended" ? "It printed nothing." : "It has printed nothing yet.";
 }
 
 export function logPanel(signal) {
-  const [replica, part, attempt] = ["replica", "part", "attempt"].map((name) => control("select", { name }));
+  const [replica, part, attempt] = ["replica", "part", "attempt"].map((name) =>
+    control("select", { name }),
+  );
   const choices = [field("Replica", replica), field("Part", part), field("Attempt", attempt)];
   const tools = element("div", "tools", ...choices);
   const [box, note, mark] = [logBox(), element("p", "quiet"), element("span", "quiet log-state")];
@@ -82,7 +94,10 @@ export function logPanel(signal) {
     setOptions(part, numbered(Array(workload.spec.nodes ?? 1).keys()));
     if (!reader) [replica.value, part.value] = firstChoice(workload, attempts);
     const own = attempts.filter((each) => each.index === Number(replica.value)).reverse();
-    setOptions(attempt, [["Latest", 0], ...numbered(own.length > 1 ? own.map((each) => each.number) : [])]);
+    setOptions(attempt, [
+      ["Latest", 0],
+      ...numbered(own.length > 1 ? own.map((each) => each.number) : []),
+    ]);
   }
 
   function open() {
@@ -118,7 +133,8 @@ export function logPanel(signal) {
     const isAllowed = hasLog && mayControl(await me(), workload.owner);
     node.hidden = !hasLog;
     tools.hidden = box.node.hidden = !isAllowed;
-    if (!isAllowed) return setValues(note, [`Only ${workload.owner} and admins may read this log.`]);
+    if (!isAllowed)
+      return setValues(note, [`Only ${workload.owner} and admins may read this log.`]);
     offerChoices();
     if (!reader) open();
   }

@@ -57,7 +57,8 @@ export const seriesOf = (readings, field) => readings.map((reading) => figure(re
 
 function timeLabels(_, times) {
   const [span, step] = [times.at(-1) - times[0], times[1] - times[0]];
-  const [from, to] = step >= 86400 ? [5, 10] : span > 86400 ? [5, 16] : step < 60 ? [11, 19] : [11, 16];
+  const [from, to] =
+    step >= 86400 ? [5, 10] : span > 86400 ? [5, 16] : step < 60 ? [11, 19] : [11, 16];
   return times.map((time) => moment(time).slice(from, to));
 }
 
@@ -75,7 +76,12 @@ function options({ format, steps }) {
     scales: { x: { range: lastMinuteAtLeast }, y: { range: ceiling } },
     axes: [
       axis({ values: timeLabels, space: 85, size: 24, grid: { show: false } }),
-      axis({ values: (_, values) => values.map((v) => (v ? format(v) : "0")), incrs: steps, space: 24, size: 70 }),
+      axis({
+        values: (_, values) => values.map((v) => (v ? format(v) : "0")),
+        incrs: steps,
+        space: 18,
+        size: 70,
+      }),
     ],
     series: [
       {},
@@ -86,7 +92,11 @@ function options({ format, steps }) {
 }
 
 export function measureTile(measure, signal) {
-  const [used, claimed, pointed] = [element("div", "used"), element("span", "claim"), element("span", "quiet")];
+  const [used, claimed, pointed] = [
+    element("div", "used"),
+    element("span", "claim"),
+    element("span", "quiet"),
+  ];
   const told = (value) => (value === null ? "unknown" : measure.format(value));
   let [data, isRunning, pointedAt] = [[[], []], false, null];
   function tell(at) {
@@ -97,7 +107,13 @@ export function measureTile(measure, signal) {
   }
   const chart = plot(HEIGHT, tell, signal);
   const heading = element("div", "title-bar", element("h4", "", measure.title), pointed);
-  const node = element("div", "measure", heading, element("div", "title-bar", used, claimed), chart.node);
+  const node = element(
+    "div",
+    "measure",
+    heading,
+    element("div", "title-bar", used, claimed),
+    chart.node,
+  );
 
   // `part` is a PartReadings message, or as much of one as the workload's record gives.
   async function show(part) {
@@ -106,7 +122,8 @@ export function measureTile(measure, signal) {
     const known = Object.entries(measure.summary)
       .map(([name, key]) => [name, figure(summary[key])])
       .filter(([, value]) => value !== null);
-    const text = listed(...known.map(([name, value]) => `${name} ${told(value)}`)) || "not measured";
+    const text =
+      listed(...known.map(([name, value]) => `${name} ${told(value)}`)) || "not measured";
     const values = seriesOf(readings, measure.field);
     const hasPlot = values.some((value) => value !== null);
     node.hidden = Boolean(measure.needsGpus && !part.hasGpus);
@@ -114,7 +131,10 @@ export function measureTile(measure, signal) {
     claimed.classList.toggle("drawn", Boolean(hasPlot && held));
     setValues(used, [known.length && held && !hasPlot ? meter(known[0][1] / held, text) : text]);
     setText(claimed, measure.heldText(part, held) ?? "");
-    [data, isRunning] = [[readings.map(({ at }) => at), values, values.map(() => held)], hasPlot && !part.ended];
+    [data, isRunning] = [
+      [readings.map(({ at }) => at), values, values.map(() => held)],
+      hasPlot && !part.ended,
+    ];
     tell(pointedAt);
     chart.node.ariaLabel = `${measure.title} over time: ${text}`;
     if (hasPlot && !node.hidden) await chart.show("", () => options(measure), data);

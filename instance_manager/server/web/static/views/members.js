@@ -52,7 +52,10 @@ export function membersPanel(signal) {
     const isFirst = tokens.length === 1;
     next = reply.next;
     list.show(reply.rows);
-    setText(note, reply.rows.length ? "" : `No ${isFirst ? "" : "further "}member is ${view.value()}.`);
+    setText(
+      note,
+      reply.rows.length ? "" : `No ${isFirst ? "" : "further "}member is ${view.value()}.`,
+    );
     pages.show(`Page ${tokens.length}`, !isFirst, Boolean(next));
   }
 

@@ -21,8 +21,12 @@ function library() {
 }
 
 // A canvas cannot read CSS variables, so uPlot asks for each colour whenever it draws.
-export const colour = (name, alpha = "") => () =>
-  getComputedStyle(document.documentElement).getPropertyValue(name).replace(/^#\w{6}$/, `$&${alpha}`);
+export const colour =
+  (name, alpha = "") =>
+  () =>
+    getComputedStyle(document.documentElement)
+      .getPropertyValue(name)
+      .replace(/^#\w{6}$/, `$&${alpha}`);
 
 export function axis(options) {
   const lines = { stroke: colour("--line"), width: 1 };

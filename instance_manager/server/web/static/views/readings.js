@@ -16,7 +16,9 @@ const keyOf = ({ attemptId, rank = 0 }) => `${attemptId}/${rank}`;
 // In the form of PartReadings. Those that run come first, and then the latest.
 function partsOf(workload) {
   const attempts = attemptsOf(workload);
-  const [hasReplicas, hasRetries] = ["index", "restarts"].map((key) => attempts.some((a) => a[key]));
+  const [hasReplicas, hasRetries] = ["index", "restarts"].map((key) =>
+    attempts.some((a) => a[key]),
+  );
   const describe = ({ attemptId, index, number, parts }, { node, claim, usage, state }, rank) => ({
     attemptId,
     rank,
@@ -33,13 +35,16 @@ function partsOf(workload) {
   });
   return attempts
     .sort((a, b) => Boolean(a.exit) - Boolean(b.exit) || a.index - b.index || b.number - a.number)
-    .flatMap((attempt) => attempt.parts.map((part, rank) => part.startedAt && describe(attempt, part, rank)))
+    .flatMap((attempt) =>
+      attempt.parts.map((part, rank) => part.startedAt && describe(attempt, part, rank)),
+    )
     .filter(Boolean);
 }
 
 function footnote({ summary, readings, ended }) {
   const sampled = summary?.sampledSeconds;
-  if (!sampled && !readings) return ended ? "Its use was not measured." : "Its node has sent no readings yet.";
+  if (!sampled && !readings)
+    return ended ? "Its use was not measured." : "Its node has sent no readings yet.";
   if (!sampled) return "";
   return `${readings ? "Means and peaks cover" : "This summary covers"} ${duration(sampled)} of its run.`;
 }
@@ -48,7 +53,13 @@ export function readingsPanel(signal) {
   const [choice, note] = [control("select", { name: "readings" }), element("p", "quiet")];
   const tiles = MEASURES.map((measure) => measureTile(measure, signal));
   const grid = element("div", "measures", ...tiles.map((tile) => tile.node));
-  const node = card("Held and used", "readings", [element("div", "tools", field("Of", choice))], grid, note);
+  const node = card(
+    "Held and used",
+    "readings",
+    [element("div", "tools", field("Showing", choice))],
+    grid,
+    note,
+  );
   // What the server last said of the part `key`, and on which page of its listing.
   let fetched = { key: "", at: 0 };
   let [workload, picked] = [null, ""];
@@ -68,7 +79,10 @@ export function readingsPanel(signal) {
     // Until the user picks one, it moves on to each new attempt.
     const part = parts.find((each) => keyOf(each) === picked) ?? parts[0];
     const key = keyOf(part);
-    setOptions(choice, parts.map((each) => [each.label, keyOf(each)]));
+    setOptions(
+      choice,
+      parts.map((each) => [each.label, keyOf(each)]),
+    );
     if (choice.value !== key) choice.value = key;
     const isSame = fetched.key === key && fetched.ended === part.ended;
     if (!isSame || (!part.ended && now - fetched.at >= REFRESH_SECONDS)) {

@@ -6,7 +6,8 @@ const UNITS = Object.entries({ d: 86400, h: 3600, m: 60, s: 1 });
 const SIGNALS = { 129: "HUP", 130: "INT", 134: "ABRT", 137: "KILL", 139: "SEGV", 143: "TERM" };
 
 export const stateOf = (workload) => (workload.state ?? "queued").toLowerCase();
-export const kindOf = ({ members, spec }) => (members ? "array" : spec.kind ?? "job").toLowerCase();
+export const kindOf = ({ members, spec }) =>
+  (members ? "array" : (spec.kind ?? "job")).toLowerCase();
 export const titleOf = ({ spec }) =>
   spec.name || spec.command?.[0].split("/").pop() || spec.image || "unnamed";
 

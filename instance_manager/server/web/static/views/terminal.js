@@ -94,9 +94,14 @@ export class Terminal {
     const [count, last] = [codes[0] || 1, this.lines.length - 1];
     const within = (value, least, most) => Math.max(least, Math.min(most, value));
     const row = { A: this.#row - count, F: this.#row - count, B: this.#row + count }[command];
-    const column = { C: this.#column + count, D: this.#column - count, G: count - 1, F: 0 }[command];
+    const column = { C: this.#column + count, D: this.#column - count, G: count - 1, F: 0 }[
+      command
+    ];
     if (row !== undefined) {
-      const top = this.lines.slice(-ROWS).reverse().findIndex((line) => line.remark);
+      const top = this.lines
+        .slice(-ROWS)
+        .reverse()
+        .findIndex((line) => line.remark);
       this.#row = within(row, Math.max(0, last + 1 - (top < 0 ? ROWS : top)), last);
     }
     if (column !== undefined) this.#column = within(column, 0, COLUMNS);

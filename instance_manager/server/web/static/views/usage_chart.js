@@ -2,31 +2,21 @@
 
 import { element, setText, sync, userText } from "../dom.js";
 import { plural } from "../formatting.js";
-import { ownerColour } from "../owners.js";
 import { axis, colour, plot } from "./plot.js";
 import { gpuHours, hours, hoursEachDay, mostHeldFirst, totalsBy } from "./usage_sums.js";
 
 const HEIGHT = 260;
-// More colours than this cannot be told apart, so the remaining users share one.
-const NAMED_USERS = 7;
-
-// Users keep their colours from the map, unless a larger user has the same one.
-function distinctColours(names) {
-  const taken = new Set();
-  return names.map((name) => {
-    while (taken.has(ownerColour(name))) name += "'";
-    taken.add(ownerColour(name));
-    return ownerColour(name);
-  });
-}
+// More colours than these cannot be told apart, so the remaining users share a grey. The map's
+// colours will not do, as two users may have the same one.
+const PALETTE = ["#4c8bf5", "#f0a030", "#22ab84", "#d9609f", "#8f6ee0", "#5cc8e8", "#b5b52e"];
 
 // Each gives the layers of the bars, from the bottom.
 function byUser(rows, days) {
   const users = mostHeldFirst(totalsBy(rows, "user", gpuHours)).map(({ name }) => name);
-  const named = users.slice(0, users.length > NAMED_USERS + 1 ? NAMED_USERS : undefined);
+  const named = users.slice(0, PALETTE.length);
   const held = (isOwn) => hoursEachDay(rows.filter(isOwn), days).map((day) => day.held);
-  const layers = distinctColours(named).map((paint, at) => {
-    return { label: named[at], paint, values: held((row) => row.user === named[at]) };
+  const layers = named.map((label, at) => {
+    return { label, paint: PALETTE[at], values: held((row) => row.user === label) };
   });
   if (named.length === users.length) return layers;
   const label = plural(users.length - named.length, "other user");
@@ -51,17 +41,28 @@ const isVariable = (paint) => paint.startsWith("--");
 function options(uPlot, layers, days) {
   const paths = uPlot.paths.bars({ size: [0.75, 64] });
   const bars = ({ paint }) => {
-    return { paths, width: 0, fill: isVariable(paint) ? colour(paint) : paint, points: { show: false } };
+    return {
+      paths,
+      width: 0,
+      fill: isVariable(paint) ? colour(paint) : paint,
+      points: { show: false },
+    };
   };
   const dayLabels = (_, places) => places.map((at) => days[at]?.slice(5) ?? "");
-  const figures = (_, values) => values.map((value) => value.toLocaleString("en", { maximumFractionDigits: 6 }));
+  const figures = (_, values) =>
+    values.map((value) => value.toLocaleString("en", { maximumFractionDigits: 6 }));
   return {
     scales: {
       x: { time: false, range: [-0.5, days.length - 0.5] },
       y: { range: (_, __, most) => [0, 1.05 * most || 1] },
     },
     axes: [
-      axis({ values: dayLabels, incrs: [1, 2, 7, 14, 28, 56, 112, 224, 448], size: 26, grid: { show: false } }),
+      axis({
+        values: dayLabels,
+        incrs: [1, 2, 7, 14, 28, 56, 112, 224, 448],
+        size: 26,
+        grid: { show: false },
+      }),
       axis({ values: figures, size: 54, space: 40 }),
     ],
     series: [{}, ...layers.map(bars).reverse()],

@@ -32,9 +32,10 @@ export function hoursEachDay(rows, days) {
 }
 
 // Enough digits that a short job does not read as nothing.
-const [coarse, fine] = [{ minimumFractionDigits: 1, maximumFractionDigits: 1 }, { maximumSignificantDigits: 2 }].map(
-  (digits) => new Intl.NumberFormat("en", digits),
-);
+const [coarse, fine] = [
+  { minimumFractionDigits: 1, maximumFractionDigits: 1 },
+  { maximumSignificantDigits: 2 },
+].map((digits) => new Intl.NumberFormat("en", digits));
 
 export function hours(value) {
   if (value === null) return "unknown";

@@ -94,7 +94,12 @@ export function table(columns, keyOf) {
       cell.dataset.label = name;
       return cell;
     };
-    sync(head, used, ([name]) => name, ([name, , kind]) => element("th", kind, name));
+    sync(
+      head,
+      used,
+      ([name]) => name,
+      ([name, , kind]) => element("th", kind, name),
+    );
     sync(body, rows, keyOf, () => element("tr"));
     [...body.children].forEach((line, at) => {
       sync(line, used, ([name]) => name, drawCell);

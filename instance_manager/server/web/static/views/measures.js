@@ -1,10 +1,10 @@
 // One measure of a part, such as its GPU memory: held against used, and its plot over time.
 
-import { element, setText } from "../dom.js";
+import { element, setText, sync } from "../dom.js";
 import { listed, moment, plural, size } from "../formatting.js";
 import { axis, colour, plot } from "./plot.js";
 import { cpus } from "./records.js";
-import { meter, setValues } from "./widgets.js";
+import { drawMeter } from "./widgets.js";
 
 const HEIGHT = 130;
 const percent = (value) => `${Math.round(value)}%`;
@@ -107,13 +107,8 @@ export function measureTile(measure, signal) {
   }
   const chart = plot(HEIGHT, tell, signal);
   const heading = element("div", "title-bar", element("h4", "", measure.title), pointed);
-  const node = element(
-    "div",
-    "measure",
-    heading,
-    element("div", "title-bar", used, claimed),
-    chart.node,
-  );
+  const [figures, bar] = [element("div", "title-bar", used, claimed), element("div")];
+  const node = element("div", "measure", heading, figures, bar, chart.node);
 
   // `part` is a PartReadings message, or as much of one as the workload's record gives.
   async function show(part) {
@@ -129,7 +124,9 @@ export function measureTile(measure, signal) {
     node.hidden = Boolean(measure.needsGpus && !part.hasGpus);
     chart.node.hidden = !hasPlot;
     claimed.classList.toggle("drawn", Boolean(hasPlot && held));
-    setValues(used, [known.length && held && !hasPlot ? meter(known[0][1] / held, text) : text]);
+    setText(used, text);
+    const shares = !hasPlot && held ? known.slice(0, 1).map(([, value]) => value / held) : [];
+    sync(bar, shares, String, drawMeter);
     setText(claimed, measure.heldText(part, held) ?? "");
     [data, isRunning] = [
       [readings.map(({ at }) => at), values, values.map(() => held)],

@@ -45,10 +45,10 @@ export const person = (owner) => ({ owner });
 export const status = (state) => ({ state });
 export const meter = (fraction, text) => ({ fraction, text });
 
-function drawMeter({ fraction, text }) {
+export function drawMeter(fraction) {
   const bar = element("span", "meter", element("span"));
   bar.firstChild.style.width = `${100 * Math.min(1, fraction)}%`;
-  return element("span", "metered", text, bar);
+  return bar;
 }
 
 export function drawValue(value) {
@@ -56,7 +56,7 @@ export function drawValue(value) {
   if ("id" in value) return control("a", { href: workloadAddress(value.id) }, value.id);
   if ("owner" in value) return named(value.owner);
   if ("state" in value) return element("span", `badge is-${value.state}`, value.state);
-  return drawMeter(value);
+  return element("span", "metered", value.text, drawMeter(value.fraction));
 }
 
 export function setValues(parent, values, draw = drawValue) {

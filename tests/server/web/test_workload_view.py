@@ -187,8 +187,8 @@ def test_a_hidden_tab_lets_go_of_its_stream_and_catches_up(browser, fleet, visit
 
 
 def test_the_log_follows_a_retry_and_each_attempt_can_be_chosen(browser, fleet, visit, tmp_path):
-    script = "[ -e go ] && exec echo second; echo first; until [ -e go ]; do sleep .1; done; exit 3"
-    visit(fleet.ada.submit(["sh", "-c", f"cd {tmp_path}; {script}"], retries=1))
+    script = "[ -e go ] && exec echo second; echo first; until [ -e go ]; do sleep .1; done"
+    visit(fleet.ada.submit(["sh", "-c", f"cd {tmp_path}; {script}; exit 3"], retries=1))
     browser.wait_for(".output", "first")
     (tmp_path / "go").touch()
     browser.wait_for(".badge", "succeeded")

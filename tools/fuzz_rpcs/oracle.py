@@ -19,7 +19,7 @@ from instance_manager.v1.workload_service_pb2 import WaitWorkloadRequest
 
 WITNESS_LABELS = {"witness": "yes"}
 LISTINGS = ("queue", "nodes", "gpus", "pools", "instances", "instances --cluster external")
-LISTINGS += ("history", "usage", "pressure", "reservations", "events", "token list")
+LISTINGS += ("history", "usage", "pressure", "reservations", "events", "token list", "top")
 
 
 class Broken(Exception):

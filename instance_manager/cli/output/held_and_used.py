@@ -104,7 +104,7 @@ def oversized_claims(workload: Workload, now: float) -> Iterator[str]:
         peak, ways = used.peak_gpu_memory_bytes, ["fewer with --gpus"] * (held.gpus > 1)
         if not held.gpu_memory_bytes and 0 < peak <= _SHARED_GPU_BYTES:
             ways.append(f"a share with {_flag_for(_GPU_MEMORY, peak)}")
-        if used.HasField("peak_gpu_memory_bytes") and not peak:
+        if used.HasField("peak_gpu_memory_bytes") and not peak and used.mean_gpu_percent < 1:
             ways = ["none, by leaving out --gpus"]
         if ways:
             busy = formatting.percent(used.mean_gpu_percent)

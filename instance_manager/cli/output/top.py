@@ -5,7 +5,7 @@ from typing import Final
 
 from instance_manager.cli.output import formatting
 from instance_manager.cli.output.render import table_lines
-from instance_manager.common.units import GIB, format_duration
+from instance_manager.common.units import GIB, MIB, format_duration
 from instance_manager.v1.fleet_service_pb2 import PartReadings
 from instance_manager.v1.readings_pb2 import Reading
 
@@ -61,7 +61,7 @@ def _row(part: PartReadings) -> tuple[object, ...]:
     gpu_cells = (
         len(claim.gpus),
         formatting.figure(now, "gpu_percent", formatting.percent),
-        against("gpu_memory_bytes", part.held_gpu_memory_bytes, _gibibytes),
+        against("gpu_memory_bytes", part.held_gpu_memory_bytes, _short_size),
     )
     return (
         part.workload_id,
@@ -70,7 +70,7 @@ def _row(part: PartReadings) -> tuple[object, ...]:
         formatting.shortened(part.owner, 20),
         *(gpu_cells if claim.gpus else "---"),
         against("cpu_milli", claim.cpu_milli, formatting.cpus),
-        against("memory_bytes", claim.memory_bytes, _gibibytes),
+        against("memory_bytes", claim.memory_bytes, _short_size),
         _idle(part),
         part.node,
     )
@@ -82,5 +82,5 @@ def _idle(part: PartReadings) -> str:
     return "?" if part.claim.gpus and not _current(part).HasField("gpu_percent") else "-"
 
 
-def _gibibytes(size: int) -> str:
-    return f"{round(size / GIB, 2 if size < GIB else 1):g}G"
+def _short_size(size: int) -> str:
+    return f"{size / MIB:.0f}M" if size < GIB else f"{round(size / GIB, 1):g}G"

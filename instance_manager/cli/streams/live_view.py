@@ -21,7 +21,7 @@ _LEAVE: Final = "\x1b[?7h\x1b[?25h\x1b[?1049l"
 _QUIT_KEYS: Final = frozenset(b"qQ\x03\x04")  # with Ctrl-C and Ctrl-D
 _LOOK_SECONDS: Final = 0.1
 _REFRESH_SECONDS: Final = 2.0
-_LATE_SECONDS: Final = 5.0
+_LATE_SECONDS: Final = 3.0
 
 
 class Screenful(NamedTuple):
@@ -31,14 +31,22 @@ class Screenful(NamedTuple):
     table: Sequence[str]
 
 
+class _Fetched(NamedTuple):
+    shown: Screenful
+    at: float
+    # When the next one will be overdue.
+    late_at: float
+
+
 def show_live(fetch: Callable[[], Screenful]) -> None:
     """While no server answers, the last table stays, with its age. Other errors are raised.
 
     `fetch` runs in a thread, so that keys work while it waits. Its first call must succeed.
     """
-    shown, fetched_at = fetch(), time.monotonic()
-    results: queue.SimpleQueue[Screenful | Exception] = queue.SimpleQueue()
-    threading.Thread(target=_fetch_forever, args=(fetch, results), daemon=True).start()
+    began, shown = time.monotonic(), fetch()
+    latest = _fetched(shown, took := time.monotonic() - began)
+    results: queue.SimpleQueue[_Fetched | Exception] = queue.SimpleQueue()
+    threading.Thread(target=_fetch_forever, args=(fetch, took, results), daemon=True).start()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     drawn = None
     with terminal.raw_mode():
@@ -48,9 +56,9 @@ def show_live(fetch: Callable[[], Screenful]) -> None:
                 while not results.empty():
                     if isinstance(result := results.get(), Exception):
                         raise result
-                    shown, fetched_at = result, time.monotonic()
+                    latest = result
                 size = terminal.size()
-                frame = _frame(shown, time.monotonic() - fetched_at, size.rows, size.columns)
+                frame = _frame(latest, time.monotonic(), size.rows, size.columns)
                 if (frame, size) != drawn:
                     _write(frame)
                     drawn = frame, size
@@ -59,20 +67,34 @@ def show_live(fetch: Callable[[], Screenful]) -> None:
 
 
 def _fetch_forever(
-    fetch: Callable[[], Screenful], results: "queue.SimpleQueue[Screenful | Exception]"
+    fetch: Callable[[], Screenful], took: float, results: "queue.SimpleQueue[_Fetched | Exception]"
 ) -> None:
-    took = 0.0
+    pause = _pause_after(took)
     while True:
-        time.sleep(max(_REFRESH_SECONDS, 4 * took))  # A large fleet is asked less often.
-        began, took = time.monotonic(), 0.0
+        time.sleep(pause)
+        began = time.monotonic()
         try:
-            results.put(fetch())
-            took = min(time.monotonic() - began, _LATE_SECONDS)
+            shown = fetch()
         except Unavailable:
+            pause = _REFRESH_SECONDS
             continue
         except Exception as error:
             results.put(error)
             return
+        # One slow call may only have waited for a failover.
+        before, took = took, time.monotonic() - began
+        pause = _pause_after(min(before, took))
+        results.put(_fetched(shown, min(before, took)))
+
+
+def _pause_after(took: float) -> float:
+    """A view keeps the server busy for at most a tenth of the time, however large the fleet."""
+    return max(_REFRESH_SECONDS, 9 * took)
+
+
+def _fetched(shown: Screenful, took: float) -> _Fetched:
+    now = time.monotonic()
+    return _Fetched(shown, now, now + _pause_after(took) + took + _LATE_SECONDS)
 
 
 def _has_quit() -> bool:
@@ -82,9 +104,11 @@ def _has_quit() -> bool:
     return not typed or not _QUIT_KEYS.isdisjoint(typed)
 
 
-def _frame(shown: Screenful, age: float, rows: int, columns: int) -> str:
-    late = f"{format_duration(age)} old, waiting for the server; " * (age >= _LATE_SECONDS)
-    lines = [printable(f"{late}{shown.title}; q quits"), *shown.table[:rows]]
+def _frame(latest: _Fetched, now: float, rows: int, columns: int) -> str:
+    shown, age = latest.shown, now - latest.at
+    why = ", waiting for the server" * (now >= latest.late_at)
+    old = f"{format_duration(age)} old{why}; " * (age >= _REFRESH_SECONDS + _LATE_SECONDS)
+    lines = [printable(f"{old}{shown.title}; q quits"), *shown.table[:rows]]
     if len(lines) > rows > 2:
         lines[rows - 1 :] = [f"and {len(shown.table) - rows + 2:,} more; --once prints them all"]
     return (

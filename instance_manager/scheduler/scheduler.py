@@ -109,6 +109,10 @@ class Scheduler:
 
     def _read_workloads(self, snapshot: Snapshot, edited: set[str], now: float) -> None:
         cache = self._cache
+        if cache.reread is not None:
+            cache.reread |= edited
+            if len(cache.reread) > len(snapshot.workloads):  # Nobody may ever ask again.
+                cache.reread = None
         indexes = cache.preemptible, cache.terminating, cache.delayed, self._stopping, self._broken
         for index in indexes:
             for workload_id in index.keys() & edited:

@@ -47,6 +47,8 @@ class SchedulerCache:
         self.queue = PendingQueue()
         # The workloads that wait outside the queue, as room would not help them.
         self.delayed: dict[str, Wait] = {}
+        # For `QueueOrder`: the workloads read since it last asked. None stands for all of them.
+        self.reread: set[str] | None = None
         # With more different requests than this waiting, it pays to screen them.
         self.screens_above = 200
         self.parking = Parking(self.table)

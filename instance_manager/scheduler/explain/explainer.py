@@ -7,14 +7,13 @@ from functools import partial
 from typing import Final
 
 from instance_manager.scheduler.cycle.cycle import Cycle
-from instance_manager.scheduler.explain.order import QueueLine, is_at_array_limit, queue_lines
+from instance_manager.scheduler.explain.order import QueueOrder, is_at_array_limit
 from instance_manager.scheduler.explain.reasons import shortfall, trouble_with_parts
 from instance_manager.scheduler.placement.placer import Placer
 from instance_manager.scheduler.plan import Placement, add_replica
 from instance_manager.scheduler.queue.pending import PendingWorkload, pending_of
 from instance_manager.scheduler.queue.policy import QuotaScope
 from instance_manager.scheduler.queue.replicas import ReplicaDiff, diff_replicas
-from instance_manager.scheduler.queue.waits import Wait
 from instance_manager.state.specs import replica_milli_of
 from instance_manager.state.tables import copy_of
 from instance_manager.v1.queue_service_pb2 import Explanation
@@ -84,9 +83,8 @@ class Explainer:
         self._add_smaller(reply, pending)
         return reply
 
-    def waits(self) -> tuple[list[QueueLine], dict[str, Wait]]:
-        """The queue's lines, and by id the causes of the waits outside it."""
-        return list(queue_lines(self._cycle)), self._cache.delayed.copy()
+    def order(self) -> QueueOrder:
+        return QueueOrder(self._cycle)
 
     def _quota_reason(self, pending: PendingWorkload, scope: QuotaScope) -> str:
         if other := self._cycle.quotas.saved_from(pending, scope):

@@ -14,9 +14,8 @@ from instance_manager.controller.loop import ControlLoop
 from instance_manager.reconciler.autoscaler.scale_up import launchable_nodes
 from instance_manager.scheduler.cycle.cycle import Cycle
 from instance_manager.scheduler.explain.explainer import Explainer
-from instance_manager.scheduler.explain.order import QueueLine
+from instance_manager.scheduler.explain.order import QueueOrder
 from instance_manager.scheduler.explain.pressure import PressureGauge
-from instance_manager.scheduler.queue.waits import Wait
 from instance_manager.scheduler.scheduler import (
     Scheduler,
     cycle_of,
@@ -88,8 +87,9 @@ class QueueQueries:
             cycle = self._cycle(snapshot, now := self._now())
             return self._gauge.report(snapshot, cycle.usage, now, cycle.cache.delayed)
 
-    def waits(self, snapshot: Snapshot) -> tuple[list[QueueLine], dict[str, Wait]]:
-        return self._explainer(snapshot).waits()
+    def order(self, snapshot: Snapshot) -> QueueOrder:
+        """Good while the lock is held."""
+        return self._explainer(snapshot, may_reuse=True).order()
 
     def add_reasons(
         self, snapshot: Snapshot, workloads: Sequence[Workload], may_reuse: bool = False

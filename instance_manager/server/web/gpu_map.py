@@ -9,7 +9,7 @@ from typing import Final
 from instance_manager.common.gpu_state import gpu_states
 from instance_manager.common.nodes import gpu_trouble, pool_of
 from instance_manager.server.queries.titles import title
-from instance_manager.server.web.formatting import Row, clipped, to_json
+from instance_manager.server.web.formatting import Row, clipped, node_states, to_json
 from instance_manager.state.follower import Follower
 from instance_manager.state.gpus import reserved_gpus
 from instance_manager.state.snapshot import Snapshot, claims_on
@@ -55,7 +55,7 @@ def _node(snapshot: Snapshot, name: str, reserved: Mapping[str, str]) -> Row:
     row: Row = {
         "name": name,
         "pool": pool_of(node.inventory),
-        "states": _states(node),
+        "states": node_states(node),
         "cordonReason": node.cordon_reason * node.cordoned,
         **_silence(node),
         "note": clipped(node.inventory.trouble or node.inventory.no_gpu_reason),
@@ -71,14 +71,6 @@ def _node(snapshot: Snapshot, name: str, reserved: Mapping[str, str]) -> Row:
 def _silence(node: Node) -> Row:
     times = {"lastHeard": node.last_heard_at, "lastHeardBefore": node.last_heard_before}
     return {key: at for key, at in times.items() if at and node.state != Node.READY}
-
-
-def _states(node: Node) -> list[str]:
-    """Why it takes no new work."""
-    silent = [] if node.state == Node.READY else [Node.State.Name(node.state)]
-    closed = ["draining"] if node.HasField("drain") else ["cordoned"] * node.cordoned
-    closed += ["unwell"] * bool(node.inventory.trouble)
-    return [word.lower().replace("_", "-") for word in (*silent, *closed)]
 
 
 def _gpu(snapshot: Snapshot, node: Node, gpu: Gpu, claims: list[_Claim], reservation: str) -> Row:

@@ -1,5 +1,7 @@
 """The lists of running, waiting and finished work, on the real control loop."""
 
+import random
+from datetime import datetime
 from types import SimpleNamespace
 
 import pytest
@@ -8,20 +10,19 @@ from instance_manager.common.errors import InvalidInput
 from instance_manager.controller.commands.auth import Caller
 from instance_manager.server.queries.pools import PoolQueries
 from instance_manager.server.queries.queue import QueueQueries
-from instance_manager.server.web import response_cache
-from instance_manager.server.web.lists import finished, order
+from instance_manager.server.web.lists import finished, pages
 from instance_manager.server.web.lists.workload_lists import ListQuery, WorkloadLists
 from instance_manager.v1.node_pb2 import GpuFault
 from instance_manager.v1.workload_pb2 import Environment, WorkloadSpec
+from tests.support.slow import seeds
 from tests.support.world import ADMIN, KEY, World, inventory
 
 ANN, BOB, EVE = (Caller(name, is_admin=False) for name in ("ann", "bob", "Eve"))
 
 
 @pytest.fixture(autouse=True)
-def small_fresh_pages(monkeypatch):
-    monkeypatch.setattr(response_cache, "_REST", 0)
-    for module in (order, finished):
+def small_pages(monkeypatch):
+    for module in (pages, finished):
         monkeypatch.setattr(module, "PAGE_ROWS", 4)
 
 
@@ -128,7 +129,6 @@ def test_each_word_of_the_filter_finds_what_it_names(lab):
         ("waiting", ids.held): [ids.held],
         ("waiting", f"{ids.array}_7"): [f"{ids.array}_7"],
         ("waiting", "is:held"): [ids.held],
-        ("waiting", "is:quota"): [ids.quota],
         ("waiting", "project:vision owner:"): [ids.held],
         ("waiting", "model:h100"): [ids.later],
         ("waiting", "is:service owner:ann"): [ids.partial],
@@ -156,7 +156,7 @@ def test_each_word_of_the_filter_finds_what_it_names(lab):
         ("waiting", " ".join("abcdefghijk")),
         ("waiting", "x" * 1001),
         ("waiting", "", "", "sweep"),
-        *(("waiting", "", token) for token in ("x", "7", "[0,0,0,0,Infinity,0]", "[" * 5000)),
+        *(("waiting", "", token) for token in ("x", "7", "[0,0,0,Infinity,0]", "[" * 5000)),
         ("finished", "", "x"),
         ("finished", "7", "x"),
     ],
@@ -173,6 +173,47 @@ def test_the_lists_follow_a_change_of_a_gpus_health(world):
     assert lists.ids("running", "is:quarantined") == []
     world.loop.join("a", KEY, inventory("a", [{"fault": GpuFault(id="1", reason="Xid 79")}]))
     assert lists.ids("running", "is:quarantined") == [job]
+    world.loop.fleet.cordon("a", True)
+    assert lists.ids("running", "is:cordoned") == [job]
+
+
+@pytest.mark.parametrize("seed", seeds(8, quick=()))
+def test_lists_that_follow_changes_agree_with_fresh_ones_and_with_why(world, seed):
+    def submit(**options):
+        caller, gpus = draw.choice([ANN, BOB, EVE]), draw.choice([1, 2])
+        world.submit(caller=caller, gpus=gpus, priority=draw.choice([0, 0, 1]), **options)
+
+    def some(is_placed):
+        live = sorted(world.snapshot.workloads.items())
+        return [key for key, (one, _) in live if bool(one.replicas) == is_placed][:5] or [""]
+
+    def end():
+        if key := draw.choice(some(is_placed=True)):
+            world.exit(key, draw.choice([0, 1]), world.get(key).replicas[0].index)
+
+    draw, lists = random.Random(seed), Lists(world)
+    world.configure(user_quotas={"bob": {"gpus": 3}})
+    world.add_node("a", 6)
+    changes = [
+        submit,
+        lambda: submit(hold=True),
+        lambda: submit(retries=3, preemptible=True),
+        lambda: submit(array="0-3%2", replicas=2, min_replicas=1),
+        lambda: submit(start=str(datetime.fromtimestamp(world.clock.now + 3))),
+        lambda: submit(kind="service", name=f"s{draw.random()}", replicas=3, min_replicas=1),
+        lambda: (key := draw.choice(some(is_placed=False))) and world.cancel(key),
+        *[end, lambda: world.advance(2)] * 2,
+    ]
+    for _ in range(30):
+        draw.choice(changes)()
+        fresh, listed = Lists(world), set()
+        for view in ("running", "waiting"):
+            rows = lists.rows(view)
+            assert rows == fresh.rows(view)
+            for row in rows:
+                listed.update(lists.ids(view, array=row["arrayId"]) if row["more"] else [row["id"]])
+        assert listed == set(world.snapshot.workloads)
+        assert [row["position"] for row in rows] == [lists.why(row["id"]).position for row in rows]
 
 
 def test_work_that_is_set_aside_is_listed_as_waiting(world, monkeypatch):

@@ -8,6 +8,7 @@ from typing import Final
 from instance_manager.common.gpu_state import gpu_states
 from instance_manager.common.nodes import pool_of
 from instance_manager.server.queries.titles import title
+from instance_manager.server.web.formatting import node_states
 from instance_manager.state.follower import Follower
 from instance_manager.state.gpus import reserved_gpus
 from instance_manager.state.snapshot import Snapshot, claims_on
@@ -73,7 +74,9 @@ def entry_of(snapshot: Snapshot, workload: Workload, reserved: Reserved) -> List
     if parts := parts_of(workload):
         placed = {part.node for part in parts}
         nodes |= placed
-        pools.update(pool_of(r.value.inventory) for r in map(snapshot.nodes.get, placed) if r)
+        for node, _ in filter(None, map(snapshot.nodes.get, placed)):
+            pools.add(pool_of(node.inventory))
+            states.update(node_states(node) if state not in FINAL_STATES else ())
         for node, gpu, claim in held_gpus(snapshot, parts):
             models.add(gpu.model)
             if state not in FINAL_STATES:
@@ -117,6 +120,12 @@ class EntryIndex:
         # Ids rise with time, so this stays nearly in order of age, and is quick to sort.
         self._entries: dict[str, ListEntry] = {}
         self._reserved: Reserved = {}
+        self._changed: set[str] = set()
+
+    def take_changed(self) -> set[str]:
+        """The ids whose entries have been replaced or dropped since the last call."""
+        changed, self._changed = self._changed, set()
+        return changed
 
     def at(self, snapshot: Snapshot, now: float) -> Mapping[str, ListEntry]:
         """Good until the next call."""
@@ -131,5 +140,6 @@ class EntryIndex:
                     self._entries[key] = entry_of(snapshot, record.value, reserved)
                 else:
                     self._entries.pop(key, None)
+            self._changed |= stale
             self._reserved = reserved
         return self._entries

@@ -1,10 +1,8 @@
 """The filter's words. A workload must match them all, whatever their case."""
 
-from collections.abc import Callable
 from typing import Final
 
 from instance_manager.common.errors import InvalidInput
-from instance_manager.scheduler.queue.waits import Wait
 from instance_manager.scheduler.resources.gpu_names import GpuKind, name_matches
 from instance_manager.server.web.lists.entries import SEPARATOR, ListEntry
 from instance_manager.state.specs import is_workload_id
@@ -13,7 +11,6 @@ from instance_manager.state.specs import is_workload_id
 MAX_WORDS: Final = 10
 MAX_LENGTH: Final = 1_000
 _TAGS: Final = ("owner:", "project:", "pool:", "node:", "label:", "is:")
-_CAUSES: Final = {f"is:{cause}": cause for cause in Wait}
 
 
 class ListFilter:
@@ -28,15 +25,16 @@ class ListFilter:
         if array_id and not (is_workload_id(array_id) and len(array_id) <= MAX_LENGTH):
             raise InvalidInput("`array` must be the id of an array")
         words += [array_id] * bool(array_id)
+        self.folds_arrays = not array_id
         # The narrowest id that it names. Only that workload, or that array's members, can match.
         self.id = max(filter(is_workload_id, words), key=len, default="")
         self._whose = [word for word in words if word.startswith(("owner:", "project:"))]
 
-    def select(
-        self, entries: list[ListEntry], cause_of: Callable[[str], Wait | None] = lambda _: None
-    ) -> list[ListEntry]:
+    def select(self, entries: list[ListEntry]) -> list[ListEntry]:
         for word in self._words:
-            entries = _matching(word, entries, cause_of)
+            if not entries:
+                break
+            entries = _matching(word, entries)
         return entries
 
     def may_match(self, owner: str, project: str) -> bool:
@@ -45,9 +43,7 @@ class ListFilter:
         return all(word in tags or word in _TAGS for word in self._whose)
 
 
-def _matching(
-    word: str, entries: list[ListEntry], cause_of: Callable[[str], Wait | None]
-) -> list[ListEntry]:
+def _matching(word: str, entries: list[ListEntry]) -> list[ListEntry]:
     if word in (*_TAGS, "model:"):  # It is still being typed.
         return entries
     if is_workload_id(word):
@@ -60,8 +56,6 @@ def _matching(
         return [entry for entry in entries if word in entry.name or word in entry.text]
     # A label without a value stands for any value.
     tag = SEPARATOR + word + ("=" if word.startswith("label:") and "=" not in word else SEPARATOR)
-    if cause := _CAUSES.get(word):
-        return [entry for entry in entries if tag in entry.tags or cause_of(entry.id) is cause]
     return [entry for entry in entries if tag in entry.tags]
 
 

@@ -10,7 +10,7 @@ from instance_manager.common.cancellation import check_cancelled
 from instance_manager.common.errors import InvalidInput
 from instance_manager.server.web.lists.entries import entry_of
 from instance_manager.server.web.lists.filter import ListFilter
-from instance_manager.server.web.lists.order import BAD_TOKEN, PAGE_ROWS, Listed, ListPage
+from instance_manager.server.web.lists.pages import BAD_TOKEN, PAGE_ROWS, Listed, ListPage
 from instance_manager.state.history import finished_by_hour, owner_and_project, read_finished
 from instance_manager.state.limits.fields import MAX_NAME_LENGTH
 from instance_manager.state.snapshot import Snapshot
@@ -29,7 +29,7 @@ _Step = tuple[int, str, Workload | None]
 
 
 def finished_page(
-    storage: Storage, snapshot: Snapshot, now: float, wanted: ListFilter, folds: bool, token: str
+    storage: Storage, snapshot: Snapshot, now: float, wanted: ListFilter, token: str
 ) -> tuple[ListPage, dict[str, Workload]]:
     """The latest first, with their records by id.
 
@@ -45,7 +45,7 @@ def finished_page(
     for cost, after, workload in steps:
         check_cancelled()
         if workload and wanted.select([entry_of(snapshot, workload, {})]):
-            key = (workload.array_id if folds else "") or workload.id, workload.state
+            key = (workload.array_id if wanted.folds_arrays else "") or workload.id, workload.state
             if key not in firsts and len(firsts) == PAGE_ROWS:
                 break
             firsts.setdefault(key, workload)

@@ -8,7 +8,7 @@ from instance_manager.scheduler.queue.waits import Wait
 from instance_manager.server.queries.titles import title
 from instance_manager.server.web.formatting import Row, clipped
 from instance_manager.server.web.lists.entries import KIND_NAMES, STATE_NAMES, held_gpus, parts_of
-from instance_manager.server.web.lists.order import Listed
+from instance_manager.server.web.lists.pages import Listed
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.v1.workload_pb2 import Workload
 

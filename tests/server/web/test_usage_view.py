@@ -11,8 +11,9 @@ from instance_manager.common.paths import default_store
 from instance_manager.controller.commands.auth import Caller
 from instance_manager.v1.readings_pb2 import UsageSummary
 from tests.support.browser import DESKTOP, PHONE
+from tests.support.cloud import CloudWorld, pool
+from tests.support.usage import jump
 from tests.support.waiting import wait_until
-from tests.support.world import World
 
 ZONE = "Asia/Kolkata"
 LONG_OWNER = "firstname.lastname@research.example.org"
@@ -28,8 +29,7 @@ def run_jobs(world, hours, jobs):
         for owner, project, gpus, _ in jobs
     ]
     world.settle()
-    world.clock.now += (seconds := hours * 3600)
-    world.restart()  # A loop that saw its clock jump would think that it had been frozen.
+    jump(world, seconds := hours * 3600)
     for workload_id, (*_, percent) in zip(ids, jobs, strict=True):
         if percent is not None:
             usage = UsageSummary(sampled_seconds=seconds, gpu_sampled_seconds=seconds)
@@ -44,7 +44,7 @@ def server(tmp_path_factory):
     """Its history begins an hour before midnight in ZONE, which is no midnight in UTC."""
     folder = tmp_path_factory.mktemp("usage")
     with open_storage(default_store(folder)) as storage:
-        world = World(storage)
+        world = CloudWorld(storage=storage)
         start = datetime.datetime.combine(FIRST_DAY, datetime.time(23), ZoneInfo(ZONE))
         world.clock.now = start.timestamp()
         world.restart()
@@ -52,6 +52,10 @@ def server(tmp_path_factory):
         large = [("ada", "nlp", 8, 75), (LONG_OWNER, "cv", 4, 0), ("old", "cv", 2, None)]
         run_jobs(world, 3, large)
         run_jobs(world, 1, [(f"user{n}", "class", 1, 50) for n in range(SMALL_USERS)])
+        world.reconfigure(pool(price_per_hour=3, min_machines=1), pool("free", min_machines=1))
+        jump(world, 100 * 3600)
+        world.reconfigure()
+        world.skip(60)
     with Server(folder, web="127.0.0.1:0") as server:
         yield server
 
@@ -85,6 +89,9 @@ def test_usage_is_charted_and_listed_by_user_and_by_the_viewers_days(page):
     legend = page.texts(".key li")
     assert (len(legend), legend[0], legend[-1]) == (8, "ada24.0", "26 other users26.0")
     assert f"complete from {FIRST_DAY} 23:00:00. Earlier use" in page.texts(".overview p")[0]
+
+    assert page.texts(".machines td") == ["burst", "100.0", "300.00", "free", "100.0", "unknown"]
+    assert page.texts(".figures dd")[-1] == "at least 300.00"
 
     page.click(".totals [value=Day]")
     assert [row[:2] for row in rows(page)] == [[str(SECOND_DAY), "58.0"], [str(FIRST_DAY), "14.0"]]

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 import time
 
 import pytest
@@ -247,6 +248,29 @@ def test_scaling_down_says_what_stops_and_shows_a_refusal(browser, fleet, visit,
     browser.press("3", "Enter")
     browser.wait_for(".service", "3 of 3 replicas")
     assert browser.texts(".ask") == []
+
+
+def test_a_service_shows_its_address_and_its_requests(browser, fleet, visit, tmp_path):
+    command = ["sh", "-c", f"exec {sys.executable} -m http.server --bind 127.0.0.1 $PORT"]
+    spec = {"kind": "service", "name": "chat", "command": command, "port": True}
+    (file := tmp_path / "chat.yaml").write_text(json.dumps(spec))
+    (service,) = fleet.ada.apply(file)
+    visit(service)
+    browser.wait_for(".service", "unknown, as no gateway is reporting")
+    gateway = fleet.start("gateway", "--listen", "127.0.0.1:0")
+    try:
+        browser.wait_for(".service", "0 in flight and 0 waiting")
+        assert facts(browser, ".service")["Address"] == fleet.ada.show(service).traffic.urls[0]
+    finally:
+        gateway.crash()
+
+
+def test_a_lease_shows_what_it_holds_and_has_no_log(browser, fleet, visit):
+    with fleet.ada.lease(gpus=0.5, name="notebook"):
+        visit(fleet.ada.show("notebook"))
+        browser.wait_for(".replicas", "1 × 40 GiB")  # noqa: RUF001
+        assert browser.texts(".workload .kind")[0].startswith("lease")
+        assert browser.texts(".log") == []
 
 
 def test_an_arrays_members_are_paged(browser, fleet, visit):

@@ -25,7 +25,8 @@ const GROUPS = { User: "user", Day: "day", Project: "project", Model: "model" };
 
 const { timeZone } = Intl.DateTimeFormat().resolvedOptions();
 const amounts = new Intl.NumberFormat("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 });
-const money = (cost) => (cost === null ? "unknown" : amounts.format(cost));
+const money = ({ cost, isAllPriced }) =>
+  cost === null ? "unknown" : (isAllPriced ? "" : "at least ") + amounts.format(cost);
 const percent = (fraction) => `${Math.round(100 * fraction)}%`;
 // Of the time that was measured, so that an old agent makes nobody look idle.
 const busyShare = ({ busy, measured }) => (busy === null || !measured ? null : busy / measured);
@@ -49,7 +50,7 @@ function gpuColumns(group) {
 const MACHINE_COLUMNS = [
   ["Pool", (row) => row.name, "words"],
   ["Machine-hours", (row) => hours(row.hours), "figure"],
-  ["Cost", (row) => money(row.cost), "figure"],
+  ["Cost", (row) => money(row), "figure"],
 ];
 
 function totals(gpus, machines) {
@@ -58,7 +59,7 @@ function totals(gpus, machines) {
     "GPU-hours held": hours(all.held),
     "GPU-hours busy": hours(all.held ? all.busy : 0),
     "Busy, of measured": busyShare(all) !== null && percent(busyShare(all)),
-    "Cost of machines": machines.length && money(machineHours(machines).cost),
+    "Cost of machines": machines.length && money(machineHours(machines)),
   };
 }
 

@@ -16,6 +16,7 @@ export const gpuHours = (rows) => ({
 export const machineHours = (rows) => ({
   hours: sum(rows, "machineSeconds", HOUR) ?? 0,
   cost: sum(rows, "cost", 1),
+  isAllPriced: rows.every((row) => row.pricedMachineSeconds > row.machineSeconds - 1),
 });
 
 // One entry for each value of `field`, which it has as its `name`.

@@ -52,7 +52,7 @@ def server(tmp_path_factory):
         large = [("ada", "nlp", 8, 75), (LONG_OWNER, "cv", 4, 0), ("old", "cv", 2, None)]
         run_jobs(world, 3, large)
         run_jobs(world, 1, [(f"user{n}", "class", 1, 50) for n in range(SMALL_USERS)])
-        world.reconfigure(pool(price_per_hour=3, min_machines=1), pool("free", min_machines=1))
+        world.reconfigure(pool(price_per_hour=0.3, min_machines=1), pool("free", min_machines=1))
         jump(world, 100 * 3600)
         world.reconfigure()
         world.skip(60)
@@ -90,8 +90,8 @@ def test_usage_is_charted_and_listed_by_user_and_by_the_viewers_days(page):
     assert (len(legend), legend[0], legend[-1]) == (8, "ada24.0", "26 other users26.0")
     assert f"complete from {FIRST_DAY} 23:00:00. Earlier use" in page.texts(".overview p")[0]
 
-    assert page.texts(".machines td") == ["burst", "100.0", "300.00", "free", "100.0", "unknown"]
-    assert page.texts(".figures dd")[-1] == "at least 300.00"
+    assert page.texts(".machines td") == ["burst", "100.0", "30.00", "free", "100.0", "unknown"]
+    assert page.texts(".figures dd")[-1] == "at least 30.00"
 
     page.click(".totals [value=Day]")
     assert [row[:2] for row in rows(page)] == [[str(SECOND_DAY), "58.0"], [str(FIRST_DAY), "14.0"]]

@@ -88,6 +88,7 @@ export function showWorkload(container, id, signal) {
       const workload = await rpc("WorkloadService.GetWorkload", { workload: id }, signal);
       if (failure) log.reconnect();
       failure = "";
+      id = workload.id; // A name also works, but may come to mean another workload.
       return workload;
     } catch (error) {
       // In an outage the last answer stays, and the page's header says that it is not live.

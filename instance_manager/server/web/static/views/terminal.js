@@ -3,7 +3,7 @@
 // A line is `{ text, styles }`, where `styles` has one character for each of `text`: the code of
 // its colour, plus BOLD. A line that changes is replaced, so that a view can tell by identity.
 
-export const MAX_LINES = 5000;
+const MAX_LINES = 5000;
 const MAX_CHARACTERS = 1_000_000;
 const COLUMNS = 4000;
 // How far up a program can move, as nested progress bars do.
@@ -88,6 +88,7 @@ export class Terminal {
   #newLine() {
     this.#column = 0;
     if (++this.#row === this.lines.length) this.lines.push({ ...BLANK });
+    if (this.lines.length > 2 * MAX_LINES) this.#trim();
   }
 
   #obey(command, codes) {

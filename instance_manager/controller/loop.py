@@ -148,8 +148,8 @@ class ControlLoop:
         self._reports: dict[str, Report] = {}
 
     def only_schedule(self) -> None:
-        """For the simulator: leave out every stage but applying reports and scheduling."""
-        self._stages = [stage for stage in self._stages if Item(stage[0]) in _ESSENTIAL]
+        """For the simulator: leave out every stage but scheduling."""
+        self._stages = [stage for stage in self._stages if stage[0] == _SCHEDULING]
 
     def wake(self) -> None:
         self._woken.set()

@@ -1,5 +1,6 @@
 """A trace's fleet in a real store, under the real control loop, with no agents."""
 
+import functools
 import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Final, NamedTuple
@@ -8,15 +9,18 @@ from gim_storage import Storage
 from instance_manager.common.errors import InvalidInput
 from instance_manager.common.fake_gpus import fake_parent
 from instance_manager.controller.commands.auth import Caller
+from instance_manager.controller.commands.submit import Resolved, Submit, SubmitKey
 from instance_manager.controller.loop import ControlLoop
 from instance_manager.scheduler.placement.strategies import STRATEGIES, Strategy
 from instance_manager.scheduler.scheduler import Scheduler, scheduler_with
 from instance_manager.simulation.baselines import best_fit, fgd
 from instance_manager.simulation.trace import GPU_BYTES, WHOLE, Arrival, TraceNode
 from instance_manager.state.snapshot import Snapshot
-from instance_manager.v1.agent_pb2 import AttemptStatus, Report
+from instance_manager.state.specs import checked_spec
+from instance_manager.state.tables import WORKLOADS
+from instance_manager.state.transactions import Transaction
 from instance_manager.v1.node_pb2 import Gpu, Inventory
-from instance_manager.v1.workload_pb2 import Environment, Exit, Part, Resources, WorkloadSpec
+from instance_manager.v1.workload_pb2 import Environment, Resources, Workload, WorkloadSpec
 
 _CALLER: Final = Caller("simulator", is_admin=True)
 _BASELINES: Final[Mapping[str, Callable[[Sequence[TraceNode], Sequence[Arrival]], Strategy]]] = {
@@ -94,7 +98,8 @@ def _inventory(node: TraceNode, name: str) -> Inventory:
     )
 
 
-def _spec(arrival: Arrival, time_limit: int) -> WorkloadSpec:
+@functools.lru_cache(maxsize=4096)
+def _checked(arrival: Arrival, time_limit: int) -> Resolved:
     resources = Resources(
         cpu_milli=arrival.cpu_milli,
         memory_bytes=arrival.memory_bytes,
@@ -103,16 +108,17 @@ def _spec(arrival: Arrival, time_limit: int) -> WorkloadSpec:
         gpu_models=arrival.models,
         named_resources=dict(arrival.named),
     )
-    return WorkloadSpec(command=["true"], resources=resources, time_limit_seconds=time_limit)
+    spec = WorkloadSpec(command=["true"], resources=resources, time_limit_seconds=time_limit)
+    return Resolved(checked_spec(spec), Environment(), ())
 
 
 class SimulatedFleet:
-    """Submits a trace's workloads to a real control loop, and reports in the agents' place."""
+    """Submits a trace's workloads to a real control loop, and ends them in the agents' place."""
 
     def __init__(self, storage: Storage, nodes: Sequence[TraceNode], scheduler: Scheduler) -> None:
         self.clock = SimulatedClock()
         self.loop = ControlLoop(storage, scheduler, clock=self.clock)
-        # A trace has one owner, and no services, leases, dependencies or pools.
+        # A trace has one owner, and no agents, services, leases, dependencies or pools.
         self.loop.only_schedule()
         # Ties go to the first name, which in a trace should be the first row.
         self._nodes = {f"node-{row:08}": node for row, node in enumerate(nodes)}
@@ -124,8 +130,14 @@ class SimulatedFleet:
         return self.loop.cluster.snapshots.get()
 
     def submit(self, arrival: Arrival, time_limit: int = 0) -> str:
-        submission = _spec(arrival, time_limit), Environment()
-        return self.loop.workloads.submit([submission], _CALLER)[0].id
+        """Store it as the server would. A request is checked only the first time that it comes."""
+        cluster, work = self.loop.cluster, [_checked(arrival._replace(name=""), time_limit)]
+
+        def decide(snapshot: Snapshot) -> tuple[Transaction, list[Workload]]:
+            submit = Submit(cluster.storage, snapshot, _CALLER, self.clock.now)
+            return submit.decide(work, False, SubmitKey())
+
+        return cluster.change(decide)[0].id
 
     def withdraw(self, workload_id: str) -> None:
         self.loop.workloads.cancel(workload_id, _CALLER)
@@ -139,10 +151,7 @@ class SimulatedFleet:
         indexes = tuple(int(gpu.uuid.rpartition("/")[2]) for gpu in part.claim.gpus)
         return Spot(self._nodes[part.node].name, indexes)
 
-    def report_success(self, workload_id: str) -> None:
-        """Say what the agent of the workload's node would, when the process had exited with 0."""
-        replica = self.snapshot.workloads[workload_id].value.replicas[0]
-        exit = Exit(code=0, at=self.clock.now)
-        status = AttemptStatus(attempt_id=replica.attempt_id, state=Part.ENDED, exit=exit)
-        # A report of version 0 says nothing about the attempts that it leaves out.
-        self.loop.report(replica.parts[0].node, Report(attempts=[status]))
+    def finish(self, workload_id: str) -> None:
+        """Delete its record. That is all the scheduler sees of a job that succeeds, and an agent's
+        report would add much to a replay's time."""
+        self.loop.cluster.storage.commit([WORKLOADS.delete(workload_id)])

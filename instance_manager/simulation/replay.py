@@ -68,11 +68,13 @@ def replay(
             if endings and (not coming or endings[0][0] <= stays[coming[0]].arrives_at):
                 now, _, workload_id = heapq.heappop(endings)
                 fleet.clock.now = now
-                fleet.report_success(workload_id)
+                fleet.finish(workload_id)
             else:
                 row = coming.popleft()
                 fleet.clock.now = now = stays[row].arrives_at
                 waiting[fleet.submit(arrivals[row], stays[row].time_limit)] = row
+            if not waiting:
+                continue
             fleet.loop.run_once()
             with follower.advance(fleet.snapshot) as changes:
                 edited = sorted(changes.workloads)

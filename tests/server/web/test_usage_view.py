@@ -20,6 +20,12 @@ LONG_OWNER = "firstname.lastname@research.example.org"
 SMALL_USERS = 30
 FIRST_DAY = datetime.datetime.now(ZoneInfo(ZONE)).date() - datetime.timedelta(days=10)
 SECOND_DAY = FIRST_DAY + datetime.timedelta(days=1)
+EACH_COLOUR_IS_DRAWN = """const canvas = document.querySelector(".daily canvas"), seen = new Set();
+    const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+    for (let at = 0; at < data.length; at += 4)
+        seen.add(`rgb(${data[at]}, ${data[at + 1]}, ${data[at + 2]})`);
+    return [...document.querySelectorAll(".key .sample")]
+        .every((sample) => seen.has(getComputedStyle(sample).backgroundColor))"""
 
 
 def run_jobs(world, hours, jobs):
@@ -103,6 +109,7 @@ def test_usage_is_charted_and_listed_by_user_and_by_the_viewers_days(page):
 @pytest.mark.slow
 def test_one_users_busy_and_idle_hours_are_shown_and_unknown_is_not_zero(page):
     page.click(".daily [value='Busy and idle']")
+    wait_until(lambda: page.run(EACH_COLOUR_IS_DRAWN))
     for user, hours in (("ada", ["18.0", "6.0", "0.0"]), ("old", ["unknown", "unknown", "6.0"])):
         page.click(f"[name=user] [value={user}]")
         assert page.texts(".key b") == hours

@@ -29,7 +29,7 @@ function byUse(rows, days) {
   const ifMeasured = (day, value) => (day.busy === null && day.held ? null : Math.max(0, value));
   return [
     layer("busy", "--accent", (day) => ifMeasured(day, day.busy)),
-    layer("held but idle", "--idle", (day) => ifMeasured(day, day.measured - day.busy)),
+    layer("held but idle", PALETTE[1], (day) => ifMeasured(day, day.measured - day.busy)),
     layer("held, use unknown", "--edge", (day) => Math.max(0, day.held - day.measured)),
   ];
 }

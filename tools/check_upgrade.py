@@ -27,9 +27,8 @@ from tests.agent.stand_in import StandIn
 from tests.support.cgroups import CAN_ISOLATE, remove_trees
 from tests.support.processes import Daemon, address_of, processes_in
 from tests.support.waiting import wait_until
+from tools.release import ROOT, export_release, variables_to_run
 
-ROOT = Path(__file__).resolve().parent.parent
-RELEASE = "6a08f06"
 TIMEOUT_SECONDS = 30
 
 # Notes its PID in $0.pids, and runs until $0.exit holds its exit code.
@@ -81,7 +80,7 @@ class Fleet:
 
     def environment(self, code: Path) -> dict[str, str]:
         ours = {name: value for name, value in os.environ.items() if not name.startswith("GIM_")}
-        return ours | self.variables | {"PYTHONPATH": str(code), "PYTHONSAFEPATH": "1"}
+        return ours | self.variables | variables_to_run(code)
 
     def python(self, code: Path, *arguments: object, exit_code: int = 0) -> str:
         """Return the standard output or, if a failure is expected, the standard error."""
@@ -508,17 +507,6 @@ def _new_fleet(released: Path) -> Iterator[Fleet]:
             raise
 
 
-def _export_release(folder: Path) -> None:
-    archive = subprocess.run(
-        ["git", "archive", RELEASE, "instance_manager", "storage"], cwd=ROOT, capture_output=True
-    )
-    if archive.returncode:
-        sys.exit(f"git cannot export {RELEASE}; in a shallow clone, run `git fetch --unshallow`")
-    folder.mkdir()
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
-
-
 def _time_out(*_: object) -> None:
     raise TimeoutError("the step did not finish in time")
 
@@ -528,7 +516,7 @@ def main() -> None:
     signal.signal(signal.SIGALRM, _time_out)
     with tempfile.TemporaryDirectory(prefix="gim-upgrade-", ignore_cleanup_errors=True) as scratch:
         released = Path(scratch).resolve() / "released"
-        _export_release(released)
+        export_release(released)
         for title, steps in SCENARIOS.items():
             print(title, flush=True)
             with _new_fleet(released) as fleet:

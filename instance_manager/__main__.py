@@ -10,7 +10,8 @@ def main() -> None:
     usual = signal.getsignal(signal.SIGINT)
     if usual is signal.default_int_handler:
         signal.signal(signal.SIGINT, lambda *_: os._exit(128 + signal.SIGINT))
-    gc.set_threshold(20_000)  # Loading makes little garbage, so looking for it often is wasted.
+    # Loading makes little garbage, so a short command never looks for any. Daemons lower this.
+    gc.set_threshold(100_000)
     from instance_manager.cli import main as cli
 
     signal.signal(signal.SIGINT, usual)

@@ -16,7 +16,7 @@ import instance_manager
 import storage
 from instance_manager import v1
 from instance_manager.cli.main import app
-from instance_manager.client.request import WorkloadRequest
+from instance_manager.client.request.fields import WorkloadRequest
 from instance_manager.scheduler.plan import Decision, PlacedPart, Placement, Plan
 from instance_manager.server.config.defaults import DefaultsSection
 from instance_manager.server.config.pools import LimitsSection, PoolSection, TimeoutsSection
@@ -32,7 +32,6 @@ _RESULTS = {
     PlacedPart: ("node", "gpus"),
 }
 _FILES = {
-    "workload": WorkloadRequest,
     "config": Config,
     "config pools": PoolSection,
     "config limits": LimitsSection,
@@ -129,6 +128,7 @@ def _command_line():
             yield from (
                 f"{path} [{flag}{value}]" for flag in parameter.opts + parameter.secondary_opts
             )
+    yield from (f"workload key {key}" for key in WorkloadRequest._fields)
     for file, model in _FILES.items():
         yield from (f"{file} key {key}" for key in model.model_fields)
 

@@ -4,6 +4,7 @@ from typing import Any, Final
 
 from typer.core import TyperCommand
 
+from instance_manager.cli.plain_values import take_short_cuts
 from instance_manager.common.errors import InvalidInput
 
 # An empty word of a command is passed on, and an empty remark changes nothing that gim does.
@@ -21,6 +22,7 @@ class RefusesEmptyValues(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         # These are the words as typed: once converted, an empty path is the current folder.
         typed = self.make_parser(ctx).parse_args(list(args))[0]
+        take_short_cuts(self, ctx)
         rest = super().parse_args(ctx, args)
         for parameter in () if ctx.resilient_parsing else self.params:
             value = typed.get(parameter.name or "")

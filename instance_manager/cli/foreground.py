@@ -44,8 +44,12 @@ def run(
     gateway: "ChildGateway | None" = None,
 ) -> None:
     start_logging(log_json)
+    # A snapshot is millions of objects with no cycles, which the collector would keep walking.
+    gc.set_threshold(20_000)
     if server:
-        _tune_interpreter()
+        # A thread releases the GIL for each gRPC message and each database row. By default it would
+        # then wait up to 5 ms to get it back.
+        sys.setswitchinterval(0.001)
     if not agent:
         # Each agent's connection takes a file descriptor. `gim up` does not raise the limit,
         # because its jobs would inherit it.
@@ -53,14 +57,6 @@ def run(
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     asyncio.run(_run(server, agent, gateway))
     log.info("stopped; any work that was running is still running")
-
-
-def _tune_interpreter() -> None:
-    # A snapshot is millions of objects with no cycles, which the collector would keep walking.
-    gc.set_threshold(20_000)
-    # A thread releases the GIL for each gRPC message and each database row. By default it would
-    # then wait up to 5 ms to get it back.
-    sys.setswitchinterval(0.001)
 
 
 async def _run(

@@ -121,6 +121,7 @@ async def _serve(settings: "GatewaySettings", credentials: Path | None, is_child
         # The parent writes nothing, so this pipe becomes readable only when the parent has gone.
         loop.add_reader(sys.stdin, orphaned)
     gc.freeze()
+    gc.set_threshold(20_000)
     async with AsyncClient(credentials) as client:
         await run_gateway(client, settings, stop, hurry)
 

@@ -5,6 +5,9 @@ from typing import Any, Final
 
 from typer.core import TyperGroup
 
+from instance_manager.cli.command_table import CommandTable
+from instance_manager.cli.plain_values import take_short_cuts
+
 # A new command must be added here, or the help leaves it out.
 _SECTIONS: Final = {
     "Start a fleet": ("up", "server", "agent", "gateway", "doctor"),
@@ -23,6 +26,13 @@ _SECTIONS: Final = {
 
 class CommandsByTask(TyperGroup):
     """The top-level command. Its help lists each subcommand under a task, with a whole sentence."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**{**settings, "commands": CommandTable()})
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        take_short_cuts(self, ctx)
+        return super().parse_args(ctx, args)
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         width = max(map(len, self.commands))

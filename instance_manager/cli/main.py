@@ -10,23 +10,6 @@ from typing import Annotated
 
 import typer
 
-from instance_manager.cli.commands import (
-    audit,
-    backup,
-    daemons,
-    gateway,
-    keys,
-    listings,
-    nodes,
-    queue,
-    simulate,
-    slurm,
-    streams,
-    submit,
-    tokens,
-    workloads,
-)
-from instance_manager.cli.empty_values import RefusesEmptyValues
 from instance_manager.cli.help import CommandsByTask
 from instance_manager.cli.output.render import say
 from instance_manager.common.errors import GimError
@@ -42,25 +25,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (
-    daemons,
-    gateway,
-    submit,
-    workloads,
-    streams,
-    listings,
-    queue,
-    nodes,
-    audit,
-    backup,
-    simulate,
-    slurm,
-    tokens,
-    keys,
-):
-    for command in group.app.registered_commands:
-        command.cls = RefusesEmptyValues
-    app.add_typer(group.app)
 
 
 @app.callback(invoke_without_command=True)
@@ -92,7 +56,6 @@ def set_grpc_defaults() -> None:
 
 def main() -> None:
     set_grpc_defaults()
-    gc.freeze()  # This spares the garbage collector a walk over all imported objects at exit.
     _prepare_streams()
     try:
         try:
@@ -110,6 +73,7 @@ def main() -> None:
         sys.stderr.flush()
     except OSError:
         os._exit(code or 0)  # A normal exit would flush again, complain, and change the code.
+    gc.freeze()  # This spares the garbage collector a walk over all imported objects at exit.
     sys.exit(code)
 
 

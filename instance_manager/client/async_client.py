@@ -7,8 +7,9 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Self, Unpack
 
-# It is slow to load, and would otherwise hold up the event loop at the first submit.
-import instance_manager.client.request  # noqa: F401
+# These are slow to load, and would otherwise hold up the event loop at a submit.
+import instance_manager.client.request
+import instance_manager.common.documents.models  # noqa: F401
 from instance_manager.client.async_driver import AsyncDriver
 from instance_manager.client.calls.every import AllCalls
 from instance_manager.client.connection import Connection

@@ -1,4 +1,4 @@
-"""The keywords of `submit` and its kin, for type checkers. request.py reads and checks them."""
+"""The keywords of `submit` and its kin, for type checkers. request/ reads and checks them."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

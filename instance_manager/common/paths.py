@@ -3,13 +3,13 @@
 from pathlib import Path
 from urllib.parse import quote
 
-import platformdirs
-
 from instance_manager.common.errors import InvalidInput
 from instance_manager.common.files import write_private
 
 
 def data_folder(given: Path | None = None) -> Path:
+    import platformdirs  # A client with GIM_CREDENTIALS never needs it.
+
     return full_path(given or platformdirs.user_data_path("gim"))
 
 

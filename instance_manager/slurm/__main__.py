@@ -37,7 +37,7 @@ def run(command: str, arguments: list[str]) -> int:
 def main(command: str) -> None:
     if command not in COMMANDS:
         sys.exit(f"name one of these commands: {', '.join(COMMANDS)}")
-    gc.set_threshold(20_000)  # Loading makes little garbage, so looking for it often is wasted.
+    gc.set_threshold(100_000)  # Loading makes little garbage, so looking for it is wasted.
     # These are kept out of `os.environ`, which jobs inherit.
     for name, value in (("GRPC_VERBOSITY", "NONE"), ("GRPC_ENABLE_FORK_SUPPORT", "0")):
         if name not in os.environ:

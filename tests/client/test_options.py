@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from instance_manager.client.options import WorkloadOptions, WorkloadOverrides
-from instance_manager.client.request import WorkloadRequest
+from instance_manager.client.request.fields import WorkloadRequest
 
 # Each line that must fail ends with the code of mypy's error.
 SAMPLE = """
@@ -49,10 +49,8 @@ follow_imports = silent
 
 
 def test_the_typed_keywords_are_the_keys_of_a_workload_file():
-    assert WorkloadOverrides.__annotations__.keys() == WorkloadRequest.model_fields.keys()
-    assert WorkloadOptions.__annotations__.keys() == WorkloadRequest.model_fields.keys() - {
-        "command"
-    }
+    assert WorkloadOverrides.__annotations__.keys() == set(WorkloadRequest._fields)
+    assert WorkloadOptions.__annotations__.keys() == set(WorkloadRequest._fields) - {"command"}
 
 
 def test_mypy_catches_a_wrong_keyword(tmp_path, pytestconfig):

@@ -3,7 +3,8 @@ import os
 import pytest
 
 from instance_manager import InvalidInput
-from instance_manager.client.request import parse_array, parse_gpus, submission_of, submissions_in
+from instance_manager.client.request import submission_of, submissions_in
+from instance_manager.client.request.values import parse_array, parse_gpus
 
 CLEAN = "name: no\ncommand: [sleep, 010]\ngpus: H100:2\ntime: 1:30:00\n"
 

@@ -123,10 +123,10 @@ def _fork_and_report(descriptor):
 def _preload():
     for name in _PRELOADED:
         importlib.import_module(name)
-    # Typer builds every command from its signature at each start, which takes 30 ms.
+    # Typer builds a command from its signature, which need not be done again for each start.
     typer = importlib.import_module("typer.main")
     typer.get_command = functools.cache(typer.get_command)
-    typer.get_command(sys.modules["instance_manager.cli.main"].app)
+    list(typer.get_command(sys.modules["instance_manager.cli.main"].app).commands.values())
     gc.freeze()
 
 

@@ -24,6 +24,7 @@ NAMES = (
     "server.readings",
     "jobs.agent",
     "jobs.sampling",
+    "jobs.start_up",
     "jobs.slurm_commands",
     "jobs.keystrokes",
     "serving.gateway",

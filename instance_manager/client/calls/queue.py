@@ -99,7 +99,7 @@ class QueueCalls(Calls):
         node: str = "",
     ) -> Reservation:
         """Keep whole GPUs for a user or a project."""
-        from instance_manager.client.request import parse_gpus
+        from instance_manager.client.request.values import parse_gpus
 
         if (asked := parse_gpus(gpus)).share_milli or asked.whole > 2**31:
             raise InvalidInput(f"{gpus} cannot be reserved; ask for whole GPUs")

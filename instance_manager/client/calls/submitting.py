@@ -37,7 +37,7 @@ def _given(options: Mapping[str, object]) -> dict[str, object]:
 
 
 def _submission(command: Sequence[str], options: Mapping[str, object]) -> api.Submission:
-    # Imported here, as pydantic would slow the start of every other command.
+    # Imported here, as only the calls that submit need it.
     from instance_manager.client.request import submission_for
 
     return submission_for(command, _given(options))

@@ -1,72 +1,17 @@
 """Reading the YAML and JSON files that users write."""
 
-import difflib
 import json
 import os
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Any
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from instance_manager.common.errors import InvalidInput
-from instance_manager.common.units import parse_duration, parse_milli, parse_size
 
 MAX_FILE_BYTES = 4 * 2**20
-
-Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value)))]
-Duration = Annotated[float, BeforeValidator(lambda value: parse_duration(str(value)))]
-Milli = Annotated[int, BeforeValidator(lambda value: parse_milli(str(value)))]
-
-
-class StrictModel(BaseModel):
-    """The base of the models for users' files.
-
-    It refuses keys that are unknown or left empty, as either would silently mean the default.
-    """
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    @classmethod
-    def more_keys(cls) -> set[str]:
-        """For a model that allows extra keys: which ones."""
-        return set()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _check_keys(cls, content: Any) -> Any:
-        if not isinstance(content, dict):
-            raise ValueError("expected `key: value` lines")
-        for key, value in content.items():
-            if key not in cls.model_fields and key not in (more := cls.more_keys()):
-                known = [*cls.model_fields, *sorted(more)]
-                close = difflib.get_close_matches(str(key).lower(), known, n=1)
-                hint = f"did you mean {close[0]!r}?" if close else f"use {', '.join(known)}"
-                raise ValueError(f"unknown key {key!r}; {hint}")
-            if value is None or value in ("", "~", "null"):
-                raise ValueError(f"{key!r} is empty; give it a value or remove it")
-        return content
-
-
-D = TypeVar("D", bound=StrictModel)
-
-
-def validated(model: type[D], content: object, source: str = "", context: Any = None) -> D:
-    """`source` names the file; without one the content came from flags. `context` is passed to the
-    model's validators."""
-    try:
-        return model.model_validate(content, context=context)
-    except ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(map(str, first["loc"]))
-        problem = first["msg"].removeprefix("Value error, ")
-        if first["type"] == "missing":
-            problem = "is missing; add it"
-        elif first["type"] != "value_error":
-            problem = f"{problem[0].lower()}{problem[1:]}"
-        raise InvalidInput(": ".join(filter(None, (source, key, problem)))) from None
 
 
 def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:

@@ -287,3 +287,12 @@ def test_a_search_of_finished_work_stops_at_its_bound_and_goes_on_from_there(wor
         assert lists.ids("finished", query) == [wanted]
     assert len(set(everything := lists.ids("finished"))) == len(everything) == 21
     assert lists.page("finished", wanted)["total"] == 1
+
+
+def test_the_map_is_given_every_running_id_that_matches_unfolded_and_unpaged(lab):
+    ids = lab.ids
+    assert lab.lists.page("ids", "label:team=nlp") == {"ids": [ids.no_gpu]}
+    everything = lab.lists.page("ids")["ids"]
+    assert len(everything) > pages.PAGE_ROWS
+    assert f"{ids.array}_0" in everything
+    assert ids.held not in everything

@@ -50,6 +50,8 @@ class WorkloadLists:
         self._index, self._live, self._lock = EntryIndex(), LiveLists(), FairLock()
 
     def page(self, query: ListQuery) -> Row:
+        if query.view == "ids":  # For the map, which knows only the names and owners of holders.
+            return {"ids": self._running_ids(ListFilter(query.q))}
         if query.view not in _VIEWS:
             raise InvalidInput("`view` must be running, waiting or finished")
         wanted, cluster = ListFilter(query.q, query.array), self._cluster
@@ -81,6 +83,11 @@ class WorkloadLists:
             "waiting": {cause: counts[cause] for cause in Wait if counts[cause]},
             "idle": sum(entry.is_flagged_idle for entry in running.entries),
         }
+
+    def _running_ids(self, wanted: ListFilter) -> list[str]:
+        with self._caught_up():
+            (running,) = self._live.running()
+            return [entry.id for entry in wanted.select(running.entries)]
 
     @contextlib.contextmanager
     def _caught_up(self) -> Iterator[tuple[Snapshot, QueueOrder]]:

@@ -159,6 +159,12 @@ class Browser:
         self.open(url)
         self.run("token.value = arguments[0]; token.form.requestSubmit()", token)
 
+    def stay_signed_in(self, url, token):
+        """Loading the page is most of a test's cost, so this keeps one that is already there."""
+        script = "return location.href.startsWith(arguments[0]) && sessionStorage['gim-token']"
+        if self.run(script, url) != token:
+            self.sign_in(url, token)
+
     def errors(self):
         return [entry["message"] for entry in self.call("/se/log", type="browser")]
 

@@ -1,31 +1,26 @@
-"""The web page in headless Chromium, and the metrics, from real servers."""
+"""The web page's data and the metrics, from real servers."""
 
 import asyncio
-import contextlib
 import gzip
 import json
 import os
 import socket
 import ssl
-import time
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from instance_manager import Client, Server, open_storage
+from instance_manager import Client, Server
 from instance_manager.common.credentials import load_credentials
 from instance_manager.common.errors import GimError
-from instance_manager.common.paths import default_store
 from instance_manager.controller.commands.auth import Caller
 from instance_manager.server.web import site as web_site
 from instance_manager.server.web.gpu_map import GpuMap
 from instance_manager.server.web.response_cache import Body, ResponseCache
 from instance_manager.v1.node_pb2 import GpuFault
-from tests.support.agents import HandAgent
-from tests.support.browser import request, url_of
-from tests.support.processes import Site
+from tests.support.browser import request
 from tests.support.waiting import wait_until
-from tests.support.world import World
+from tests.support.web_fleet import stored_fleet
 
 MARKUP = "<script>document.title='taken'</script><img src=x>"
 SECRET = "not-for-the-page"
@@ -46,7 +41,6 @@ def scrape(url, token):
 
 def fill(world):
     """A GPU in each state, and a job that no node has room for."""
-    world.clock.now = time.time()  # A real server takes over from it.
     nlp, fault = Caller("nlp", is_admin=False), GpuFault(id="1", reason=MARKUP)
     world.add_node(
         "a", [{"fake": True}, {}, {"foreign_pids": [7], "exclusive": True}, {"fault": fault}]
@@ -59,121 +53,8 @@ def fill(world):
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     """A server whose node `a` is only in the store. Tests leave the two as they find them."""
-    with contextlib.closing(Site(tmp_path_factory.mktemp("fleet"), forks=True)) as site:
-        site.data.mkdir()
-        with open_storage(default_store(site.data)) as storage:
-            fill(World(storage))
-        (config := site.folder / "gim.yaml").write_text("{not_ready_after: 1h, lost_after: 1h}")
-        site.daemon = site.server("--web", "127.0.0.1:0", "--config", config)
-        site.url, site.viewer = url_of(site.daemon), site.token("wall-screen", "viewer")
-        site.secret = load_credentials(site.viewer).token
+    with stored_fleet(tmp_path_factory.mktemp("fleet"), fill) as site:
         yield site
-
-
-@pytest.fixture
-def page(browser, fleet):
-    """Signed in. Loading it is most of a test's cost, so it is kept from one to the next."""
-    if browser.run("return location.href") != fleet.url or not browser.texts("#fleet"):
-        browser.sign_in(fleet.url, fleet.secret)
-    browser.wait_for("#map .gpu")
-    yield browser
-    browser.run("details.close(); filter.value = ''; filter.dispatchEvent(new Event('input'))")
-    # A breach of the Content-Security-Policy would be among them.
-    assert browser.errors() == []
-
-
-def test_the_page_shows_gpus_by_owner_and_health_and_the_queue_with_reasons(page, fleet):
-    for kind in ("claimed[data-mark=NL]", "shared[data-mark=NL]", "foreign", "quarantined", "fake"):
-        assert len(page.texts(f"#map .cordoned .{kind}")) == 1, kind
-    assert page.texts("#owners button") == ["nlp1.5"]
-    (queued,) = page.texts("#queue tbody tr")
-    assert fleet.client().show("3").reason in queued
-    page.wait_for("#pools tbody", "default")
-    page.wait_for("#instances tbody", "running")
-    page.wait_for("#events tbody", "node a: cordoned")
-
-    page.click("#kinds [value='is:shared']")
-    assert (len(page.texts("#map .dim")), page.texts("#map .shared.dim")) == (3, [])
-    page.type("#filter", " owner:nl")
-    assert page.texts("#map .node") == page.texts("#queue tbody tr") == []
-
-
-def test_a_workload_named_like_markup_is_shown_as_text(page):
-    assert "<script>" in page.texts("#queue td")
-    page.click("#map .node")
-    assert page.texts("#details")[0].count(MARKUP) == 2
-    assert page.run("return document.querySelectorAll('body script, [src=x]').length") == 0
-    assert page.run("return document.title") == "gim"
-
-
-def test_a_gpus_details_show_its_exclusive_mode(page):
-    page.click("#map .node")
-    assert page.texts("#details")[0].count("exclusive-process mode, so no shares") == 1
-
-
-def test_the_page_follows_changes_and_leaves_the_rest_in_place(page, fleet):
-    page.run("window.kept = document.querySelector('#map .node')")
-    job = fleet.client().submit(["true"], name="latecomer", hold=True)
-    try:
-        page.wait_for("#queue tbody", "latecomer")
-    finally:
-        fleet.client().cancel(job)
-    assert page.run("return kept.isConnected")
-    wait_until(lambda: b"latecomer" not in get(f"{fleet.url}overview", fleet.secret).body)
-
-
-def test_a_reserved_gpu_shows_as_reserved_on_the_page_and_in_the_metrics(browser, tmp_path):
-    with (
-        Server(tmp_path, web="127.0.0.1:0") as server,
-        Client(server.admin_credentials) as client,
-        HandAgent(server.agent_credentials, "a") as agent,
-    ):
-        next(agent.replies)
-        token = load_credentials(server.admin_credentials).token
-        browser.sign_in(server.web_url, token)
-        browser.wait_for("#map .gpu.free")
-
-        reservation = client.reserve(1, "1h", user="nlp")
-        browser.wait_for("#map .gpu.reserved")
-        assert browser.texts("#kinds button") == ["reserved1"]
-        assert scrape(server.web_url, token)["gim_gpus", "H100", "default", "reserved"] == 1
-        assert client.pressure().unavailable_gpus[0].reason == f"reserved({reservation.id})"
-
-        client.unreserve(reservation.id)
-        browser.wait_for("#map .gpu.free")
-        assert browser.errors() == []
-
-
-def test_a_wrong_token_is_refused_and_forgotten(browser, fleet):
-    browser.open(fleet.url)
-    browser.type("#token", "gim_wrong\n")
-    browser.wait_for("#refusal", "does not know this token")
-    assert browser.run("return sessionStorage.length") == 0
-
-
-def test_a_pasted_credentials_file_signs_in_until_its_token_is_revoked(browser, fleet):
-    file = fleet.token("visitor", "viewer")
-    browser.open(fleet.url)
-    paste = """const clipboardData = new DataTransfer();
-        clipboardData.setData("text", arguments[0]);
-        token.dispatchEvent(new ClipboardEvent("paste", { clipboardData }))"""
-    browser.run(paste, f"{file.read_text()}ca: |\n  more\n")
-    browser.click("#sign-in button")
-    browser.wait_for("#map .gpu")
-    assert browser.run("return [location.href, localStorage.length]") == [fleet.url, 0]
-
-    fleet.client().revoke_token("visitor")
-    browser.wait_for("#refusal", "revoked")
-    assert "nlp" not in browser.run("return document.body.textContent")
-    assert load_credentials(file).token not in fleet.daemon.log.read_text()
-
-
-def test_a_standby_says_so_and_serves_its_own_metrics(browser, fleet, tmp_path):
-    with Server(tmp_path, store=default_store(fleet.data), web="127.0.0.1:0") as standby:
-        browser.sign_in(standby.web_url, fleet.secret)
-        browser.wait_for("#notice", "This server is a standby")
-        metrics = scrape(standby.web_url, fleet.secret)
-    assert (metrics["gim_leader",], metrics["gim_store_up",]) == (0, 1)
 
 
 def test_an_outage_of_the_store_is_told_without_its_details(start_redis, tmp_path):

@@ -10,6 +10,7 @@ export const naturally = new Intl.Collator("en", { numeric: true }).compare;
 
 // Swedish is the way to ask for ISO order in local time.
 export const moment = (seconds) => clock.format(seconds * 1000);
+export const minute = (seconds) => moment(seconds).slice(0, -3);
 
 export function size(bytes) {
   const mebibytes = bytes / 2 ** 20;
@@ -25,4 +26,4 @@ export function age(seconds) {
 }
 
 // The server's messages begin in lower case, and have no full stop.
-export const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1).trim()}.`;
+export const sentence = (text) => `${text.charAt(0).toUpperCase()}${text.slice(1).trimEnd()}.`;

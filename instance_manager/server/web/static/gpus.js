@@ -1,8 +1,9 @@
 // What one GPU is doing, and how that is drawn and told.
 
-import { element } from "./dom.js";
+import { element, link, userName, userText } from "./dom.js";
 import { named, ownerColour, ownerMark } from "./owners.js";
 import { listed, plural, size } from "./formatting.js";
+import { workloadAddress } from "./router.js";
 
 export const claimsOf = (gpu) => gpu.claims ?? [];
 export const partOf = (gpu, claim) => (claim.bytes && gpu.bytes ? claim.bytes / gpu.bytes : 1);
@@ -38,23 +39,28 @@ export function drawGpu(gpu) {
   return made;
 }
 
+const line = (...parts) => element("div", "", ...parts);
+
+function describeClaim({ owner, id, name, bytes }) {
+  const workload = link(workloadAddress(id), userName(name), ` (${id})`);
+  const amount = element("span", "quiet unbroken", bytes ? size(bytes) : "whole");
+  return element("div", "holder", named(owner), line(workload, " · ", amount));
+}
+
+// A list of lines.
 export function describeGpu(gpu) {
-  const line = (...parts) => element("div", "line", ...parts);
-  const claim = ({ owner, id, name, bytes }) =>
-    line(named(owner), listed(`${name} (${id})`, bytes ? size(bytes) : "whole"));
   const held = gpu.foreignBytes && size(gpu.foreignBytes);
   const kinds = kindsOf(gpu);
-  return element(
-    "div",
-    "about",
+  const foreign = `processes that gim did not start: ${gpu.foreign ?? "unknown"}`;
+  return [
     element("b", "", listed(`GPU ${gpu.index}`, modelOf(gpu), gpu.bytes && size(gpu.bytes))),
-    ...claimsOf(gpu).map(claim),
+    ...claimsOf(gpu).map(describeClaim),
     gpu.unlisted && line(`and ${plural(gpu.unlisted, "smaller share")}`),
-    gpu.foreign && line(listed(`processes that gim did not start: ${gpu.foreign}`, held)),
-    gpu.trouble && element("div", "bad", listed(gpu.trouble, gpu.uuid)),
+    kinds.includes("foreign") && line(listed(foreign, held)),
+    gpu.trouble && element("div", "bad", userText(gpu.trouble), " · ", userText(gpu.uuid)),
     gpu.exclusive && line("exclusive-process mode, so no shares"),
     gpu.reservation && line(`reserved (${gpu.reservation})`),
     kinds.includes("free") && line("free"),
-    kinds.includes("closed") && line("idle, and its node takes no new work"),
-  );
+    kinds.includes("closed") && line("unclaimed, and its node takes no new work"),
+  ];
 }

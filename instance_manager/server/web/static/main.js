@@ -1,46 +1,47 @@
-// Starting the page.
+// Starting the page, and asking the server for news of the fleet.
 
-import { getChanged, poll, serverNow } from "./api.js";
-import { byId, setText } from "./dom.js";
-import { moment, sentence } from "./formatting.js";
-import { show, warning } from "./page.js";
+import { getChanged, me, poll } from "./api.js";
+import { byId, redraw, setText, userText } from "./dom.js";
+import { startLists } from "./lists.js";
+import { showOverview } from "./page.js";
+import { reportFailure, reportSuccess, startPulse } from "./pulse.js";
 import { startRouter } from "./router.js";
+import { offerOwnWork } from "./search.js";
 import { signIn, signOut } from "./session.js";
 import { showUsage } from "./usage.js";
 import { showWorkload } from "./workload.js";
 
 const ROUTES = [
-  [/^\/workloads\/(\w+)$/, showWorkload],
+  [/^\/workloads\/([^/]+)$/, showWorkload],
   [/^\/usage$/, showUsage],
 ];
 
-let tag = "";
-let heardAt = 0;
+let latest = { tag: "" };
 
-function report(isLive, notice) {
-  setText(byId("pulse"), isLive ? "Live" : "Not live");
-  document.body.classList.toggle("stale", !isLive);
-  const since = !isLive && heardAt ? ` What is shown is from ${moment(heardAt)}.` : "";
-  setText(byId("notice"), notice + since);
-  byId("notice").hidden = !notice;
+function warning({ paused, configRefused }) {
+  if (paused) return "The store was restored: no machine starts or ends until `gim resume`.";
+  return configRefused ? "The config file's last edit was refused; `gim pools` says why." : "";
 }
 
 async function refresh() {
   try {
-    const changed = await getChanged("overview", tag);
-    heardAt = Date.now() / 1000;
-    show(changed?.value, serverNow());
-    tag = changed?.tag ?? tag;
-    report(true, warning());
+    const caller = await me();
+    redraw(byId("caller"), userText(caller.name));
+    offerOwnWork(caller);
+    latest = (await getChanged("overview", latest.tag)) ?? latest;
   } catch (error) {
-    if (error.status === undefined) throw error;
     if (error.status === 403) signOut(error.message);
-    report(false, sentence(error.message));
+    return reportFailure(error.message);
   }
+  setText(byId("cluster"), `cluster ${latest.value.cluster}`);
+  showOverview(latest.value);
+  reportSuccess(warning(latest.value));
 }
 
 await signIn();
-byId("controls").hidden = false;
+document.body.classList.add("signed-in");
 byId("sign-out").addEventListener("click", () => signOut(""));
 startRouter(ROUTES);
+startPulse();
+startLists();
 poll(refresh);

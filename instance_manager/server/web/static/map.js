@@ -1,74 +1,85 @@
 // The map: a box for each node, grouped by pool, with a square for each GPU.
 
-import { byId, element, setText, sync } from "./dom.js";
-import { matcher, searchable } from "./filter.js";
+import { byId, element, setText, sync, userName, visible } from "./dom.js";
+import { matcher, modelTags, searchable } from "./filter.js";
 import { claimsOf, drawGpu, kindsOf, modelOf } from "./gpus.js";
+import { mapWords } from "./holders.js";
 import { listed, naturally, number, plural } from "./formatting.js";
-
-export const nodeKey = (node) => `${node.name} ${node.stamp}`;
 
 // By the element of a node or a GPU: what it stands for.
 export const subjects = new WeakMap();
 
-function gpuText(node, gpu) {
-  const tags = [...node.states, ...(gpu ? kindsOf(gpu) : [])].map((kind) => `is:${kind}`);
-  const claims = gpu ? claimsOf(gpu).flatMap((c) => [`owner:${c.owner}`, c.id, c.name]) : [];
-  return searchable(node.name, `pool:${node.pool}`, tags, claims, gpu?.model, gpu?.trouble);
+export const stateOf = (node) => node.states.join(", ").replace("-", " ");
+
+// What the filter can find of a node, of one of its GPUs, or of one claim on that GPU.
+function findable(node, gpu, claim) {
+  const states = [...node.states, ...(gpu ? kindsOf(gpu) : [])];
+  const tags = [`node:${node.name}`, `pool:${node.pool}`, ...states.map((state) => `is:${state}`)];
+  if (gpu) tags.push(...modelTags(gpu.model));
+  if (claim) tags.push(`owner:${claim.owner}`);
+  const texts = [node.name, node.pool, gpu?.model, gpu?.trouble, claim?.owner, claim?.name];
+  return { holder: claim?.id, ...searchable({ tags, ids: claim ? [claim.id] : [], texts }) };
 }
 
-function drawNode(node) {
-  const squares = node.gpus.map((gpu) => {
-    const square = drawGpu(gpu);
-    subjects.set(square, { node, gpu, text: gpuText(node, gpu) });
-    return square;
-  });
+function drawSquare(node, gpu) {
+  const square = drawGpu(gpu);
+  // All the words must fit one holder, and not each another of those who share the GPU.
+  const find = () => (gpu.claims ?? [null]).map((claim) => findable(node, gpu, claim));
+  subjects.set(square, { node, gpu, find });
+  return square;
+}
+
+// The box itself stays, and so keeps the focus.
+function fillNode(box, node) {
+  if (subjects.get(box)?.node.stamp === node.stamp) return;
   const models = [...new Set(node.gpus.map(modelOf))].join(", ") || "no GPUs";
-  const state = node.states.join(", ").replace("-", " ");
-  const box = element(
-    "button",
-    `node ${node.states.join(" ")}`,
-    element("span", "label", element("b", "", node.name), element("span", "", state || models)),
-    element("span", "gpus", ...squares),
+  const [name, state] = [element("b", "", userName(node.name)), stateOf(node)];
+  const claimed = node.gpus.filter((gpu) => claimsOf(gpu).length).length;
+  const tally = node.gpus.length && `${claimed} of ${plural(node.gpus.length, "GPU")} claimed`;
+  box.className = `node ${node.states.join(" ")}`;
+  box.ariaLabel = visible(listed(node.name, state, models, tally));
+  box.replaceChildren(
+    element("span", "label", name, element("span", "", state || models)),
+    element("span", "gpus", ...node.gpus.map((gpu) => drawSquare(node, gpu))),
   );
-  box.ariaLabel = listed(node.name, state, models);
-  subjects.set(box, { node, text: gpuText(node) });
-  return box;
+  subjects.set(box, { node, find: () => [findable(node)] });
 }
 
-const drawPool = () => element("div", "pool", element("h3"), element("div", "nodes"));
+const newPool = () => element("div", "pool", element("h3"), element("div", "nodes"));
+
+function fillPool({ children: [heading, boxes] }, [name, nodes]) {
+  setText(heading, listed(name, plural(nodes.length, "node")));
+  sync(boxes, nodes, (node) => node.name, () => element("button"), fillNode);
+}
 
 export function showMap(nodes) {
-  const pools = new Map();
-  for (const node of nodes.toSorted((a, b) => naturally(a.name, b.name))) {
-    if (!pools.has(node.pool)) pools.set(node.pool, []);
-    pools.get(node.pool).push(node);
-  }
-  const names = [...pools.keys()].sort(naturally);
-  sync(byId("map"), names, String, drawPool);
-  names.forEach((name, position) => {
-    const [heading, boxes] = byId("map").children[position].children;
-    setText(heading, listed(name, plural(pools.get(name).length, "node")));
-    sync(boxes, pools.get(name), nodeKey, drawNode);
-  });
+  const ordered = nodes.toSorted((a, b) => naturally(a.pool, b.pool) || naturally(a.name, b.name));
+  sync(byId("map"), Map.groupBy(ordered, (node) => node.pool), ([name]) => name, newPool, fillPool);
 }
 
 // Dims the GPUs that do not match, and returns how many do.
-function filterNode(box, matches) {
+function filterNode(box, fits) {
   const squares = [...box.lastChild.children];
-  const verdicts = squares.map((square) => matches(subjects.get(square).text));
+  const verdicts = squares.map(fits);
   const found = verdicts.filter(Boolean).length;
-  box.toggleAttribute("hidden", !found && !matches(subjects.get(box).text));
+  box.toggleAttribute("hidden", !found && !fits(box));
   if (found) squares.forEach((square, at) => square.classList.toggle("dim", !verdicts[at]));
   return found;
 }
 
-// Returns how many nodes are left.
-export function filterMap(query, { nodes, nodeCount }) {
-  const matches = matcher(query, ["owner", "pool", "is"]);
+// `holders` is what `fittingHolders` gave. Returns how many nodes are left.
+export function filterMap(query, holders, { nodes, nodeCount }) {
+  const fitsWords = matcher(mapWords(query));
+  const matches = (thing) => fitsWords(thing) && (!holders || holders.has(thing.holder));
+  // What can be found of each is worked out only once there is a filter.
+  const fits = (drawn) => {
+    const subject = subjects.get(drawn);
+    return !query || (subject.found ??= subject.find()).some(matches);
+  };
   let found = 0;
   for (const pool of byId("map").children) {
     const boxes = [...pool.lastChild.children];
-    for (const box of boxes) found += filterNode(box, matches);
+    for (const box of boxes) found += filterNode(box, fits);
     pool.toggleAttribute("hidden", boxes.every((box) => box.hidden));
   }
   const note = listed(

@@ -1,10 +1,10 @@
 // Each owner's colour and letters. Both follow from the name alone, so every viewer sees the same.
 
-import { element, userText } from "./dom.js";
+import { element, userName } from "./dom.js";
 
 // Few enough that two colours are either the same or easy to tell apart. Red is left to faults.
 const HUES = [55, 95, 135, 175, 215, 260, 305, 350];
-const TONES = ["0.68 0.13", "0.79 0.13", "0.9 0.08"];
+const TONES = ["0.66 0.13", "0.77 0.13", "0.87 0.1"];
 
 // FNV-1a, with a last mix so that names which differ only at the end differ in every bit.
 function hash(text) {
@@ -34,4 +34,4 @@ export function swatch(owner) {
   return made;
 }
 
-export const named = (owner) => element("span", "owner", swatch(owner), userText(owner));
+export const named = (owner) => element("span", "owner", swatch(owner), userName(owner));

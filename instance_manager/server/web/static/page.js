@@ -1,57 +1,58 @@
 // Showing an overview, through the filter.
 
-import { refreshDetails } from "./details.js";
-import { byId, setText } from "./dom.js";
+import { showDetails } from "./details.js";
+import { byId } from "./dom.js";
+import { fittingHolders, followHolders } from "./holders.js";
+import { showCauses } from "./lists.js";
 import { filterMap, showMap } from "./map.js";
+import { addresses, isOnFleet, place } from "./router.js";
+import { markPressed } from "./search.js";
 import { showSummary } from "./summary.js";
 import { showTables } from "./tables.js";
 
 // With more to show, the map is compact unless the user has said otherwise.
 const ROOMY_NODES = 60;
 
-const [filter, compact] = [byId("filter"), byId("compact")];
-let view = null;
-let now = 0;
+const compact = byId("compact");
+let overview = null;
+let drawn = {}; // What the map was last drawn from.
 let hasChosenSize = false;
 
-function applyFilter() {
-  if (!view) return;
-  const shown = filterMap(filter.value, view);
+function drawMap(q) {
+  const holders = fittingHolders(q);
+  if (drawn.overview === overview && drawn.q === q && drawn.holders === holders) return;
+  if (drawn.overview !== overview) {
+    showSummary(overview);
+    showMap(overview.nodes);
+  }
+  drawn = { overview, q, holders };
+  const shown = filterMap(q, holders, overview);
   if (!hasChosenSize) compact.checked = shown > ROOMY_NODES;
   byId("map").classList.toggle("compact", compact.checked);
-  showTables(view, filter.value, now);
-  for (const entry of document.querySelectorAll(".legend button")) {
-    entry.ariaPressed = String(entry.value === filter.value);
+}
+
+function draw() {
+  if (!overview) return;
+  const { q, node } = place();
+  if (isOnFleet()) {
+    byId("fleet").classList.remove("loading");
+    drawMap(q);
+    showCauses(overview.waiting);
+    showTables(overview, q);
+    markPressed();
   }
+  showDetails(overview.nodes.find(({ name }) => name === node));
 }
 
-// `next` is null if nothing but the time has changed.
-export function show(next, serverTime) {
-  now = serverTime;
-  if (!next) return showTables(view, filter.value, now);
-  view = next;
-  setText(byId("cluster"), `cluster ${view.cluster}`);
-  showSummary(view);
-  showMap(view.nodes);
-  refreshDetails(view.nodes);
-  applyFilter();
+// It may be the same object as last time, as ages move on while the fleet stands still.
+export function showOverview(latest) {
+  overview = latest;
+  draw();
 }
 
-export function warning() {
-  if (view.paused) return "The store was restored: no machine starts or ends until `gim resume`.";
-  return view.configRefused ? "The config file's last edit was refused; `gim pools` says why." : "";
-}
-
-filter.addEventListener("input", applyFilter);
+addresses.addEventListener("change", draw);
+followHolders(draw);
 compact.addEventListener("change", () => {
   hasChosenSize = true;
-  applyFilter();
+  byId("map").classList.toggle("compact", compact.checked);
 });
-for (const legend of document.querySelectorAll(".legend")) {
-  legend.addEventListener("click", ({ target }) => {
-    const word = target.closest("button")?.value;
-    if (!word) return;
-    filter.value = filter.value === word ? "" : word;
-    applyFilter();
-  });
-}

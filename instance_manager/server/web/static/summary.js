@@ -1,7 +1,8 @@
 // The totals at the top, and the legend, whose entries set the filter.
 
-import { byId, element, setText, sync } from "./dom.js";
+import { byId, element, setText, sync, userName } from "./dom.js";
 import { claimsOf, kindsOf, partOf } from "./gpus.js";
+import { openList } from "./lists.js";
 import { swatch } from "./owners.js";
 import { listed, naturally, number, plural } from "./formatting.js";
 
@@ -13,7 +14,7 @@ const GPU_KINDS = {
   foreign: "foreign use",
   quarantined: "quarantined",
   unavailable: "unavailable",
-  closed: "idle on a closed node",
+  closed: "on a closed node",
   fake: "fake",
 };
 const NODE_KINDS = {
@@ -40,34 +41,46 @@ function count(nodes) {
   return [(kind) => kinds.get(kind) ?? 0, owners];
 }
 
+// Those of work are buttons that open their list.
+function newTotal({ name, list }) {
+  const figure = element("span", "", element("b"), " ", element("span"));
+  const card = element(list ? "button" : "div", "card", element("span", "", name), figure);
+  if (list) card.addEventListener("click", () => openList(...list));
+  return card;
+}
+
+function fillTotal(card, { value, note = "", isWarning }) {
+  setText(card.lastChild.firstChild, number(value));
+  setText(card.lastChild.lastChild, note);
+  card.classList.toggle("warning", Boolean(isWarning && value));
+}
+
 function showTotals(view, of) {
   const used = of("claimed") + of("shared");
   const percent = of("all") && `${Math.round((100 * used) / of("all"))}%`;
-  const held = view.held && `${number(view.held)} held`;
+  const waiting = Object.values(view.waiting).reduce((sum, count) => sum + count, 0);
+  const wanted = view.requestedGpus ? `for ${plural(view.requestedGpus, "GPU")}` : "";
   const totals = [
-    ["GPUs claimed", used, listed(`of ${number(of("all"))}`, percent)],
-    ["GPUs free", of("free"), ""],
-    ["GPUs faulty", of("quarantined") + of("unavailable"), ""],
-    ["Nodes open to work", of("open"), `of ${number(view.nodes.length)}`],
-    ["Running", view.running, ""],
-    ["Queued", view.queued, listed(`for ${plural(view.requestedGpus, "GPU")}`, held)],
+    { name: "GPUs claimed", value: used, note: listed(`of ${number(of("all"))}`, percent) },
+    { name: "GPUs free", value: of("free") },
+    { name: "GPUs faulty", value: of("quarantined") + of("unavailable"), isWarning: true },
+    { name: "Nodes open", value: of("open"), note: `of ${number(view.nodes.length)}` },
+    { name: "Running", value: view.running, list: ["running"] },
+    { name: "Waiting", value: waiting, note: wanted, list: ["waiting"] },
+    { name: "Holding idle GPUs", value: view.idle, list: ["running", "is:idle"], isWarning: true },
   ];
-  const draw = ([name, value, note]) => {
-    const figure = element("dd", "", element("b", "", number(value)), ` ${note}`);
-    return element("div", "card", element("dt", "", name), figure);
-  };
-  sync(byId("totals"), totals, String, draw);
+  sync(byId("totals"), totals, ({ name }) => name, newTotal, fillTotal);
 }
 
 // Counts change in place, so that an entry keeps the focus and can be clicked at any moment.
 function showLegend(legend, entries) {
   const draw = ({ word, label, sample }) => {
-    const entry = element("button", "", sample(), label, element("span", "quiet"));
+    const entry = element("button", "", sample(), userName(label), element("span", "quiet"));
     entry.value = word;
     return entry;
   };
-  sync(legend, entries, ({ word }) => word, draw);
-  entries.forEach(({ amount }, at) => setText(legend.children[at].lastChild, number(amount)));
+  const update = (entry, { amount }) => setText(entry.lastChild, number(amount));
+  sync(legend, entries, ({ word }) => word, draw, update);
 }
 
 export function showSummary(view) {

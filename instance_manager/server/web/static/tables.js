@@ -1,121 +1,100 @@
-// The queue, pools, instances and events.
+// The tables of pools, instances and events, which come with the overview.
 
-import { byId, element, setText, sync } from "./dom.js";
+import { serverNow } from "./api.js";
+import { byId, element, link, setText, userName, userText } from "./dom.js";
 import { matcher, searchable } from "./filter.js";
-import { named } from "./owners.js";
-import { age, listed, moment, number, size } from "./formatting.js";
+import { age, listed, moment, number } from "./formatting.js";
+import { fleetAddress, place, workloadAddress } from "./router.js";
+import { fillTable, newTable } from "./rows.js";
 
-const BLOCKED = {
-  Resources: "for room",
-  Quota: "for a quota",
-  Dependency: "for other work",
-  BeginTime: "for a start time",
-  JobHeldUser: "held",
-};
-
-function asked({ gpus, gpuBytes, parts }) {
-  const each = gpuBytes ? `${gpus} × ${size(gpuBytes)}` : String(gpus);
-  return parts > 1 && gpus ? `${number(parts)} × ${each}` : each;
+function subjectOf({ kind, name, title }) {
+  if (kind === "node") return link(fleetAddress({ ...place(), node: name }), userName(name));
+  if (kind !== "workload") return userName(name);
+  return link(workloadAddress(name), ...(title ? [userName(title), ` (${name})`] : [name]));
 }
 
-// A column is a heading, its text for a row, and perhaps a class.
+function happening(event) {
+  const { kind, action, reason } = event;
+  return [`${kind} `, subjectOf(event), ": ", userText(action), reason && " · ", userText(reason)];
+}
+
+// `found` says what the filter can find of a row.
 const TABLES = {
-  queue: {
-    title: "Queue",
-    empty: "Nothing is waiting.",
-    tags: ["owner"],
-    note: ({ blocked }) =>
-      Object.entries(blocked).map(([why, count]) => `${number(count)} ${BLOCKED[why] ?? why}`),
-    rest: "gim queue",
-    columns: [
-      ["ID", (row) => row.id + (row.more ? ` and ${number(row.more)} more` : "")],
-      ["Name", (row) => row.name],
-      ["Owner", (row) => row.owner, "person"],
-      ["State", (row) => row.state],
-      ["GPUs", asked, "figure"],
-      ["Priority", (row) => String(row.priority), "figure"],
-      ["Age", (row, now) => age(now - row.since), "figure"],
-      ["Why it waits", (row) => row.reason, "prose"],
-    ],
-  },
   pools: {
     title: "Pools",
     empty: "There are no pools yet.",
-    tags: [],
     rest: "gim pools",
+    key: (row) => row.name,
+    found: ({ name, provider, gpus, error }) => ({
+      tags: [`pool:${name}`],
+      texts: [name, provider, gpus, error],
+    }),
     columns: [
-      ["Name", (row) => row.name],
-      ["Provider", (row) => row.provider || "none (fixed)"],
-      ["GPUs", (row) => row.gpus],
-      ["Size", (row) => (row.max ? `${row.min} to ${row.max}` : ""), "figure"],
-      ["Starting", (row) => number(row.starting), "figure"],
-      ["Running", (row) => number(row.running), "figure"],
-      ["Leaving", (row) => number(row.leaving), "figure"],
-      ["Cost/h", (row) => (row.cost ? row.cost.toFixed(2) : ""), "figure"],
-      ["Error", (row) => row.error, "prose bad"],
+      ["Name", (row) => userName(row.name), "title"],
+      ["Provider", (row) => row.provider || "none (fixed)", "labelled"],
+      ["GPUs", (row) => row.gpus, "labelled claim"],
+      ["Size", (row) => (row.max ? `${row.min} to ${row.max}` : ""), "labelled figure"],
+      ["Starting", (row) => number(row.starting), "labelled figure"],
+      ["Running", (row) => number(row.running), "labelled figure"],
+      ["Leaving", (row) => number(row.leaving), "labelled figure"],
+      ["Cost/h", (row) => (row.cost ? row.cost.toFixed(2) : ""), "labelled figure"],
+      ["Error", (row) => row.error, "reason bad"],
     ],
   },
   instances: {
     title: "Instances",
     empty: "There are no instances yet.",
-    tags: ["pool"],
     rest: "gim instances",
+    key: (row) => row.id,
+    found: ({ id, node, pool, status, reason }) => ({
+      tags: [`pool:${pool}`, `node:${node}`, `is:${status.replaceAll(" ", "-")}`],
+      texts: [id, node, pool, status, reason],
+    }),
     columns: [
-      ["ID", (row) => row.id],
-      ["Node", (row) => row.node],
-      ["Pool", (row) => row.pool],
-      ["Status", (row) => row.status],
-      ["For", (row, now) => (row.since ? age(now - row.since) : ""), "figure"],
-      ["Why", (row) => row.reason, "prose"],
+      ["Node", (row) => [userName(row.node), element("span", "aside", row.id)], "names"],
+      ["Pool", (row) => userText(row.pool), "labelled"],
+      ["Status", (row) => row.status, "labelled"],
+      ["For", (row) => (row.since ? age(serverNow() - row.since) : ""), "labelled figure"],
+      ["Why", (row) => row.reason, "reason"],
     ],
   },
   events: {
     title: "Recent events",
     empty: "Nothing has happened yet.",
-    tags: [],
+    key: ({ at, kind, name, action }) => listed(at, kind, name, action),
+    found: ({ actor, kind, name, title, action, reason }) => ({
+      tags: [`owner:${actor}`, `${kind}:${name}`],
+      ids: kind === "workload" ? [name] : [],
+      texts: [actor, kind, name, title, action, reason],
+    }),
     columns: [
       ["When", (row) => moment(row.at), "quiet"],
-      ["Who", (row) => row.actor],
-      ["What", (row) => `${row.kind} ${row.name}: ${listed(row.action, row.reason)}`, "prose"],
+      ["Who", (row) => userName(row.actor), "actor"],
+      ["What", happening, "reason"],
     ],
   },
 };
 
-function frame({ title, columns }) {
-  const headings = columns.map(([name, , kind]) => element("th", kind, name));
-  const head = element("thead", "", element("tr", "", ...headings));
-  return [
-    element("div", "heading", element("h2", "", title), element("span", "quiet")),
-    element("div", "scroll", element("table", "", head, element("tbody"))),
-    element("p", "quiet"),
-  ];
-}
-
-function showTable(id, view, query, now) {
-  const [section, table, { rows, total }] = [byId(id), TABLES[id], view[id]];
-  const matches = matcher(query, table.tags);
-  const shown = rows
-    .map((row) => [row, table.columns.map(([, text]) => text(row, now))])
-    .filter(([row, texts]) => matches(searchable(texts, table.tags.map((t) => `${t}:${row[t]}`))))
-    .map(([, texts]) => texts);
-  const cell = (text, at) => {
-    const kind = table.columns[at][2];
-    return element("td", kind, kind === "person" ? named(text) : text);
-  };
-  const draw = (texts) => element("tr", "", ...texts.map(cell));
-  sync(section.querySelector("tbody"), shown, JSON.stringify, draw);
-  section.querySelector(".scroll").hidden = !shown.length;
-  setText(section.querySelector(".heading span"), listed(...(table.note?.(view) ?? [])));
+function showTable(id, { rows, total }, matches) {
+  const [section, { columns, key, found, empty, rest }] = [byId(id), TABLES[id]];
+  const shown = rows.filter((row) => matches(searchable(found(row))));
+  fillTable(section.querySelector("table"), columns, shown, key);
   const isCut = rows.length < total;
   const footnote = listed(
-    !shown.length && (rows.length ? "No row matches the filter." : table.empty),
-    isCut && `The page holds ${rows.length} of ${number(total)} rows; “${table.rest}” lists all.`,
+    !shown.length && (rows.length ? "No row matches the filter." : empty),
+    isCut && `The page holds ${rows.length} of ${number(total)} rows; “${rest}” lists all.`,
   );
   setText(section.lastChild, footnote);
 }
 
-export function showTables(view, query, now) {
-  for (const id of Object.keys(TABLES)) showTable(id, view, query, now);
+export function showTables(overview, query) {
+  for (const id of Object.keys(TABLES)) showTable(id, overview[id], matcher(query));
 }
 
-for (const [id, table] of Object.entries(TABLES)) byId(id).append(...frame(table));
+for (const [id, { title, columns }] of Object.entries(TABLES)) {
+  byId(id).append(
+    element("div", "heading", element("h2", "", title)),
+    element("div", "scroll", newTable(columns)),
+    element("p", "quiet"),
+  );
+}

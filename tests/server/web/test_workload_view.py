@@ -1,6 +1,7 @@
 """A workload's view and the actions, in headless Chromium, with a real server and agent."""
 
 import contextlib
+import functools
 import json
 import sys
 import time
@@ -325,11 +326,17 @@ def test_use_is_plotted_with_gaps_and_its_summary_outlasts_the_job(browser, flee
         agent.send(report=Report(applied_version=order.version, attempts=[status]))
         fleet.admin.wait(job, until="running")
         summary = UsageSummary(sampled_seconds=90, mean_gpu_percent=40, peak_memory_bytes=2 * GIB)
-        for at, percent in enumerate((80, None, 0), 1):
+
+        def is_taken(at, percent):
+            """The server drops readings until its loop has seen the claim, so they are repeated."""
             said = AttemptReadings(attempt_id=status.attempt_id, summary=summary)
             said.latest.CopyFrom(Reading(at=at, gpu_percent=percent, memory_bytes=GIB))
             said.gpu_idle_seconds = 3600 * (percent == 0)
             agent.send(heartbeat=Heartbeat(attempts=[said]))
+            return len(fleet.admin.readings(job, history=True)[0].readings) == at
+
+        for at, percent in enumerate((80, None, 0), 1):
+            wait_until(functools.partial(is_taken, at, percent), pause=0.1)
         visit(job)
         browser.wait_for(".measure", "0% now")
         browser.wait_for(".flag", "Its GPUs have been idle for 1h")

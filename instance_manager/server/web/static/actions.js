@@ -160,11 +160,8 @@ function fill(bar, actions, about, isAllowed) {
   const draw = ([act]) => button("", act.name, () => act(subjects.get(bar)));
   const show = (caller) => {
     const offered = [...actions].filter(([, label]) => isAllowed(caller) && label(about));
-    const focused = bar.querySelector(":focus");
-    sync(bar, offered, ([act]) => act, draw);
-    offered.forEach(([, label], at) => setText(bar.children[at], label(about)));
-    // The focus passes from Hold to Release, and back, but never on to Cancel.
-    if (focused && !focused.isConnected) bar.querySelector(".hold, .release")?.focus();
+    const relabel = (made, [, label]) => setText(made, label(about));
+    sync(bar, offered, ([act]) => act, draw, relabel);
   };
   // While the server does not answer, the page says so elsewhere, and no action would work.
   me().then(show, () => {});

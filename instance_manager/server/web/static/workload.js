@@ -80,8 +80,6 @@ export function showWorkload(container, id, signal) {
   const view = element("div", "workload", summary.node, column("main", main), column("side", side));
   let [dueAt, failure] = [0, ""];
   container.replaceChildren(element("p", "quiet", "Loading…"));
-  const { title } = document;
-  signal.addEventListener("abort", () => (document.title = title));
 
   async function load() {
     try {

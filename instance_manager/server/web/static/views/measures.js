@@ -55,6 +55,12 @@ export const MEASURES = [
 const figure = (value) => (value === undefined ? null : Number(value));
 export const seriesOf = (readings, field) => readings.map((reading) => figure(reading[field]));
 
+// With a single reading, the axis would span years and the claim would have no line.
+function aMinuteAtLeast(readings) {
+  const at = readings.at(-1)?.at - 60;
+  return readings[0]?.at > at ? [{ at }, ...readings] : readings;
+}
+
 function timeLabels(_, times) {
   const [span, step] = [times.at(-1) - times[0], times[1] - times[0]];
   const [from, to] =
@@ -70,10 +76,9 @@ function loneReadings({ data: [, values] }) {
 
 function options({ format, steps }) {
   const ceiling = (_, __, most) => [0, Math.max(steps[0], 1.05 * most)];
-  const lastMinuteAtLeast = (_, first, last) => [Math.min(first, last - 60), last];
   const points = { show: false, filter: loneReadings, size: 5, fill: colour("--accent") };
   return {
-    scales: { x: { range: lastMinuteAtLeast }, y: { range: ceiling } },
+    scales: { y: { range: ceiling } },
     axes: [
       axis({ values: timeLabels, space: 85, size: 24, grid: { show: false } }),
       axis({
@@ -112,7 +117,7 @@ export function measureTile(measure, signal) {
 
   // `part` is a PartReadings message, or as much of one as the workload's record gives.
   async function show(part) {
-    const { readings = [], summary = {} } = part;
+    const [readings, summary] = [aMinuteAtLeast(part.readings ?? []), part.summary ?? {}];
     const held = Number(measure.held(part) ?? 0) || null;
     const known = Object.entries(measure.summary)
       .map(([name, key]) => [name, figure(summary[key])])

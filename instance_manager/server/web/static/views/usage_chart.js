@@ -1,6 +1,6 @@
 // GPU-hours for each day as stacked bars, split by user or into busy and idle.
 
-import { element, setText, sync, userText } from "../dom.js";
+import { element, setText, sync, userName } from "../dom.js";
 import { plural } from "../formatting.js";
 import { axis, colour, plot } from "./plot.js";
 import { gpuHours, hours, hoursEachDay, mostHeldFirst, totalsBy } from "./usage_sums.js";
@@ -79,7 +79,7 @@ function stacked(layers, days) {
 function drawEntry({ label, paint }) {
   const sample = element("span", "sample");
   sample.style.background = isVariable(paint) ? `var(${paint})` : paint;
-  return element("li", "", sample, userText(label), element("b"));
+  return element("li", "", sample, userName(label), element("b"));
 }
 
 export function usageChart(signal) {

@@ -1,7 +1,7 @@
 // The pieces that the views are built of. Each is made once and then updated, and an update
 // touches only what has changed, so the focus and a selection outlast a poll.
 
-import { element, sync, userText, visible } from "../dom.js";
+import { element, link as anchor, sync, userText, visible } from "../dom.js";
 import { named } from "../owners.js";
 import { workloadAddress } from "../router.js";
 
@@ -53,7 +53,7 @@ export function drawMeter(fraction) {
 
 export function drawValue(value) {
   if (typeof value === "string") return userText(value);
-  if ("id" in value) return control("a", { href: workloadAddress(value.id) }, value.id);
+  if ("id" in value) return anchor(workloadAddress(value.id), value.id);
   if ("owner" in value) return named(value.owner);
   if ("state" in value) return element("span", `badge is-${value.state}`, value.state);
   return element("span", "metered", value.text, drawMeter(value.fraction));
@@ -67,8 +67,8 @@ export function setValues(parent, values, draw = drawValue) {
 export function setFacts(list, facts) {
   const present = Object.entries(facts).filter(([, value]) => value);
   const draw = ([label]) => element("div", "", element("dt", "", label), element("dd"));
-  sync(list, present, ([label]) => label, draw);
-  present.forEach(([, value], at) => setValues(list.children[at].lastChild, [value]));
+  const update = ({ lastChild }, [, value]) => setValues(lastChild, [value]);
+  sync(list, present, ([label]) => label, draw, update);
 }
 
 // `options` are pairs of a label and a value. There is no choice to show with fewer than two.
@@ -94,17 +94,11 @@ export function table(columns, keyOf) {
       cell.dataset.label = name;
       return cell;
     };
-    sync(
-      head,
-      used,
-      ([name]) => name,
-      ([name, , kind]) => element("th", kind, name),
-    );
-    sync(body, rows, keyOf, () => element("tr"));
-    [...body.children].forEach((line, at) => {
-      sync(line, used, ([name]) => name, drawCell);
-      used.forEach(([, valueOf], place) => setValues(line.children[place], [valueOf(rows[at])]));
-    });
+    const nameOf = ([name]) => name;
+    const fillLine = (line, row) =>
+      sync(line, used, nameOf, drawCell, (cell, [, valueOf]) => setValues(cell, [valueOf(row)]));
+    sync(head, used, nameOf, ([name, , kind]) => element("th", kind, name));
+    sync(body, rows, keyOf, () => element("tr"), fillLine);
     node.hidden = !rows.length;
   }
   return { node, show };

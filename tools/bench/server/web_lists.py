@@ -1,9 +1,10 @@
 """The web page's lists, with 100,000 waiting jobs on 5,000 full nodes of eight GPUs.
 
 The jobs are those of `long_queue`, on a real server; --quick has a fifth of the jobs and nodes.
-Before each timed request a job is submitted, one is cancelled that waits and one that runs, a node
-joins and is given work, and whatever the server had cached goes stale. The figure is the CPU time
-of the server's whole process, as the median for the kind of request that costs the most.
+Before each timed request a job is submitted, one that waits and one that runs are cancelled, an
+empty node is uncordoned and given work, and the last answer goes stale. The figure is the CPU time
+of the server's whole process, as the median for the kind of request that costs the most. That kind
+is timed again after nodes join, which makes the scheduler rebuild its tables.
 
 Then 40 pages with different filters, and the overview, ask again and again while `why` and
 submits are timed.
@@ -25,7 +26,7 @@ from instance_manager.common.paths import default_store
 from tests.support.agents import HandAgent
 from tests.support.browser import url_of
 from tests.support.scrapes import get
-from tests.support.world import World
+from tests.support.world import KEY, World, inventory
 from tools.bench.report import Row, at_most, main
 from tools.bench.server.long_queue import WAITING, fill, median_ms
 from tools.bench.sites import cpu_seconds, scratch_site, wait_until_idle
@@ -81,13 +82,16 @@ def beside_open_pages(server, url, token, action, seconds):
 
 def measure(quick: bool) -> list[Row]:
     nodes, waiting, rounds = (NODES // 5, WAITING // 5, 1) if quick else (NODES, WAITING, 3)
-    draw = random.Random(1)
+    draw, spare = random.Random(1), [f"spare{n}" for n in range(rounds * (len(QUERIES) + 1))]
     running = iter(draw.sample(range(1, 8 * nodes), 500))
     queued = iter(draw.sample(range(8 * nodes + 1, 8 * nodes + waiting), 2_000))
     with scratch_site() as site, contextlib.ExitStack() as agents:
         site.data.mkdir()
         with open_storage(default_store(site.data)) as storage:
-            fill(World(storage), waiting, nodes)
+            fill(world := World(storage), waiting, nodes)
+            for name in spare:
+                world.loop.join(name, KEY, inventory(name, 8))
+                world.loop.fleet.cordon(name, True)
         (config := site.folder / "gim.yaml").write_text("{not_ready_after: 1h, lost_after: 1h}")
         server, client = site.server("--config", config, "--web", "127.0.0.1:0"), site.client()
         url, token = url_of(server), load_credentials(site.token("page", "viewer")).token
@@ -96,28 +100,40 @@ def measure(quick: bool) -> list[Row]:
         first, page = cpu_ms(server, lambda: page_of(url, token, "waiting", ""))
         assert page["total"] > 0.99 * waiting
 
-        costs = {query: [] for query in QUERIES}
-        for number, query in enumerate([*QUERIES] * rounds):
+        time.sleep(5)  # So slow an answer is kept this long.
+
+        def cost_after_changes(query):
             client.submit(["work"], gpus=1, inherit_env=False)
             client.cancel(next(queued))
             client.cancel(next(running))
-            agent = agents.enter_context(HandAgent(site.data / "agent.yaml", f"new{number}"))
-            next(agent.replies)
+            client.uncordon(spare.pop())
             wait_until_idle(server, seconds=2.5)
-            cost, page = cpu_ms(server, lambda query=query: page_of(url, token, *query))
+            cost, page = cpu_ms(server, lambda: page_of(url, token, *query))
             assert bool(page["rows"]) == QUERIES[query], query
-            costs[query].append(cost)
+            return cost
+
+        def cost_after_join(query):
+            next(
+                agents.enter_context(HandAgent(site.data / "agent.yaml", f"n-{len(spare)}")).replies
+            )
+            return cost_after_changes(query)
+
+        costs = {query: [] for query in QUERIES}
+        for query in [*QUERIES] * rounds:
+            costs[query].append(cost_after_changes(query))
         for query, each in costs.items():
             print(*query, *(f"{cost:.0f} ms" for cost in each), sep="  ", file=sys.stderr)
+        worst, costliest = max((statistics.median(each), query) for query, each in costs.items())
+        after_join = statistics.median(cost_after_join(costliest) for _ in range(rounds))
 
         def submit_and_why():
             client.submit(["work"], gpus=1, inherit_env=False)
             client.why(next(queued))
 
         why, share = beside_open_pages(server, url, token, submit_and_why, 5 if quick else 15)
-    worst = max(map(statistics.median, costs.values()))
     return [
         at_most(f"A filtered page of {waiting:,} jobs, server CPU", worst, "limit", 200, "ms"),
+        at_most("The same just after a node joins", after_join, "limit", 200, "ms"),
         at_most("The first page of a term, server CPU", first, "limit", 5_000, "ms"),
         at_most(f"{PAGES} open pages, server CPU", 100 * share, "limit", 50, "%"),
         at_most("A submit and a why beside them, median", why, "limit", 500, "ms"),

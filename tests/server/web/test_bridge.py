@@ -74,10 +74,8 @@ def fleet(tmp_path_factory):
 
 
 def test_each_role_reaches_only_its_routes(fleet):
-    assert {f"rpc/{name}" for name in REQUEST_TYPES} <= ROUTES.keys()
+    assert {f"rpc/{name}" for name in REQUEST_TYPES} == {p for p in ROUTES if "rpc/" in p}
     for path, allowed in ROUTES.items():
-        if path.startswith("rpc/") and path[4:] not in REQUEST_TYPES:
-            continue
         for role, token in {**fleet.tokens, "none": "", "wrong": "gim_wrong"}.items():
             with opened(fleet.url, token, path) as reply:
                 if role in allowed:
@@ -90,6 +88,14 @@ def test_a_caller_is_told_its_name_and_role(fleet):
     for role in READERS:
         with opened(fleet.url, fleet.tokens[role], "whoami") as reply:
             assert json.load(reply) == {"name": f"the-{role}", "role": role}
+
+
+def test_a_list_is_filtered_by_the_query_and_a_bad_one_is_refused(fleet):
+    job = fleet.user.submit(["true"], name="é & more", hold=True).id
+    with opened(fleet.url, fleet.tokens["viewer"], "workloads?view=waiting&q=%C3%89+%26") as reply:
+        assert [(row["id"], row["cause"]) for row in json.load(reply)["rows"]] == [(job, "held")]
+    with opened(fleet.url, fleet.tokens["viewer"], "workloads") as reply:
+        assert (reply.status, b"`view` must be" in reply.read()) == (400, True)
 
 
 def test_only_an_owner_changes_work_or_reads_its_log_and_the_event_names_them(fleet):

@@ -8,7 +8,6 @@ import socket
 import ssl
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from instance_manager import Client, Server
 from instance_manager.common.credentials import load_credentials
@@ -19,24 +18,12 @@ from instance_manager.server.web.gpu_map import GpuMap
 from instance_manager.server.web.response_cache import Body, ResponseCache
 from instance_manager.v1.node_pb2 import GpuFault
 from tests.support.browser import request
+from tests.support.scrapes import get, scrape
 from tests.support.waiting import wait_until
 from tests.support.web_fleet import stored_fleet
 
 MARKUP = "<script>document.title='taken'</script><img src=x>"
 SECRET = "not-for-the-page"
-
-
-def get(url, token, tls=None, **headers):
-    return request(url, headers={"Authorization": f"Bearer {token}", **headers}, tls=tls)
-
-
-def scrape(url, token):
-    """By name and label values."""
-    reply = get(f"{url}metrics", token)
-    assert reply.status == 200, reply.body
-    families = text_string_to_metric_families(reply.body.decode())
-    samples = (sample for family in families for sample in family.samples)
-    return {(s.name, *(value for _, value in sorted(s.labels.items()))): s.value for s in samples}
 
 
 def fill(world):

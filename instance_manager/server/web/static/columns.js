@@ -32,9 +32,10 @@ function state(row) {
   ];
 }
 
-function nodes({ nodes }) {
-  const rest = nodes.length - NAMED_NODES;
-  return [userName(nodes.slice(0, NAMED_NODES).join(", ")), rest > 0 && aside("and more")];
+// An array's row has only its first member's nodes.
+function nodes({ nodes, more }) {
+  const isPartial = nodes.length > (more ? 0 : NAMED_NODES);
+  return [userName(nodes.slice(0, NAMED_NODES).join(", ")), isPartial && ", …"];
 }
 
 function whyWaiting({ reason, cause, notBefore }) {

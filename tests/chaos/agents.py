@@ -13,10 +13,12 @@ from instance_manager.agent.settings import AgentSettings
 from instance_manager.v1.agent_pb2 import AgentMessage, Heartbeat, Hello, Welcome
 from tests.chaos.images import FakeImageStep
 from tests.chaos.kept import FakeCollectStep, FakeRestoreStep
-from tests.chaos.machines import SimulatedProcess
 from tests.chaos.network import End
+from tests.chaos.processes import SimulatedProcess
+from tests.chaos.readings import readings_of
 from tests.chaos.tasks import EventLoop
 from tests.chaos.timeline import Clock
+from tests.chaos.uploads import FakeUploadStep
 from tests.support.world import KEY
 
 HEARTBEAT = AgentMessage(heartbeat=Heartbeat())
@@ -34,7 +36,11 @@ class FakeHandle(SupervisorHandle):
             self._process.stop(reason)
 
     def change_limits(self, time_limit_seconds, grace_seconds):
-        raise AssertionError("these supervisors have version 0, and would take this for a stop")
+        assert not self._process.has_old_supervisor, "it would take this for a stop"
+        self._process.change_limit(time_limit_seconds)
+
+    def follow_lead(self, started_at, time_limit_seconds):
+        self._process.follow_lead(started_at, time_limit_seconds)
 
     async def wait(self):
         if self._process.is_supervised:
@@ -116,7 +122,7 @@ def _dependencies(machine, driver, health):
         boot_id=str(machine.boots),
         free_ports=free_ports,
         build_exec_spec=build_exec_spec,
-        prepare_steps=[FakeImageStep(machine), FakeRestoreStep(machine)],
+        prepare_steps=[FakeImageStep(machine), FakeUploadStep(machine), FakeRestoreStep(machine)],
         collect_step=FakeCollectStep(machine),
         poll_readiness=poll_readiness,
     )
@@ -130,6 +136,7 @@ class Agent:
         self.end = None  # of the present stream
         self._is_welcome, self._has_changed, self._reported = False, False, None
         self._offered = None  # the inventory that the server was last sent
+        self.applied = None  # the latest set
         self._main = self._loop.create_task(self._run())
         self._main.add_done_callback(lambda task: task.cancelled() or task.result())
 
@@ -197,7 +204,9 @@ class Agent:
                     self._timeline.note("old set received", self.machine.name)
                 await attempts.apply(message)
                 if message.version == attempts.last_seen[1]:
-                    self._world.stops.delivered(self.machine, message.version, self._loop.thread)
+                    self.applied = message
+                    for oracle in (self._world.stops, self._world.parts):
+                        oracle.delivered(self.machine, message.version, self._loop.thread)
         self._is_welcome = False
         attempts.leave()
 
@@ -219,12 +228,21 @@ class Agent:
 
     def _beat(self, end, seconds):
         if end.is_open:
-            end.send(HEARTBEAT, in_order=True)
+            end.send(self._heartbeat(), in_order=True)
             # With no election, nothing stops a loop that was frozen from storing an old inventory.
             if self._world.is_calm and not self._world.has_election:
                 self._offered = None
                 self.send_inventory()
             self._timeline.after(seconds, self._beat, end, seconds, on=self._loop.thread)
+
+    def _heartbeat(self):
+        if not self._world.has_readings:
+            return HEARTBEAT
+        message = AgentMessage(heartbeat=Heartbeat())
+        for process in self.machine.running():
+            message.heartbeat.attempts.append(readings := readings_of(process, self._timeline.now))
+            self._world.idle_gpus.sampled(self.machine, process, readings)
+        return message
 
     def _report(self):
         if self._is_welcome and self._has_changed:

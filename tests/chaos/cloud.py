@@ -20,6 +20,7 @@ class FaultyCloud(Cloud):
         super().__init__()
         self.world, self.reuses_ids = world, world.timeline.chance(0.3)
         self.hardware = {}  # by machine id
+        self.made_at = {}  # by machine id and instance id
         self.ghosts = []  # machines that are gone, and still listed
         self.failing_until = self.lagging_until = self.throttling_until = 0
         self.lingers = "reclaim" in world.scenario.faults
@@ -64,6 +65,7 @@ class FaultyCloud(Cloud):
                 gpus, named = len(fake_gpus(launch.gpus, "")), declared_by(launch)
                 machine = SimulatedMachine(world, listed.instance_id, gpus, named, is_launched=True)
                 self.hardware[key] = listed, machine
+                self.made_at[key, listed.instance_id] = timeline.now
                 world.promises.launched(listed)
                 world.add(machine)
                 if is_lagging:

@@ -19,7 +19,8 @@ COMMON = (
     *("clock jumped ahead", "workload purged", "history emptied", "item set aside"),
     *("node closed itself", "node reopened", "job placed again after its node's fault"),
     *("killed by a forced cancel", "process exited 0 on SIGTERM", "named resource used up"),
-    *("pinned image run again", "checkpoint put back"),
+    *("pinned image run again", "checkpoint put back", "upload fetched"),
+    *("usage reported", "usage reported from merged pages"),
 )
 ALL = (
     *COMMON,
@@ -38,7 +39,23 @@ ALL = (
     *("killed by max_grace", "job succeeded before its stop"),
     *("FPGAs taken away", "kept files late", "kept files overdue"),
     *("replica drained fully", "replica drained until its deadline", "old version restarted"),
-    "roll-back acknowledged",
+    *("roll-back acknowledged", "requeue acknowledged", "placed on a node of its own"),
+    *("upload missing", "fetch failed", "fetch given up", "fetch begun again after a restart"),
+    *(f"gateway {fate}" for fate in ("joined", "left", "died", "cut off")),
+    *(f"scaled {how}" for how in ("from zero", "up", "down", "to zero", "by a later leader")),
+    *("count held with no gateway", "job ended with its lead", "singleton placed in its turn"),
+    *(
+        "placed after a failure",
+        "placed on a node that it names",
+        "placed away from excluded nodes",
+    ),
+    *(
+        f"part told that its {what}"
+        for what in ("time limit changed", "lead started", "lead ended")
+    ),
+    *("change of a time limit acknowledged", "time limit reached", "warned", "warned again"),
+    *("flagged idle", "idle flag taken down", "flagged again in one spell", "second idle spell"),
+    *("charge lost in a failover", "deleted machine reported"),
 )
 
 

@@ -16,6 +16,7 @@ class Disk:
         self._timeline = timeline
         self.records, self.starts, self._exit_records = {}, {}, {}
         self.ranks = {}  # of the attempts that keep files
+        self.copies = set()  # the attempts that have a copy of their upload
         self.full_until = 0
         # The exit records that supervisors keep in memory until the disk has room.
         self.unsaved = {}

@@ -214,6 +214,9 @@ class Faults:
         if machine.agent and machine.agent.end:
             machine.agent.end.cut()
 
+    def gateway_change(self):
+        self._world.gateways.disturb()
+
     def disorder(self):
         self.disorder_until = self._for(3, 12)
 
@@ -264,5 +267,5 @@ KINDS = (
     *("machine_loss", "partition", "disorder", "lost_replies", "store_outage", "unknown_outcome"),
     *("store_failover", "provider_errors", "lagging_listings", "pool_edit", "race"),
     *("clock_jump", "gpu_fault", "refused_record", "full_disk", "late_stop"),
-    *("reclaim", "throttling", "fewer_fpgas"),
+    *("reclaim", "throttling", "fewer_fpgas", "gateway_change"),
 )

@@ -27,6 +27,12 @@ def claims_of(workload):
     }
 
 
+def deciding_parts(job, replica):
+    """Those whose exit codes decide the attempt, each by attempt and node."""
+    parts = replica.parts[:1] if job.spec.lead_only else replica.parts
+    return {(replica.attempt_id, part.node) for part in parts}
+
+
 def quarantined(node):
     return {uuid for uuid, quarantine in node.quarantines.items() if not quarantine.cleared}
 
@@ -36,6 +42,7 @@ class Before(NamedTuple):
 
     workloads: dict
     nodes: dict
+    instances: dict
     reservations: dict
     claims: dict
 
@@ -100,6 +107,14 @@ class Records:
             for replica in workload.replicas
             if not any((replica.attempt_id, part.node) in before.claims for part in replica.parts)
         ]
+
+    def attempt_of(self, process):
+        """Its workload and its replica, or None for both if it has no claim."""
+        workload = self.workloads.get(process.workload_id)
+        same = (
+            (r for r in workload.replicas if r.attempt_id == process.attempt_id) if workload else ()
+        )
+        return next(((workload, replica) for replica in same), (None, None))
 
     def members(self, key):
         """The workload with this id, or the members of the array, purged ones included."""

@@ -16,6 +16,8 @@ from instance_manager.controller.commands.tokens import find_token, instance_tok
 from instance_manager.controller.election import LeaderElection, NotLeader
 from instance_manager.controller.loop import ControlLoop
 from instance_manager.controller.provisioner import Provisioner
+from instance_manager.server.gateways.table import RoutingTable
+from instance_manager.state.tables import copy_of
 from tests.chaos.network import LATENCY, End, connect
 from tests.chaos.store import PLANTED, Link
 from tests.chaos.timeline import MOST_SKEW, Clock, Thread
@@ -131,6 +133,7 @@ class Leader:
             lost_after=_LOST_AFTER,
         )
         loop.workloads.check_files = lambda specs, caller: None
+        loop.gateways._wake, self.routes = self.wake, RoutingTable()
         loop.configure(world.config)
         loop.workloads.feasibility = SubmitFeasibility(loop.cluster, lambda: loop.config)
         spawn = functools.partial(server.soon, server.provider_calls)
@@ -175,7 +178,8 @@ class Leader:
             server = self._server
             server.soon(server.calls, self._join_again, connection, message.inventory, delay=(0, 0))
         for leader in self.hearers():
-            leader.connections.receive(connection, message)
+            # Receiving takes the readings out of a message.
+            leader.connections.receive(connection, message if self.term else copy_of(message))
             if message.HasField("report"):
                 leader.wake()
 
@@ -195,7 +199,9 @@ class Leader:
                 self.wake()
         except LimitExceeded:
             timeline.fail("one refused record ended a whole pass")
-        self.connections.send(*self.connections.next_sets())
+        snapshot, sets = self.connections.next_sets()
+        self.connections.send(snapshot, sets)
+        self._world.parts.sent(snapshot, self.connections)
         for item, reason in self.loop.set_aside.reasons().items():
             timeline.note("item set aside", *item)
             if PLANTED not in reason:
@@ -207,4 +213,9 @@ class Stream:
 
     def __init__(self, end):
         self.send_welcome = functools.partial(end.send, in_order=True)
-        self.send_assignments, self.close = end.send, end.hang_up
+        self._send, self.close = end.send, end.hang_up
+        self.version = 0  # of the last set
+
+    def send_assignments(self, assignments):
+        self.version = assignments.version
+        self._send(assignments)

@@ -9,7 +9,6 @@ from instance_manager.state.workload_lifecycle import FINAL_STATES
 from instance_manager.v1.instance_pb2 import Instance
 from instance_manager.v1.workload_pb2 import Workload, WorkloadSpec
 from tests.chaos.config import MOST_MACHINES
-from tests.chaos.oracles.usage import ledger_errors
 from tests.chaos.records import ENDED, quarantined
 from tests.chaos.timeline import Broken
 
@@ -33,19 +32,21 @@ def settle(world):
     try:
         _wait(world, _unfinished_work)
     except Restless:
-        if not _services_crowd_out_gangs(world):
+        if (short := _machines_short_for_a_gang(world)) <= 0:
             raise
-        # No service is moved to make room, so a gang that needs whole machines needs one more.
-        world.configure(MOST_MACHINES + 1, world.gpus_launched)
+        # No service is moved to make room, so a gang that needs whole machines needs more.
+        world.configure(MOST_MACHINES + short, world.gpus_launched)
         _wait(world, _unfinished_work)
     world.timeline.note("work settled")
     for workload in _live(world):
         world.users.cancel(workload.id)
     _wait(world, _leftovers)
     world.timeline.note("fleet emptied")
+    world.usage.check_report()
     if world.scenario.has_purges:
         _wait(world, lambda world: world.history.leftovers())
         world.timeline.note("history emptied")
+        world.usage.check_report()
 
 
 def _wait(world, problems):
@@ -57,14 +58,14 @@ def _wait(world, problems):
     raise Restless(f"it never came to rest: {problem}")
 
 
-def _services_crowd_out_gangs(world):
+def _machines_short_for_a_gang(world):
     most = MOST_MACHINES + sum(not machine.is_launched for machine in world.machines)
-    return most - sum(bool(machine.processes) for machine in world.machines) < _GANG_NODES
+    return _GANG_NODES - most + sum(bool(machine.processes) for machine in world.machines)
 
 
 def _tidy(world):
-    """All that the manual leaves to an operator: ending drains, clearing GPUs, and removing
-    machines that died."""
+    """All that the manual leaves to an operator: ending drains, clearing GPUs, removing machines
+    that died, restarting gateways, and cancelling the jobs that would never end."""
     if world.users.unanswered:
         return
     machines = {machine.name for machine in world.machines}
@@ -76,6 +77,17 @@ def _tidy(world):
             world.users.ask("uncordon", name, lambda loop, n=name: loop.fleet.cordon(n, False))
         for uuid in sorted(quarantined(node)):
             world.users.clear_gpu(uuid)
+    for workload in _live(world):
+        spec = workload.spec
+        is_endless = spec.kind == WorkloadSpec.JOB and "inf" in spec.command
+        is_stranded = spec.node_names and machines.isdisjoint(spec.node_names)
+        if workload.HasField("outcome"):
+            continue
+        if is_stranded or (is_endless and world.idle_gpus.is_rightly_flagged(workload)):
+            world.users.cancel(workload.id)
+        elif spec.HasField("autoscale"):
+            world.gateways.keep_one()
+            world.autoscaling.send_served_callers_away(spec)
 
 
 def _live(world):
@@ -90,6 +102,8 @@ def _unfinished_work(world):
             yield f"{spec.name} is {Workload.State.Name(workload.state)}"
         elif workload.ready_replicas != spec.replicas:
             yield f"{spec.name} has {workload.ready_replicas} of {spec.replicas} replicas ready"
+        elif spec.HasField("autoscale"):
+            yield from world.autoscaling.leftovers(spec)
         wanted[spec.name, *spec.command] += spec.replicas
     running = Counter((p.name, *p.command) for m in world.machines for p in m.processes)
     if running != wanted:
@@ -102,7 +116,7 @@ def _leftovers(world):
     yield from (f"attempt {key} still has a claim on {node}" for key, node in world.records.claims)
     yield from (f"{w.spec.name} is owed files" for w in world.records.workloads.values() if w.owed)
     yield from world.health.leftovers()
-    yield from ledger_errors(world)
+    yield from world.uploads.leftovers()
     if len(world.cloud.machines) > world.least_machines:
         yield f"the idle pool keeps the machines {sorted(world.cloud.machines)}"
     instances = world.records.instances

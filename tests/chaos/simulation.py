@@ -10,6 +10,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from instance_manager.controller import set_aside
+from instance_manager.state.ledger import compaction
 from tests.chaos.settling import settle
 from tests.chaos.timeline import Broken, Clock
 from tests.chaos.world import World
@@ -62,17 +63,20 @@ def _storm(world):
         timeline.after(world.dice.triangular(0, _STORM_SECONDS, 0), world.users.act)
     for _ in range(_FAULTS):
         timeline.within(2, _STORM_SECONDS, world.faults.strike)
+    timeline.within(10, _STORM_SECONDS, world.usage.check_report)
     timeline.run_for(_STORM_SECONDS)
 
 
 @contextlib.contextmanager
 def _seeded(seed, timeline):
-    """The product's ids, and the clock to which a store's version jumps."""
+    """The product's ids, the clock to which a store's version jumps, and pages of the ledger that
+    are small enough for a run to fill."""
     ids = random.Random(f"ids {seed}")
     with (
         mock.patch.object(secrets, "token_bytes", ids.randbytes),
         mock.patch.object(secrets, "randbits", ids.getrandbits),
         mock.patch("gim_storage._history.time", Clock(timeline)),
+        mock.patch.object(compaction, "PAGE_SPANS", 4),
     ):
         yield
 

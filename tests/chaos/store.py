@@ -24,10 +24,11 @@ class Store:
         # A copy for the checks, which trust no snapshot.
         self.tables = defaultdict(dict)
         self.failovers = 0
+        self.version = 0  # of the last commit
         self.down_until = 0
         # By workload: until when its record is refused, as one over the store's limit would be.
         self.refused_until = {}
-        self._undo = []  # since the last failover: each commit's time, and what it overwrote
+        self._undo = []  # since the last failover: each commit's time, version, and old entries
 
     def commit(self, server, writes, size, conditions):
         result = self.storage._commit(writes, size, conditions)
@@ -36,7 +37,8 @@ class Store:
             return result
         self._world.promises.check_writer(server, writes)
         before = [(table, key, self.tables[table].get(key)) for table, key, _ in writes]
-        self._undo.append((self._world.timeline.now, before))
+        self._undo.append((self._world.timeline.now, result.version, before))
+        self.version = result.version
         for table, key, value in writes:
             self._set(table, key, None if value is None else VersionedValue(value, result.version))
         self._world.promises.committed(server, [write[:2] for write in writes])
@@ -44,9 +46,11 @@ class Store:
 
     def fail_over(self, lag):
         """To a replica that is this many seconds behind. As on Redis, the version jumps."""
-        timeline, lost = self._world.timeline, []
+        timeline, lost, versions = self._world.timeline, [], []
         while self._undo and self._undo[-1][0] > timeline.now - lag:
-            for table, key, entry in self._undo.pop()[1]:
+            _, version, entries = self._undo.pop()
+            versions.append(version)
+            for table, key, entry in entries:
                 lost.append((table, key, self.tables[table].get(key)))
                 self._set(table, key, entry)
         self._undo, self.failovers = [], self.failovers + 1
@@ -55,6 +59,8 @@ class Store:
         self.storage._restore(tables, version, ())
         timeline.note("store failover", f"{lag:.1f}s behind")
         self._world.promises.lost(lost)
+        self._world.parts.lost()
+        self._world.usage.lost(versions)
 
     def _set(self, table, key, entry):
         if entry is None:

@@ -7,15 +7,10 @@ from dataclasses import dataclass
 
 from instance_manager.common.errors import GimError, InvalidInput, Unavailable
 from instance_manager.controller.commands.auth import Caller
-from instance_manager.controller.commands.requeue import requeue
-from instance_manager.controller.commands.reservations import reserve
 from instance_manager.controller.commands.rollback import roll_back
-from instance_manager.state.workload_lifecycle import every_attempt
-from instance_manager.v1.queue_service_pb2 import CreateReservationRequest
-from instance_manager.v1.workload_service_pb2 import RequeueWorkloadRequest
-from tests.chaos.holders import LEASE_SECONDS, LeaseHolder
 from tests.chaos.images import IMAGE
-from tests.chaos.machines import CRASH, EXIT_0_ON_SIGTERM, IGNORE_SIGTERM
+from tests.chaos.processes import CRASH, EXIT_0_ON_SIGTERM
+from tests.chaos.uploads import MISSING_TREE, TREE
 from tests.support.world import ADMIN, submission
 
 # The names of methods of Users. Each is as likely as it is frequent here.
@@ -30,19 +25,10 @@ USUAL_ACTS = (
     "withdraw",
     "drain_any",
 )
-SPECIAL_ACTS = (
-    "lease",
-    "reserve",
-    "uneven_array",
-    "impossible_job",
-    "stubborn_job",
-    "fpga_jobs",
-    "batch_job",
-)
 
-_ANN = Caller("ann", is_admin=True)
-_CALLERS = (ADMIN, _ANN)
-_IMPOSSIBLE = "impossible job"
+ANN = Caller("ann", is_admin=True)
+CALLERS = (ADMIN, ANN)
+IMPOSSIBLE = "impossible job"
 # Few enough to leave room for jobs, so that all work can finish.
 _MOST_REPLICAS = {"web": 3, "api": 1}
 
@@ -109,13 +95,13 @@ class Users:
             return
         except GimError as error:
             self._timeline.note("call refused", kind, name, str(error))
-            if kind == _IMPOSSIBLE:
+            if kind == IMPOSSIBLE:
                 self._timeline.note("impossible job refused", name)
             elif isinstance(error, InvalidInput) and kind != "reservation":
                 self._timeline.fail(f"the {kind} of {name} was refused: {error}")
         else:
             self._timeline.note(f"{kind} acknowledged", name)
-            if kind == _IMPOSSIBLE:
+            if kind == IMPOSSIBLE:
                 self._timeline.fail(f"{name} was accepted, though no node or pool could hold it")
             if callable(holds):
                 what = f"the {kind} of {name}"
@@ -125,8 +111,10 @@ class Users:
         elif not call.is_answered:
             call.is_answered, self.unanswered = True, self.unanswered - 1
 
-    def _submit(self, what, caller, **options):
-        self._send(what, caller, submission(**{"grace": "2s"} | options))
+    def _submit(self, what, caller, upload="", **options):
+        spec, environment = submission(**{"grace": "2s"} | options)
+        spec.upload = upload
+        self._send(what, caller, (spec, environment))
 
     def _send(self, what, caller, given):
         key = f"key-{next(self._numbers)}"
@@ -140,8 +128,9 @@ class Users:
 
     def job(self, kind="job", **options):
         dice, name = self._dice, f"job{next(self._numbers)}"
-        caller = dice.choice(_CALLERS)
-        if self._jobs and self._timeline.chance(0.15):
+        caller = dice.choice(CALLERS)
+        caller = options.pop("caller", caller)
+        if self._jobs and "after_failure" not in options and self._timeline.chance(0.15):
             earlier, caller = self._jobs[-1]
             options[dice.choice(["after", "after_any", "after_failure"])] = [earlier]
         self._jobs.append((name, caller))
@@ -158,7 +147,9 @@ class Users:
             usual["image"] = IMAGE
         if self._timeline.chance(0.3):
             usual["keep"] = "out"
-        if caller == _ANN and "nodes" in options:
+        if self._timeline.chance(0.25):
+            usual["upload"] = dice.choice([*[TREE] * 6, MISSING_TREE])
+        if caller == ANN and "nodes" in options:
             options["gpus"] = 1  # More would never fit her quota.
         self._submit(kind, caller, name=name, **usual | options)
 
@@ -167,74 +158,6 @@ class Users:
 
     def array(self):
         self.job("array", array=self._dice.choice(["0-1", "0-2", "0-2%1"]))
-
-    def fpga_jobs(self):
-        """They need so little else that only the FPGAs keep them apart."""
-        dice = self._dice
-        shape = dice.choice([{"array": "0-2"}, {"array": "0-2", "priority": 5}, {"nodes": 2}])
-        self.job(gpus=dice.choice([0, 0.3]), resources={"fpga": dice.choice([1, 1, 2])}, **shape)
-
-    def batch_job(self):
-        """It takes a whole node, or is soon requeued, or both."""
-        name, is_exclusive = f"job{next(self._numbers)}", self._timeline.chance(0.6)
-        self._submit("job", ADMIN, name=name, command=["work", "8", "0"], exclusive=is_exclusive)
-        self._timeline.within(2, 10, self._requeue, name)
-
-    def _requeue(self, name):
-        request = RequeueWorkloadRequest(workload=name, idempotency_key=f"key-{name}")
-
-        def change(loop):
-            job = requeue(loop.cluster, request, ADMIN)
-            if sum(r.stop_cause == r.REQUEUED for r in every_attempt(job)) > 1:
-                self._timeline.fail(f"{name} was requeued twice by one call")
-
-        self.ask("requeue", name, change)
-
-    def uneven_array(self):
-        """Its first member fails at once. Where history is purged, the other outlasts that."""
-        seconds = 100 if self._world.scenario.has_purges else 8
-        self.job("array", array="0-1", command=["work", f"1,{seconds}", "1,0"], time="0s")
-
-    def stubborn_job(self):
-        """It ignores SIGTERM and has a grace period of a century. Somebody soon wants it gone."""
-        self.job(command=["work", "30", "0", IGNORE_SIGTERM], grace="36500d", time="0s")
-        self._timeline.within(4, 15, self._force_out, *self._jobs[-1])
-
-    def _force_out(self, name, caller):
-        hosts = [m for m in self._world.machines if any(p.name == name for p in m.processes)]
-        if hosts and self._timeline.chance(0.5):
-            self.drain(hosts[0].name, 0)
-        else:
-            self.cancel(name, caller, force=True)
-
-    def impossible_job(self):
-        self._submit(_IMPOSSIBLE, ADMIN, name=f"job{next(self._numbers)}", gpus=16)
-
-    def lease(self):
-        name, caller = f"lease{next(self._numbers)}", self._dice.choice(_CALLERS)
-        gpus, is_preemptible = self._dice.choice([0.3, 1, 2]), self._timeline.chance(0.3)
-        spec, environment = submission(name=name, gpus=gpus, preemptible=is_preemptible)
-        spec.kind, spec.lease_seconds = spec.LEASE, LEASE_SECONDS
-        del spec.command[:]
-        self._send("lease", caller, (spec, environment))
-        self.holders[name] = LeaseHolder(self._world, name, caller)
-
-    def reserve(self):
-        dice = self._dice
-        request = CreateReservationRequest(
-            gpus=dice.choice([1, 2, 2]),
-            start=self._timeline.now + dice.choice([0, 8, 25]),
-            duration_seconds=dice.choice([10, 25]),
-            **dice.choice([{"user": _ANN.name}, {"project": "vision"}]),
-        )
-
-        def change(loop):
-            made = reserve(loop.cluster, request).reservation
-            return lambda records: records.has_had_reservation(made)
-
-        self.ask("reservation", request.user or request.project, change)
-        if request.start > self._timeline.now + 20:  # Short work may use its GPUs until then.
-            self.job(command=["work", "3", "0"], time="5s", grace="1s", gpus=2)
 
     def urgent_job(self):
         self.job(priority=10, gpus=2, preemptible=False)
@@ -268,11 +191,11 @@ class Users:
             ADMIN,
             kind="service",
             name=name,
-            command=["work", "inf", "0", f"v{next(self._numbers)}", *flags],
+            command=["work", "inf", "0", f"v{next(self._numbers)}", "--idle", *flags],
             gpus=dice.choice([0.3, 1]),
             replicas=dice.randint(1, _MOST_REPLICAS[name]),
             **dice.choice([{}, {"readiness": "tcp"}]),
-            **dice.choice([{}, {}, {"image": IMAGE}]),
+            **dice.choice([{}, {}, {"image": IMAGE}, {"upload": TREE}]),
         )
 
     def scale(self):

@@ -7,25 +7,30 @@ from tests.chaos.agents import Agent
 from tests.chaos.cloud import FaultyCloud
 from tests.chaos.config import FPGAS, LONG_KEEP, MOST_MACHINES, SHORT_KEEP, fleet_config
 from tests.chaos.faults import Faults
-from tests.chaos.gateway import FakeGateway
+from tests.chaos.gateway import FakeGateways
 from tests.chaos.machines import SimulatedMachine
+from tests.chaos.oracles.autoscaling import Autoscaling
 from tests.chaos.oracles.health import Health
 from tests.chaos.oracles.history import History
+from tests.chaos.oracles.idle import IdleGpus
 from tests.chaos.oracles.images import Images
 from tests.chaos.oracles.kept import KeptFiles
 from tests.chaos.oracles.leases import Leases
+from tests.chaos.oracles.parts import Parts
 from tests.chaos.oracles.placements import Placements
 from tests.chaos.oracles.promises import Promises
 from tests.chaos.oracles.resources import NamedResources
 from tests.chaos.oracles.retries import Retries
 from tests.chaos.oracles.services import Services
 from tests.chaos.oracles.stops import Stops
+from tests.chaos.oracles.uploads import Uploads
+from tests.chaos.oracles.usage import Usage
 from tests.chaos.records import Records
 from tests.chaos.scenario import draw_scenario
 from tests.chaos.servers import Server
+from tests.chaos.special_work import SpecialUsers
 from tests.chaos.store import Store
 from tests.chaos.timeline import Timeline
-from tests.chaos.users import Users
 
 
 class World:
@@ -34,17 +39,22 @@ class World:
         self.dice = dice = timeline.dice
         self.scenario = scenario = draw_scenario(dice)._replace(**fixed)
         self.has_election = scenario.has_election
+        # In the other runs, agents send none, as those of the first release.
+        self.has_readings = "idle_job" in scenario.acts
         self.keep_finished = SHORT_KEEP if scenario.has_purges else LONG_KEEP
         self.is_calm = False
         # The longest that a woken loop takes to begin its pass.
         self.pass_delay = dice.choice([0.5, 2, 3])
         self.least_machines = dice.choice([0, 0, 1])
+        self.least_replicas = dice.choice([0, 0, 1])  # of the autoscaled service
         self.store = Store(self)
         self.records = Records(self.store.tables)
         self.history, self.health, self.stops = History(self), Health(self), Stops(self)
         self.images = Images(self)
         self.kept = KeptFiles(self)
-        self.gateway, self.services = FakeGateway(self), Services(self)
+        self.gateways, self.services = FakeGateways(self), Services(self)
+        self.autoscaling, self.idle_gpus = Autoscaling(self), IdleGpus(self)
+        self.uploads, self.parts, self.usage = Uploads(self), Parts(self), Usage(self)
         self.resources = NamedResources(self)
         # Besides the promises, each of these judges every commit.
         self.oracles = (
@@ -56,8 +66,13 @@ class World:
             self.resources,
             self.kept,
             self.services,
+            self.autoscaling,
+            self.idle_gpus,
+            self.uploads,
+            self.parts,
+            self.usage,
         )
-        self.promises, self.users = Promises(self), Users(self)
+        self.promises, self.users = Promises(self), SpecialUsers(self)
         self.cloud, self.faults = FaultyCloud(self), Faults(self)
         self.machines, self._own_names = [], (f"own{n}" for n in itertools.count())
         # By name. One that is down is None.
@@ -72,9 +87,8 @@ class World:
             self._start_server(name)
         for _ in range(self.dice.choice([1, 2, 3, 3])):
             self.add_own_machine()
-        # Two loops with no election would each drop the other's gateway.
-        if self.scenario.has_gateway and self.has_election:
-            self.gateway.tick()
+        if self.scenario.has_gateway:
+            self.gateways.start_one()
 
     def configure(self, most, gpus):
         queue = self.keep_finished, self.scenario.has_quotas

@@ -8,6 +8,7 @@ from instance_manager.state import tables
 from instance_manager.state.history import latest_finished
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.v1.workload_pb2 import Workload
+from tests.chaos.records import ENDED
 from tests.chaos.timeline import MOST_SKEW, START
 from tests.support.world import ADMIN
 
@@ -40,11 +41,13 @@ class History:
             self._check_array(array_id)
 
     def leftovers(self):
-        """What the store still holds of work and reservations, once all of that has ended."""
+        """What the store still holds of the work, reservations and machines that have ended."""
         names = {table.name for table in _PURGED_TABLES}
         for name, entries in sorted(self._world.store.tables.items()):
             if entries and (name in names or name.startswith("finished_in@")):
                 yield f"the table {name} still holds {sorted(entries)}"
+        instances = sorted(self._records.instances.items())
+        yield from (f"instance {key} is kept" for key, each in instances if each.status in ENDED)
 
     def _is_to_come(self, moment):
         return moment > self._timeline.now + MOST_SKEW

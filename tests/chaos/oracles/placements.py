@@ -20,10 +20,13 @@ class Placements:
             for part in replica.parts:
                 self._check_open(name, part)
                 self._check_alone(name, part.node)
+                self._check_named(workload.spec, part.node)
                 for gpu in part.claim.gpus:
                     self._check_reservations(workload, replica, gpu.uuid)
             self._check_quotas(workload)
             self._check_dependencies(workload)
+            if workload.spec.singleton:
+                self._check_turn(workload)
 
     def _check_open(self, name, part):
         node = self._records.nodes.get(part.node)
@@ -41,6 +44,21 @@ class Placements:
             self._timeline.note("placed on a node of its own", name)
             if len(there) > 1:
                 self._fail(f"{name} was placed on {node} with exclusive work and more")
+
+    def _check_named(self, spec, node):
+        if spec.node_names or spec.excluded_nodes:
+            kind = "on a node that it names" if spec.node_names else "away from excluded nodes"
+            self._timeline.note(f"placed {kind}", spec.name)
+            if node in spec.excluded_nodes or node not in (spec.node_names or [node]):
+                self._fail(f"{spec.name} was placed on {node}, which it does not allow")
+
+    def _check_turn(self, job):
+        for other in self._records.workloads.values():
+            is_namesake = (other.owner, other.spec.name) == (job.owner, job.spec.name)
+            if is_namesake and int(other.id) < int(job.id):
+                self._timeline.note("singleton placed in its turn", job.id)
+                if not other.finished_at:
+                    self._fail(f"the singleton {job.id} was placed before {other.id} had finished")
 
     def _check_reservations(self, workload, replica, uuid):
         spec = workload.spec
@@ -88,6 +106,8 @@ class Placements:
     def _check_dependencies(self, workload):
         for needed in workload.spec.dependencies:
             self._timeline.note("dependant placed", workload.spec.name)
+            if needed.failure:
+                self._timeline.note("placed after a failure", workload.spec.name)
             is_any = needed.any_end or needed.failure
             ends = {Workload.SUCCEEDED, *[Workload.FAILED, Workload.CANCELLED] * is_any}
             members = self._records.members(needed.workload)

@@ -7,7 +7,7 @@ from instance_manager.state.tables import CLUSTER, EVENTS, LEADER, NODES, TERM_K
 from instance_manager.v1.instance_pb2 import Instance
 from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.workload_pb2 import Replica, Workload, WorkloadSpec
-from tests.chaos.records import WORK_TABLES, claims_of, is_instance_table
+from tests.chaos.records import WORK_TABLES, claims_of, deciding_parts, is_instance_table
 
 GPU_BYTES = 80 * GIB
 _OPEN_TO_STANDBYS = (CLUSTER.name, LEADER.name, EVENTS.name)
@@ -30,7 +30,7 @@ class Promises:
         # The attempts that had a true reason to fail.
         self.harmed = set()
         self._answers = []
-        self._began, self._succeeded = set(), set()  # attempts, each with its node
+        self.begun, self._succeeded = set(), set()  # attempts, each with its node
         self.succeeded_unprompted = set()  # those whose supervisors know that nothing stopped them
         self._exited_0 = set()  # those too that did so on SIGTERM, with their work undone
         self._intended = set()  # every instance that has been stored
@@ -69,7 +69,9 @@ class Promises:
                 self._note_once(f"replica stopped, {cause.lower()}", replica.attempt_id)
         if not is_job:
             return
-        same = (w for w in self.records.workloads.values() if w.spec.name == name)
+        # Singletons share a name, and differ in their commands.
+        named = (w for w in self.records.workloads.values() if w.spec.name == name)
+        same = (w for w in named if w.spec.command == workload.spec.command)
         if len(ids := {w.array_id or w.id for w in same}) > 1:
             self._fail(f"{name} was submitted once, and stored as {sorted(ids)}")
         if not workload.HasField("outcome"):
@@ -79,7 +81,9 @@ class Promises:
         is_set_back = (name, workload.id) in self.set_back
         # If a failover loses a stop, the exit code is all that the store has to go by.
         good = self._exited_0 if is_set_back else self._succeeded
-        has_succeeded = any(all((r.attempt_id, p.node) in good for p in r.parts) for r in attempts)
+        has_succeeded = any(deciding_parts(workload, replica) <= good for replica in attempts)
+        if workload.outcome == Workload.SUCCEEDED and workload.spec.lead_only:
+            self._note_once("job ended with its lead", workload.id)
         if workload.outcome == Workload.SUCCEEDED and not has_succeeded:
             self._fail(f"{name} is said to have succeeded, and no process of it did")
         is_harmed = any(replica.attempt_id in self.harmed for replica in attempts)
@@ -91,12 +95,15 @@ class Promises:
 
     def began(self, machine, process):
         self._timeline.note("process began", machine.name, process.name, process.attempt_id)
-        if (key := (process.attempt_id, machine.name)) in self._began:
+        if (key := (process.attempt_id, machine.name)) in self.begun:
             self._fail(f"attempt {process.attempt_id} began twice on {machine.name}")
-        self._began.add(key)
+        self.begun.add(key)
         if uuid := overbooked(each.gpus for each in machine.running()):
             self._fail(f"GPU {uuid} is used twice")
         self._check_claimed(machine, process)
+        workload, replica = self.records.attempt_of(process)
+        for oracle in (self._world.uploads, self._world.parts) if replica else ():
+            oracle.began(machine, process, workload, replica)
 
     def exited(self, machine, process, code, unprompted):
         self._timeline.note("process exited", machine.name, process.name, process.attempt_id, code)

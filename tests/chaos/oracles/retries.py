@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from instance_manager.v1.workload_pb2 import Replica, Workload, WorkloadSpec
+from tests.chaos.records import deciding_parts
 
 
 class Retries:
@@ -52,9 +53,11 @@ class Retries:
         # Results that went with their node have to be made again.
         stored = {(kept.attempt_id, kept.node) for kept in job.kept}
         lost_results = job.spec.keep and last.stop_cause == Replica.NODE_LOST and parts - stored
+        # A part that only holds its node fails the attempt, if it ends before the lead.
+        lost_part = job.spec.lead_only and last.HasField("failed_part")
         if (
             is_reported
-            and not (last.requeued_by or lost_results)
-            and parts <= self._world.promises.succeeded_unprompted
+            and not (last.requeued_by or lost_results or lost_part)
+            and deciding_parts(job, last) <= self._world.promises.succeeded_unprompted
         ):
             self._fail(f"{job.spec.name} had exited 0 by itself, and was placed again")

@@ -27,7 +27,7 @@ class Services:
         world, now = self._world, self._timeline.now
         if (deadline := self._deadlines.get(process.attempt_id)) is None:
             return
-        is_busy = world.gateway.has_request_on(process.attempt_id)
+        is_busy = world.gateways.has_request_on(process.attempt_id)
         self._timeline.note(f"replica drained {'until its deadline' if is_busy else 'fully'}")
         is_excused = any(self._timeline.counts[k] for k in ("store failover", "clock jumped ahead"))
         if is_busy and now + MOST_SKEW < deadline and not is_excused:

@@ -2,6 +2,8 @@ import gc
 
 import pytest
 
+from tests.chaos import settling
+
 
 @pytest.fixture(autouse=True)
 def rare_garbage_collection():
@@ -10,3 +12,9 @@ def rare_garbage_collection():
     gc.set_threshold(50_000)
     yield
     gc.set_threshold(*thresholds)
+
+
+@pytest.fixture
+def little_patience(monkeypatch):
+    """For bugs that keep a run from coming to rest."""
+    monkeypatch.setattr(settling, "PATIENCE", 120)

@@ -27,6 +27,10 @@ def claims_of(workload):
     }
 
 
+def spec_of(workload, replica):
+    return workload.earlier_specs.get(replica.revision, workload.spec)
+
+
 def deciding_parts(job, replica):
     """Those whose exit codes decide the attempt, each by attempt and node."""
     parts = replica.parts[:1] if job.spec.lead_only else replica.parts

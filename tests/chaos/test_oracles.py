@@ -19,14 +19,7 @@ from instance_manager.scheduler.resources import node
 from instance_manager.state import history, purge, workload_lifecycle
 from instance_manager.state.transactions import commit_transactions
 from instance_manager.v1.workload_pb2 import Replica
-from tests.chaos import settling
 from tests.chaos.planting import assert_caught
-
-
-@pytest.fixture
-def little_patience(monkeypatch):
-    """For bugs that keep a run from coming to rest."""
-    monkeypatch.setattr(settling, "PATIENCE", 120)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 from instance_manager.v1.agent_pb2 import Assignment
 from instance_manager.v1.workload_pb2 import Replica
+from tests.chaos.records import spec_of
 from tests.chaos.uploads import MISSING
 
 
@@ -37,7 +38,7 @@ class Uploads:
             self._fail(f"{attempt_id} lost its upload while it ran")
 
     def began(self, machine, process, workload, replica):
-        if not workload.spec.upload:
+        if not spec_of(workload, replica).upload:
             return
         if process.attempt_id not in machine.disk.copies:
             self._fail(f"{process.name} starts without its upload")

@@ -15,7 +15,7 @@ from instance_manager.v1.instance_pb2 import Instance
 from instance_manager.v1.ledger_pb2 import Charge
 from instance_manager.v1.queue_service_pb2 import GetUsageReportRequest
 from instance_manager.v1.workload_pb2 import Replica
-from tests.chaos.records import ENDED
+from tests.chaos.records import ENDED, spec_of
 from tests.chaos.timeline import MOST_SKEW
 
 _NO_MACHINE = (Instance.QUEUED, Instance.REQUESTED, *ENDED)
@@ -33,7 +33,7 @@ class Usage:
     def committed(self, before):
         records, version = self._records, self._store.version
         for workload, replica in records.placed_since(before):
-            spec = workload.earlier_specs.get(replica.revision, workload.spec)
+            spec = spec_of(workload, replica)
             claimed = sum(len(part.claim.gpus) for part in replica.parts)
             share = 1000 if spec.exclusive else spec.resources.gpu_share_milli or 1000
             self._gpus[replica.attempt_id] = claimed * share / 1000

@@ -299,6 +299,8 @@ def _finished_before_its_stop(workload: Workload, replica: Replica, exits: list[
         and all(exit.unprompted and _is_clean(exit) for exit in exits)
         and latest_attempts(workload)[replica.index].attempt_id == replica.attempt_id
         and not any(owed.late and owed.attempt_id == replica.attempt_id for owed in workload.owed)
+        # With `lead_only`, another part may have gone with its machine, and its files with it.
+        and (not workload.spec.keep or all(part.exit.HasField("code") for part in replica.parts))
     )
 
 

@@ -4,6 +4,7 @@ from instance_manager import InvalidInput, Workload
 from instance_manager.common.capabilities import KEEP
 from instance_manager.common.errors import WrongState
 from instance_manager.v1.agent_pb2 import CollectStatus
+from instance_manager.v1.workload_pb2 import Part
 from tests.support.world import ADMIN
 
 A, B, C = (letter * 64 for letter in "abc")
@@ -169,6 +170,24 @@ def test_a_gang_cannot_succeed_without_the_files_of_a_part_that_ended_first(worl
         status.exit.unprompted = True
     world.settle()
     answer(world, world.get(job).owed[-1], A)
+
+    assert world.get(job).state == state
+
+
+@pytest.mark.parametrize(("keep", "state"), [([], Workload.SUCCEEDED), (["out"], Workload.QUEUED)])
+def test_a_lead_that_has_finished_cannot_succeed_without_another_parts_files(world, keep, state):
+    job, world.obeys_stop = world.submit(keep=keep, nodes=2, gpus=1, lead_only=True), False
+    lead, other = world.nodes_of(job)
+    (status,) = world.attempts[lead].values()
+    status.state, status.exit.code, status.exit.unprompted = Part.ENDED, 0, True
+    world.settle()
+    for owed in world.get(job).owed:
+        answer(world, owed, A)
+
+    world.silent.add(other)
+    world.advance(LOST_SECONDS / 2)
+    world.loop.fleet.remove(other)
+    world.settle()
 
     assert world.get(job).state == state
 

@@ -117,7 +117,7 @@ def main() -> int:
         total = read_tally(options.tally)
     if not options.trace:
         print(*(f"{count:11,}  {kind}" for kind, count in sorted(total.counts.items())), sep="\n")
-    never = missing(total.counts) if len(total.passed) >= _ENOUGH_TO_COVER else []
+    never = missing(total.counts) if len(total.passed + total.failed) >= _ENOUGH_TO_COVER else []
     if never:
         print(f"never occurred: {'; '.join(never)}")
     print(f"{'interrupted after ' * bool(interrupts)}{total}")

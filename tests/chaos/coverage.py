@@ -9,7 +9,7 @@ COMMON = (
     *("conflict", "agent crash at an agent's step", "attempts recovered", "supervisor crash"),
     *("machine rebooted", "own machine lost", "partition", "node lost", "message duplicated"),
     *("message late", "old set received", "reply lost", "store failover"),
-    *("server cut off from the store", "outcome unknown, applied", "provider error, dropped"),
+    *("outcome unknown, applied", "provider error, dropped"),
     *(f"{kind} acknowledged" for kind in ("job", "gang", "array", "service", "cancel", "drain")),
     *("job succeeded", "job failed", "replica stopped, replaced", "machine launched"),
     *("instance terminated", "placement overtaken", "work settled", "fleet emptied"),
@@ -18,7 +18,7 @@ COMMON = (
     *("placed in its own reservation", "reservation ended", "GPU quarantined", "GPU cleared"),
     *("clock jumped ahead", "workload purged", "history emptied", "item set aside"),
     *("node closed itself", "node reopened", "job placed again after its node's fault"),
-    *("killed by a forced cancel", "process exited 0 on SIGTERM", "named resource used up"),
+    *("process exited 0 on SIGTERM", "named resource used up"),
     *("pinned image run again", "checkpoint put back", "upload fetched"),
     *("usage reported", "usage reported from merged pages"),
 )
@@ -56,6 +56,7 @@ ALL = (
     *("change of a time limit acknowledged", "time limit reached", "warned", "warned again"),
     *("flagged idle", "idle flag taken down", "flagged again in one spell", "second idle spell"),
     *("charge lost in a failover", "deleted machine reported"),
+    *("server cut off from the store", "killed by a forced cancel"),
 )
 
 

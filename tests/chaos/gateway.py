@@ -32,8 +32,7 @@ class FakeGateways:
             self.start_one()
 
     def set_requests(self, count):
-        if not self._world.is_calm:
-            self.requests = count
+        self.requests = count
 
     def disturb(self):
         """One joins, leaves, dies or is cut off, the last for less than the leader waits for it."""

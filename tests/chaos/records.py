@@ -21,8 +21,8 @@ def claims_of(workload):
     """By attempt and node: the bytes of each GPU."""
     return {
         (replica.attempt_id, part.node): {gpu.uuid: gpu.memory_bytes for gpu in part.claim.gpus}
-        for replica in workload.replicas
-        for part in replica.parts
+        for replica in workload.replicas[:]
+        for part in replica.parts[:]
         if part.state != Part.ENDED
     }
 
@@ -62,6 +62,8 @@ class Records:
         self.once_lost = set()
         self.claims = {}  # of all workloads, as `claims_of` gives them
         self._claims_by_workload = {}
+        # Of the last commit: the workloads that it wrote, and each new attempt with its workload.
+        self.changed, self.placed = [], []
         # By workload: each name, command and number of replicas that it has had.
         self._specs = defaultdict(set)
 
@@ -100,16 +102,18 @@ class Records:
         spec = workload.spec
         self._specs[key].add((spec.name, tuple(spec.command), spec.replicas))
 
-    def changed_since(self, before):
-        return [new for key, new in self.workloads.items() if before.workloads.get(key) is not new]
-
-    def placed_since(self, before):
-        """Each new attempt, with its workload."""
-        return [
+    def note_changes(self, before):
+        """Work out once what every check asks of a commit."""
+        self.changed = [
+            w for key, w in self.workloads.items() if before.workloads.get(key) is not w
+        ]
+        self.placed = [
             (workload, replica)
-            for workload in self.changed_since(before)
-            for replica in workload.replicas
-            if not any((replica.attempt_id, part.node) in before.claims for part in replica.parts)
+            for workload in self.changed
+            for replica in workload.replicas[:]
+            if not any(
+                (replica.attempt_id, part.node) in before.claims for part in replica.parts[:]
+            )
         ]
 
     def attempt_of(self, process):
@@ -128,7 +132,8 @@ class Records:
         return made in (self.reservations.get(made.id), self._ended_reservations.get(made.id))
 
     def has_had(self, key, spec):
-        return any(had[:2] == (spec.name, tuple(spec.command)) for had in self._specs.get(key, ()))
+        wanted = spec.name, tuple(spec.command[:])
+        return any(had[:2] == wanted for had in self._specs.get(key, ()))
 
     def has_had_replicas(self, key, replicas):
         return any(had[2] == replicas for had in self._specs.get(key, ()))

@@ -125,7 +125,7 @@ class Leader:
 
     def __init__(self, world, server, term):
         self._world, self._server, self.term = world, server, term
-        self.failovers = world.store.failovers
+        self.failovers, world.autoscaling.term_began_at = world.store.failovers, world.timeline.now
         self.loop = loop = ControlLoop(
             term or server.link,
             clock=server.clock,

@@ -154,11 +154,14 @@ class SpecialUsers(Users):
             readiness="tcp",
             autoscale={"min": least, "max": 2, "target": 2, "idle_after": "12s"},
         )
-        gateways.keep_one()
+        if timeline.chance(0.8):
+            gateways.keep_one()
         for _ in range(2):
             timeline.within(0, 25, self._disturb_gateways)
         for requests in (dice.choice([1, 5]), dice.choice([0, 1, 5]), 0):
             timeline.within(0, 30, gateways.set_requests, requests)
+        # By then a service with no callers may have been scaled to zero.
+        timeline.within(25, 40, gateways.set_requests, 1)
 
     def _disturb_gateways(self):
         if not self._world.is_calm:

@@ -116,22 +116,21 @@ def test_a_warning_that_any_change_of_the_limit_repeats_is_caught(monkeypatch):
 def test_a_count_that_moves_with_no_gateway_is_caught(monkeypatch):
     monkeypatch.setattr(Gateways, "is_reporting", lambda self: True)
 
-    assert_caught("with no gateway reporting", **_CHAT)
+    assert_caught("with no gateway reporting", has_election=False, **_CHAT)
 
 
 def test_a_fall_while_a_gateway_is_silent_is_caught(monkeypatch):
     monkeypatch.setattr(Gateways, "silent_count", lambda self: 0)
     monkeypatch.setattr(Gateways, "is_reporting", lambda self: bool(self._live))
 
-    assert_caught("though it had requests", ["gateway_change"], **_CHAT)
+    assert_caught("though it had requests", ["gateway_change", "lagging_listings"], **_CHAT)
 
 
 def test_a_new_leader_that_takes_the_past_for_quiet_is_caught(monkeypatch):
     history = stage.History
     monkeypatch.setattr(stage, "History", lambda known_since: history(0))
-    monkeypatch.setattr(Gateways, "silent_count", lambda self: 0)
 
-    assert_caught("though it had requests", ["server_stop"], **_CHAT)
+    assert_caught("too new to know", ["server_stop"], **_CHAT)
 
 
 def test_a_count_beyond_the_load_is_caught(monkeypatch):
@@ -141,7 +140,8 @@ def test_a_count_beyond_the_load_is_caught(monkeypatch):
 
 
 def test_a_request_that_wakes_no_service_is_caught(monkeypatch, little_patience):
-    monkeypatch.setattr(stage, "decide", lambda *_: None)
+    decide = stage.decide
+    monkeypatch.setattr(stage, "decide", lambda spec, *more: spec.replicas and decide(spec, *more))
 
     assert_caught("has a count of 0 for [1-9] requests", **_CHAT)
 

@@ -15,6 +15,7 @@ class Autoscaling:
     def __init__(self, world):
         self._world, self._timeline, self._fail = world, world.timeline, world.timeline.fail
         self._requested_at = defaultdict(list)  # by service
+        self.term_began_at = 0
         self._reports = []  # each one's time, gateway and requests by service
 
     def requested(self, service_id):
@@ -24,7 +25,7 @@ class Autoscaling:
         self._reports.append((self._timeline.now, gateway, requests))
 
     def committed(self, before):
-        for service in self._world.records.changed_since(before):
+        for service in self._world.records.changed:
             old = before.workloads.get(service.id)
             if old and service.spec.HasField("autoscale"):
                 self._check_count(old.spec.replicas, service)
@@ -74,6 +75,8 @@ class Autoscaling:
             return
         since = at - service.spec.autoscale.idle_after_seconds + MOST_SKEW
         until = at - _REPORT_SECONDS - MOST_SKEW
+        if self.term_began_at > since:
+            self._fail(f"{service.spec.name} was scaled down by a leader that was too new to know")
         if any(since < moment < until for moment in self._requested_at[service.id]):
             self._fail(f"{service.spec.name} was scaled down, though it had requests")
 

@@ -30,7 +30,7 @@ class History:
             if self._is_to_come(before.reservations[key].end):
                 self._fail(f"reservation {key} was deleted before its end")
         purged = [old for key, old in before.workloads.items() if key not in records.workloads]
-        finished = [new for new in records.changed_since(before) if new.finished_at]
+        finished = [new for new in records.changed if new.finished_at]
         for workload in purged:
             self._timeline.note("workload purged", workload.id)
             if not workload.finished_at or self._is_kept(workload):

@@ -26,7 +26,7 @@ class IdleGpus:
             self._spells[process.workload_id].update([part] * is_new_spell)
 
     def committed(self, before):
-        for workload in self._world.records.changed_since(before):
+        for workload in self._world.records.changed:
             old = before.workloads.get(workload.id)
             if old and workload.gpus_idle_since and not old.gpus_idle_since:
                 self._check_flag(workload)

@@ -19,11 +19,11 @@ class KeptFiles:
 
     def committed(self, before):
         records = self._world.records
-        for job in records.changed_since(before):
+        for job in records.changed:
             if job.spec.keep and (old := before.workloads.get(job.id)):
                 self._check_checkpoints(old, job)
                 self._check_waits(old, job)
-        for job, _ in records.placed_since(before):
+        for job, _ in records.placed:
             if any(not owed.late for owed in job.owed):
                 self._fail(f"{job.spec.name} was placed again before its files were stored")
 

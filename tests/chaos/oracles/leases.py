@@ -8,7 +8,7 @@ class Leases:
         self._world, self._timeline = world, world.timeline
 
     def committed(self, before):
-        for lease in self._world.records.changed_since(before):
+        for lease in self._world.records.changed:
             old = before.workloads.get(lease.id)
             is_news = old and not old.HasField("outcome") and lease.reason.startswith("expired")
             if lease.spec.kind == WorkloadSpec.LEASE and is_news:

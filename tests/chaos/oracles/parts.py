@@ -15,7 +15,7 @@ class Parts:
         self._news = {}
 
     def committed(self, before):
-        for job in self._records.changed_since(before):
+        for job in self._records.changed:
             old = before.workloads.get(job.id)
             was = {replica.attempt_id: replica for replica in old.replicas} if old else {}
             for replica in job.replicas:

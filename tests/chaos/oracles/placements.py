@@ -15,7 +15,7 @@ class Placements:
         self._timeline, self._fail = world.timeline, world.timeline.fail
 
     def committed(self, before):
-        for workload, replica in self._records.placed_since(before):
+        for workload, replica in self._records.placed:
             name = workload.spec.name
             for part in replica.parts:
                 self._check_open(name, part)
@@ -38,7 +38,7 @@ class Placements:
                 self._fail(f"{name} was placed on {uuids[0]}, which is quarantined")
 
     def _check_alone(self, name, node):
-        everyone = self._records.workloads.values()
+        everyone = (w for w in self._records.workloads.values() if w.replicas)
         there = [w for w in everyone for _, its_node in claims_of(w) if its_node == node]
         if any(workload.spec.exclusive for workload in there):
             self._timeline.note("placed on a node of its own", name)

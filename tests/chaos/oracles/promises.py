@@ -165,6 +165,7 @@ class Promises:
         shown = [self._take_in(table, key) for table, key in keys]
         self._timeline.note("commit", server.name, *filter(None, shown))
         self._check_write_offs((key for table, key in keys if is_instance_table(table)), before)
+        records.note_changes(before)
         for oracle in self._world.oracles:
             oracle.committed(before)
         if changed := {key: None for table, key in keys if table in WORK_TABLES}:

@@ -12,7 +12,7 @@ class NamedResources:
         self._records, self._timeline = world.records, world.timeline
 
     def committed(self, before):
-        for workload, replica in self._records.placed_since(before):
+        for workload, replica in self._records.placed:
             asked = dict(workload.spec.resources.named_resources)
             for part in replica.parts:
                 if dict(part.claim.named_resources) != asked:

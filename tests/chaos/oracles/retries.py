@@ -16,11 +16,11 @@ class Retries:
 
     def committed(self, before):
         records = self._world.records
-        for job in records.changed_since(before):
+        for job in records.changed:
             if job.spec.kind == WorkloadSpec.JOB:
                 self._check_failures(job)
                 self._note_late_stop(before.workloads.get(job.id), job)
-        for job, replica in records.placed_since(before):
+        for job, replica in records.placed:
             if job.spec.kind == WorkloadSpec.JOB:
                 self._check_rerun(job, replica)
 

@@ -14,10 +14,10 @@ class Services:
         self._deadlines = {}  # by attempt
 
     def committed(self, before):
-        for workload, replica in self._records.placed_since(before):
+        for workload, replica in self._records.placed:
             if replica.revision != workload.revision:
                 self._check_old_version(workload, replica)
-        for workload in self._records.changed_since(before):
+        for workload in self._records.changed:
             if workload.spec.kind == WorkloadSpec.SERVICE:
                 for replica in workload.replicas:
                     self._follow(replica)

@@ -49,7 +49,7 @@ class Uploads:
             self._fail(f"the lead of {process.name} starts before the others have fetched")
 
     def committed(self, before):
-        for job, _ in self._world.records.placed_since(before):
+        for job, _ in self._world.records.placed:
             if any(r.stop_cause == Replica.FAILURE and r.exit.reason == MISSING for r in job.ended):
                 self._fail(f"{job.spec.name} was tried again, though its upload is missing")
 

@@ -32,12 +32,12 @@ class Usage:
 
     def committed(self, before):
         records, version = self._records, self._store.version
-        for workload, replica in records.placed_since(before):
+        for workload, replica in records.placed:
             spec = spec_of(workload, replica)
             claimed = sum(len(part.claim.gpus) for part in replica.parts)
             share = 1000 if spec.exclusive else spec.resources.gpu_share_milli or 1000
             self._gpus[replica.attempt_id] = claimed * share / 1000
-        for workload in records.changed_since(before):
+        for workload in records.changed:
             if old := before.workloads.get(workload.id):
                 going_on = {replica.attempt_id for replica in _counted(workload)}
                 for replica in _counted(old):

@@ -21,6 +21,7 @@ from instance_manager.agent.log_upload import send_log
 from instance_manager.agent.sampling.sampler import UsageSampler
 from instance_manager.agent.settings import AgentSettings
 from instance_manager.agent.streams.dial import Streams
+from instance_manager.agent.takeover import cancel_at_takeover
 from instance_manager.common import channels
 from instance_manager.common.capabilities import NAMED_RESOURCES, STORED_LOGS
 from instance_manager.common.credentials import Credentials, load_credentials
@@ -170,6 +171,8 @@ class ServerConnection:
                 store = functools.partial(self._store_logs, stub, metadata)
                 helpers.add(asyncio.create_task(logs.run(store)))
             helpers.add(asyncio.create_task(self._send(call, inventory, logs)))
+            for other in set(credentials.addresses) - {address}:
+                helpers.add(asyncio.create_task(cancel_at_takeover(call, credentials, other)))
             try:
                 while True:
                     message = await _read(call)
@@ -279,6 +282,10 @@ async def _read(call: Any) -> Any:
         message = await call.read()
     except grpc.aio.AioRpcError as error:
         raise _StreamBroken(error.code(), error.details()) from None
+    except asyncio.CancelledError:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise _StreamBroken(grpc.StatusCode.UNAVAILABLE, "it has been replaced") from None
     if message is grpc.aio.EOF:
         raise _StreamBroken(grpc.StatusCode.UNAVAILABLE, "it closed the stream")
     return message

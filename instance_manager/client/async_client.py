@@ -43,7 +43,10 @@ class AsyncClient(AllCalls):
         super().__init__(Connection(AsyncDriver(*loaded), *loaded))
 
     async def close(self) -> None:
-        await self._driver.close()
+        try:
+            await self._driver.close()
+        finally:
+            await self._connection.stop_watching()
 
     async def __aenter__(self) -> Self:
         return self

@@ -60,16 +60,25 @@ class AsyncDriver:
         return method(request, **options)
 
     async def send(
-        self, method: Any, next_message: Callable[[], Awaitable[Any]], **options: Any
+        self,
+        method: Any,
+        next_message: Callable[[], Awaitable[Any]],
+        started: Callable[[Any], None],
+        **options: Any,
     ) -> None:
-        await self.result(write_all(method(**options), next_message))
+        started(call := method(**options))
+        await self.result(write_all(call, next_message))
+
+    def is_cancellation(self, error: BaseException) -> bool:
+        task = asyncio.current_task()
+        return isinstance(error, asyncio.CancelledError) and not (task and task.cancelling())
 
     async def result(self, call: Awaitable[Any]) -> Any:
         try:
             return await call
-        except asyncio.CancelledError:
+        except asyncio.CancelledError as error:
             # Closing a channel cancels its calls, which is not the same as cancelling their tasks.
-            if self._is_closed and (task := asyncio.current_task()) and not task.cancelling():
+            if self._is_closed and self.is_cancellation(error):
                 raise ValueError(_CLOSED) from None
             raise
 

@@ -1,22 +1,32 @@
-"""Sending calls to whichever server leads, and turning gRPC's errors into gim's."""
+"""Sending calls to whichever server leads."""
 
 import contextlib
 import logging
 import random
 import time
-from collections.abc import Awaitable, Callable
+import weakref
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Final, TypeVar
 
 import grpc
 
 from instance_manager.client.driver import ClientDriver
+from instance_manager.client.failures import (
+    MAY_BE_STORED,
+    NoEffect,
+    NotLeading,
+    ReplyLost,
+    StoreDown,
+    no_answer,
+    translate_error,
+)
 from instance_manager.client.leader_search import LeaderSearch
 from instance_manager.client.rpc import Rpc
+from instance_manager.client.takeover import TakeoverWatch, Wait
 from instance_manager.common.capabilities import server_capabilities_for
 from instance_manager.common.channels import call_metadata
 from instance_manager.common.credentials import Credentials
-from instance_manager.common.errors import GimError, Unavailable, WrongState
-from instance_manager.common.grpc_status import CODES, OWN_ERROR, STANDBY, STORE_DOWN
+from instance_manager.common.errors import Unavailable, WrongState
 from instance_manager.v1 import cluster_service_pb2 as cluster_api
 
 log = logging.getLogger(__name__)
@@ -28,41 +38,7 @@ _REPEAT_SECONDS: Final = 30.0
 # This is longer than a standby takes to notice that the leader has gone.
 _FAILOVER_SECONDS: Final = 15.0
 _LONGEST_PAUSE_SECONDS: Final = 2.0
-_MAY_BE_STORED: Final = "a change may or may not have been stored, so look before you try again"
 _JOBS_CALLS: Final = frozenset({"CancelWorkload", "GetWorkload", "RequeueWorkload", "SendSignal"})
-_ERRORS: Final = {code: kind for kind, code in CODES.items()}
-# gRPC's messages for a call that never left this machine start with one of these. No status code
-# tells such a call from one that may have arrived.
-_NEVER_SENT: Final = ("failed to connect", "errors resolving", "dns resolution failed")
-
-
-class _NoEffect(Unavailable):
-    """The call changed nothing, so it is safe to send it to another server.
-
-    If every server refuses, the error with the highest `rank` is raised, as it says the most.
-    """
-
-    rank = 0
-
-
-class _StoreDown(_NoEffect):
-    """The server answered that it cannot reach its store."""
-
-    rank = 1
-
-
-class _Standby(_NoEffect):
-    """The server answered that it is not the leader."""
-
-    rank = 2
-
-
-class _ReplyLost(Unavailable):
-    """The call may have reached the server, so its change may or may not have been stored."""
-
-
-class HistoryGone(GimError):
-    """The store no longer has the changes that a watch asked for."""
 
 
 class Connection:
@@ -79,6 +55,19 @@ class Connection:
         self._metadata = call_metadata(credentials)
         self._leader: str | None = None
         self._methods: dict[tuple[str, Rpc], Any] = {}
+        self._watches = {
+            address: TakeoverWatch(driver, others, self._metadata)
+            for address in self._addresses
+            if (others := [each for each in self._addresses if each != address])
+        }
+        self._stream_addresses: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+
+    async def stop_watching(self) -> None:
+        """End the background tasks of a client that has been closed."""
+        for connection in (self, *self._by_job.values()):
+            for watch in connection._watches.values():
+                watch.stop()
+        await self.driver.sleep(0)
 
     def for_exec_in(self, workload: str) -> "Connection":
         return self._by_job.get(workload, self)
@@ -93,7 +82,7 @@ class Connection:
             return await self._send(address, rpc, request, timeout)
 
         if len(self._addresses) > 1 and rpc.name.startswith(("Get", "List", "Explain", "Check")):
-            with contextlib.suppress(_ReplyLost):
+            with contextlib.suppress(ReplyLost):
                 return await self._on_leader(attempt)
         return await self._on_leader(attempt)
 
@@ -101,14 +90,14 @@ class Connection:
         """Make a call that is safe to repeat, and retry it for a while if its reply is lost."""
         try:
             return await self.call(rpc, request)
-        except _ReplyLost:
+        except ReplyLost:
             deadline, backoff = time.monotonic() + _REPEAT_SECONDS, Backoff(self.driver)
             while time.monotonic() < deadline:
                 await backoff.wait()
                 try:
                     return await self.call(rpc, request)
-                except _StoreDown as down:  # An outage may be long, so it is not waited out.
-                    raise Unavailable(f"{_MAY_BE_STORED}: {down}") from None
+                except StoreDown as down:  # An outage may be long, so it is not waited out.
+                    raise Unavailable(f"{MAY_BE_STORED}: {down}") from None
                 except Unavailable:
                     continue
             raise
@@ -121,7 +110,7 @@ class Connection:
             method = rpc.bind(self.driver.channel(address).unary_stream)
             call = method(request, metadata=self._metadata)
             try:
-                return call, await self.driver.read(call)
+                return call, await self._read_first(address, call)
             except BaseException:
                 call.cancel()
                 raise
@@ -132,13 +121,14 @@ class Connection:
         """Send messages until there is none, to the server that answered last. They cannot be sent
         again, so the caller must begin anew if that one no longer leads."""
         if (address := self._leader) is None:
-            raise self._no_answer()
+            raise no_answer(self._where)
         method = rpc.bind(self.driver.channel(address).stream_unary)
         try:
-            await self.driver.send(method, next_message, metadata=self._metadata)
+            with self._waiting_on(address) as wait:
+                await self.driver.send(method, next_message, wait.begin, metadata=self._metadata)
         except grpc.RpcError as error:
             self._leader = None
-            raise self._translate_error(error) from None
+            raise translate_error(error, self._where) from None
 
     async def check_capabilities(self, request: Any) -> None:
         """Raise now what sending this request would, if the leader is too old for it."""
@@ -151,7 +141,7 @@ class Connection:
             method = rpc.bind(self.driver.channel(address).stream_stream)
             call = method(requests(), metadata=self._metadata)
             try:
-                if first := await self.driver.read(call):
+                if first := await self._read_first(address, call):
                     return call, first
                 raise Unavailable("the stream was broken off; try again")
             except BaseException:
@@ -163,10 +153,10 @@ class Connection:
     async def read(self, call: Any) -> Any:
         """A streaming call's next reply, or None after its last."""
         try:
-            return await self.driver.read(call)
+            return await self._read(call)
         except grpc.RpcError as error:
             self._leader = None
-            raise self._translate_error(error) from None
+            raise translate_error(error, self._where) from None
 
     def forget_leader(self) -> None:
         """Make the next call look for the leader, as the one that we knew may be frozen."""
@@ -195,7 +185,41 @@ class Connection:
 
     async def _send(self, address: str, rpc: Rpc, request: Any, timeout: float | None) -> Any:
         method = self._method(address, rpc)
-        return await self.driver.call(method, request, metadata=self._metadata, timeout=timeout)
+        options = {"metadata": self._metadata, "timeout": timeout}
+        if not self._watches:  # A blocking call that nothing need cancel is quicker this way.
+            return await self.driver.call(method, request, **options)
+        with self._waiting_on(address) as wait:
+            wait.begin(call := self.driver.start(method, request, **options))
+            try:
+                reply = await self.driver.result(call)
+            finally:
+                call.cancel()
+        self._watches[address].note_reply()
+        return reply
+
+    async def _read_first(self, address: str, call: Any) -> Any:
+        self._stream_addresses[call] = address
+        return await self._read(call)
+
+    async def _read(self, call: Any) -> Any:
+        with self._waiting_on(self._stream_addresses[call]) as wait:
+            wait.begin(call)
+            return await self.driver.read(call)
+
+    @contextlib.contextmanager
+    def _waiting_on(self, address: str) -> Iterator[Wait]:
+        """If another server takes over meanwhile, the call ends as if its connection had broken."""
+        watch = self._watches.get(address)
+        with watch.waiting() if watch else contextlib.nullcontext(Wait()) as wait:
+            try:
+                yield wait
+            except BaseException as error:
+                if not (wait.is_cut_short and self.driver.is_cancellation(error)):
+                    raise
+                self._leader = None
+                raise ReplyLost(
+                    f"the server at {address} was replaced before it answered; {MAY_BE_STORED}"
+                ) from None
 
     def _method(self, address: str, rpc: Rpc) -> Any:
         channel = self.driver.channel(address)
@@ -210,55 +234,22 @@ class Connection:
             refusals = []
             search = LeaderSearch(self.driver, self._method, self._addresses, self._leader)
             while address := await search.next_candidate():
+                if address != self._leader and self._watches:
+                    self._watches[address].note_reply()  # It has answered the search.
                 try:
                     self._leader = address
                     return await attempt(address)
                 except grpc.RpcError as failure:
-                    error = self._translate_error(failure)
+                    error = translate_error(failure, self._where)
                 if isinstance(error, Unavailable):
                     self._leader = None
-                if not isinstance(error, _NoEffect):
+                if not isinstance(error, NoEffect):
                     raise error
                 refusals.append(error)
-            refusal = max(refusals, key=lambda each: each.rank, default=self._no_answer())
-            if not isinstance(refusal, _Standby) or time.monotonic() > deadline:
+            refusal = max(refusals, key=lambda each: each.rank, default=no_answer(self._where))
+            if not isinstance(refusal, NotLeading) or time.monotonic() > deadline:
                 raise refusal
             await backoff.wait()
-
-    def _no_answer(self) -> _NoEffect:
-        return _NoEffect(
-            f"no server answers at {self._where}; start one with `gim up`, or point "
-            "GIM_CREDENTIALS at a running one's credentials"
-        )
-
-    def _translate_error(self, error: Any) -> GimError:
-        code, details, where = error.code(), error.details() or "", self._where
-        trailers = set(map(tuple, error.trailing_metadata() or ()))
-        if OWN_ERROR in trailers:
-            kinds = (
-                (STANDBY in trailers, _Standby),
-                (STORE_DOWN in trailers, _StoreDown),
-                (code == grpc.StatusCode.UNKNOWN, _ReplyLost),
-                (code == grpc.StatusCode.OUT_OF_RANGE, HistoryGone),
-            )
-            return next((k for holds, k in kinds if holds), _ERRORS.get(code, GimError))(details)
-        if code == grpc.StatusCode.UNAVAILABLE and details.lower().startswith(_NEVER_SENT):
-            if "handshake" in details.lower() or "ssl" in details.lower():
-                return _NoEffect(
-                    f"TLS with {where} failed; copy the credentials file again from the server"
-                )
-            return self._no_answer()
-        if code == grpc.StatusCode.UNIMPLEMENTED:
-            return GimError(f"the server at {where} does not know this call; upgrade it")
-        if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
-            return GimError(
-                f"the call is too large ({details}); send fewer workloads at a time, or set "
-                "`inherit_env: false`"
-            )
-        return _ReplyLost(
-            f"the server at {where} did not answer ({code.name.lower().replace('_', ' ')}); "
-            f"{_MAY_BE_STORED}"
-        )
 
 
 class Replies:

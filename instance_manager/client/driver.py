@@ -36,9 +36,16 @@ class ClientDriver(Protocol):
         """Start a unary call, which has `add_done_callback`."""
 
     async def send(
-        self, method: Any, next_message: Callable[[], Awaitable[Any]], **options: Any
+        self,
+        method: Any,
+        next_message: Callable[[], Awaitable[Any]],
+        started: Callable[[Any], None],
+        **options: Any,
     ) -> None:
-        """Make a call with a stream of requests, which ends at None."""
+        """Make a call with a stream of requests, which ends at None. `started` gets the call."""
+
+    def is_cancellation(self, error: BaseException) -> bool:
+        """Whether the error means that the awaited call was cancelled, and not its caller."""
 
     async def result(self, call: Any) -> Any: ...
 
@@ -102,7 +109,11 @@ class BlockingDriver:
         return method.future(request, **options)
 
     async def send(
-        self, method: Any, next_message: Callable[[], Awaitable[Any]], **options: Any
+        self,
+        method: Any,
+        next_message: Callable[[], Awaitable[Any]],
+        started: Callable[[Any], None],
+        **options: Any,
     ) -> None:
         reading, is_over = threading.Lock(), False
 
@@ -110,13 +121,18 @@ class BlockingDriver:
             with reading:
                 return None if is_over else finish(cast(Any, next_message()))
 
-        call = method.future(iter(message, None), **options)
+        started(call := method.future(iter(message, None), **options))
         try:
             call.result()
         finally:
             call.cancel()
             with reading:  # gRPC asks from its own thread, which may outlive a broken call.
                 is_over = True
+
+    def is_cancellation(self, error: BaseException) -> bool:
+        if isinstance(error, grpc.RpcError):
+            return error.code() == grpc.StatusCode.CANCELLED
+        return isinstance(error, grpc.FutureCancelledError)
 
     async def result(self, call: Any) -> Any:
         return call.result()

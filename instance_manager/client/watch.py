@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from instance_manager.client.connection import Backoff, Connection, HistoryGone, Replies
+from instance_manager.client.connection import Backoff, Connection, Replies
+from instance_manager.client.failures import HistoryGone
 from instance_manager.client.rpc import Rpc
 from instance_manager.client.stream import Stream
 from instance_manager.common.errors import InvalidInput, Unavailable

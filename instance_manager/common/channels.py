@@ -15,6 +15,8 @@ from instance_manager.common.credentials import Credentials
 from instance_manager.common.errors import GimError, InvalidInput
 
 MAX_MESSAGE_BYTES: Final = 64 * 2**20
+# After a WaitForTakeover has failed, as when the standby restarts.
+ASK_STANDBY_AGAIN_SECONDS: Final = 3.0
 _LOADED_IN: Final = os.getpid()
 _FORK_TRIAL_SECONDS: Final = 3
 
@@ -49,7 +51,8 @@ SERVER_OPTIONS: Final[_Options] = (
 )
 CHANNEL_OPTIONS: Final[_Options] = (
     # These are short enough that an agent gives up on a frozen leader and reconnects before the
-    # new leader marks its node as not ready.
+    # new leader marks its node as not ready, even if WaitForTakeover does not tell it sooner.
+    # Shorter ones would drop slow links, and servers refuse pings that come under 5 s apart.
     *_shared_options(10_000, 5_000),
     # A proxy meant for the internet must not be handed our tokens.
     ("grpc.enable_http_proxy", 0),

@@ -48,6 +48,7 @@ from instance_manager.state.restore_pause import is_paused
 from instance_manager.v1 import (
     agent_pb2,
     cluster_service_pb2,
+    election_service_pb2,
     file_service_pb2,
     fleet_service_pb2,
     gateway_service_pb2,
@@ -261,17 +262,19 @@ def _add_services(server: grpc.aio.Server, election_loop: ElectionLoop) -> None:
 
     (health,) = health_pb2.DESCRIPTOR.services_by_name.values()
     (reflection_api,) = reflection_pb2.DESCRIPTOR.services_by_name.values()
+    (election,) = election_service_pb2.DESCRIPTOR.services_by_name.values()
     ours = [service.full_name for service in _SERVICES.values()]
     checker = Health(
         {**dict.fromkeys(["", *ours], election_loop.is_serving), "store": election_loop.has_store}
     )
     reflector = reflection.aio.ReflectionServicer(
-        [*ours, health.full_name, reflection_api.full_name]
+        [*ours, election.full_name, health.full_name, reflection_api.full_name]
     )
     instances = _SERVICES["InstanceManagerService"]
     served: list[tuple[Any, Callable[[], object], str]] = [
         *((service, functools.partial(of_leader, name), "") for name, service in _SERVICES.items()),
         (instances, functools.partial(of_leader, instances.name), RAYS_NAME),
+        (election, lambda: election_loop.service, ""),
         (health, lambda: checker, ""),
         (reflection_api, lambda: reflector, ""),
     ]

@@ -1,3 +1,4 @@
+import asyncio
 import subprocess
 
 import psutil
@@ -5,7 +6,7 @@ import pytest
 
 from gim_storage import OutcomeUnknown, open_storage
 from gim_storage.backup import restore_backup, write_backup
-from instance_manager import Instance, Workload
+from instance_manager import AsyncClient, Instance, Workload
 from instance_manager.common.errors import NotFound, Unavailable
 from instance_manager.controller.election import ElectionTimers
 from tests.support.processes import GIM, address_of, health, processes_in, until_exists
@@ -86,6 +87,38 @@ def test_a_frozen_leader_is_replaced_and_stands_by_when_it_wakes(site, redis_url
     agent.wait_for(f"reconnected to the server at {address_of(site.folder / 'standby')}")
     assert site.client().wait(job).state == Workload.SUCCEEDED
     assert (health(site.address), health(site.address, "store")) == (False, True)
+
+
+def test_calls_and_agents_are_told_by_the_standby_to_leave_a_frozen_leader(site, redis_url):
+    site.server_options = QUICK_ELECTION
+    leader, _ = site.server("--store", redis_url), site.standby("--store", redis_url)
+    agent, client = site.agent("a"), site.client()
+    job, held = client.submit(until_exists(site.folder / "go")), client.submit(["true"], hold=True)
+    logs = client.logs(job, follow=True)
+    next(logs)
+
+    async def through_the_failover():
+        async with AsyncClient(site.credentials) as awaited:
+            watch = awaited.watch_workloads()
+            await anext(watch)
+            leader.freeze()
+            (site.folder / "go").touch()
+            return await asyncio.gather(
+                asyncio.to_thread(client.cancel, held.id),
+                awaited.cancel(held.id),
+                asyncio.to_thread(b"".join, logs),
+                awaited.wait(job),
+                anext(watch),
+                return_exceptions=True,
+            )
+
+    *cancels, output, ended, update = asyncio.run(through_the_failover())
+
+    # A keepalive's failure would say that the server did not answer.
+    assert all("was replaced before it answered" in str(error) for error in cancels), cancels
+    assert client.show(held).state == Workload.HELD  # Neither was sent again.
+    assert (output, ended.state, list(update.changed)) == (b"done\n", Workload.SUCCEEDED, [job.id])
+    agent.wait_for("has taken over")
 
 
 def test_work_runs_on_and_writes_fail_while_redis_is_down(site, start_redis):

@@ -4,7 +4,11 @@ import pytest
 
 from gim_storage import Write
 from instance_manager import Machine, NoCapacity, ProviderError, Workload
-from instance_manager.controller.commands.tokens import find_token, instance_token
+from instance_manager.controller.commands.tokens import (
+    find_token,
+    find_token_in_store,
+    instance_token,
+)
 from instance_manager.state import restore_pause
 from instance_manager.state.tables import InstanceTable
 from tests.support.cloud import CloudWorld, pool
@@ -231,7 +235,9 @@ def test_a_machines_token_is_good_for_its_instance_alone_and_dies_with_it():
 
     assert token in world.cloud.launches[first][0].credentials
     assert find_token(cluster, world.snapshot, token).instance_id == first
+    assert find_token_in_store(cluster, token).instance_id == first
     assert find_token(cluster, world.snapshot, token.replace(first, second)) is None
     world.reconfigure()
     world.advance(3)
     assert find_token(cluster, world.snapshot, token) is None
+    assert find_token_in_store(cluster, token) is None

@@ -21,6 +21,7 @@ NAMES = (
     "server.heavy_calls",
     "deciding.cordon",
     "server.many_agents",
+    "server.failover",
     "server.readings",
     "jobs.agent",
     "jobs.sampling",

@@ -1,22 +1,29 @@
 """Tokens. The store holds only their hashes."""
 
+import functools
 import hashlib
 import hmac
 import secrets
-from collections.abc import Iterable, Mapping
-from typing import Final
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Final
 
+from gim_storage import MAX_KEY_BYTES
 from instance_manager.common.errors import InvalidInput, NotFound, WrongState
 from instance_manager.controller.cluster import Cluster
 from instance_manager.controller.commands.auth import Caller
-from instance_manager.controller.commands.job_tokens import JOB_PREFIX, find_job_token
+from instance_manager.controller.commands.job_tokens import (
+    JOB_PREFIX,
+    WorkloadLookup,
+    find_job_token,
+)
 from instance_manager.state.events import SYSTEM, event
 from instance_manager.state.instances.lifecycle import FINAL
 from instance_manager.state.snapshot import Snapshot, tokens_of
 from instance_manager.state.specs import is_token_name
-from instance_manager.state.tables import TOKENS, copy_of
+from instance_manager.state.tables import TOKENS, WORKLOADS, InstanceTable, Record, Table, copy_of
 from instance_manager.state.transactions import Transaction, bump_guard, merged
 from instance_manager.v1.cluster_pb2 import Token
+from instance_manager.v1.instance_pb2 import Instance
 
 # Revoking a name deletes all of its tokens in one commit, with an event for each.
 MAX_TOKENS: Final = 50_000
@@ -113,7 +120,6 @@ def _orphaned_keys(listed: Mapping[str, Token], ended: Mapping[str, Token]) -> d
 
 
 def stored_token(cluster: Cluster, secret: str) -> Token | None:
-    """For a server that keeps no snapshot."""
     record = TOKENS.get(cluster.storage, digest(secret).hex())
     return record.value if record else None
 
@@ -126,12 +132,34 @@ def instance_token(cluster: Cluster, instance_id: str) -> str:
 
 
 def find_token(cluster: Cluster, snapshot: Snapshot, secret: str) -> Token | None:
+    return _find_token(
+        cluster, secret, snapshot.workloads.get, snapshot.instances.get, tokens_of(snapshot).get
+    )
+
+
+def find_token_in_store(cluster: Cluster, secret: str) -> Token | None:
+    """For a standby, which keeps no snapshot."""
+
+    def read(table: Table[Any], key: str) -> Record[Any] | None:
+        return table.get(cluster.storage, key) if 0 < len(key.encode()) <= MAX_KEY_BYTES else None
+
+    tables = WORKLOADS, InstanceTable(cluster.id), TOKENS
+    return _find_token(cluster, secret, *(functools.partial(read, table) for table in tables))
+
+
+def _find_token(
+    cluster: Cluster,
+    secret: str,
+    workload_of: WorkloadLookup,
+    instance_of: Callable[[str], Record[Instance] | None],
+    token_of: Callable[[str], Record[Token] | None],
+) -> Token | None:
     """A launched machine's token is good only while its instance lives."""
     if secret.startswith(JOB_PREFIX):
-        return find_job_token(cluster.secret, snapshot, secret)
+        return find_job_token(cluster.secret, workload_of, secret)
     instance_id = secret.removeprefix("gim.").rpartition(".")[0]
-    if not (record := snapshot.instances.get(instance_id)):
-        stored = tokens_of(snapshot).get(digest(secret).hex())
+    if not (record := instance_of(instance_id)):
+        stored = token_of(digest(secret).hex())
         return stored.value if stored else None
     is_right = hmac.compare_digest(digest(secret), digest(instance_token(cluster, instance_id)))
     if is_right and record.value.HasField("launch") and record.value.status not in FINAL:

@@ -31,6 +31,7 @@ ROLES: Final[Mapping[str, Roles]] = {
     "ClusterService.ListTokens": _ADMINS,
     "ClusterService.RevokeApiKey": _USERS,
     "ClusterService.RevokeToken": _ADMINS,
+    "ElectionService.WaitForTakeover": READERS | _AGENTS | _GATEWAYS | _JOBS,
     "FileService.FindMissingChunks": _USERS | _AGENTS,
     "FileService.GetChunks": _USERS | _AGENTS,
     "FileService.GetFileLimits": _USERS | _AGENTS,

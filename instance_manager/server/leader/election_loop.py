@@ -14,7 +14,7 @@ from gim_storage import StorageError, StoreUnavailable
 from instance_manager.common.tasks import first_of
 from instance_manager.common.units import format_duration
 from instance_manager.controller.cluster import Cluster
-from instance_manager.controller.commands.tokens import stored_token
+from instance_manager.controller.commands.tokens import find_token_in_store
 from instance_manager.controller.election import (
     ElectionTimers,
     FencedStorage,
@@ -32,6 +32,7 @@ from instance_manager.server.metrics import (
     set_aside_gauge,
 )
 from instance_manager.server.reading_gauges import reading_gauges
+from instance_manager.server.services.election import ElectionService
 from instance_manager.server.threads import in_thread
 from instance_manager.server.transport.dispatch import Interrupted
 from instance_manager.v1.cluster_pb2 import Token
@@ -68,6 +69,7 @@ class ElectionLoop:
         # Set once the server first leads, stands by or finds the store down. Start-up waits for it.
         self._role_known = asyncio.Event()
         self.authorizer = Authorizer(self._token)
+        self.service = ElectionService()
 
     def leader(self) -> Leader:
         """Raises StoreUnavailable, or its subclass NotLeader, if this server cannot act as one."""
@@ -130,7 +132,7 @@ class ElectionLoop:
             return await self._leader.token(secret)
         if not self.has_store():
             self.leader()  # This raises the error that says why.
-        return await asyncio.to_thread(stored_token, self._cluster, secret)
+        return await asyncio.to_thread(find_token_in_store, self._cluster, secret)
 
     def _run_election(self, stop: threading.Event) -> None:
         election, term, last_error = self._election, None, ""
@@ -182,6 +184,7 @@ class ElectionLoop:
         try:
             async with leader.running(self.authorizer) as background_tasks:
                 self._leader = leader
+                self.service.term_began()
                 self._role_known.set()
                 await first_of(asyncio.shield(background_tasks), self._end_of(leader.term))
                 # Nothing can commit now. Callers are sent away first, because the leader's threads
@@ -194,6 +197,7 @@ class ElectionLoop:
 
     def _end_calls(self) -> None:
         self._leader = None
+        self.service.term_ended()
         self.authorizer.end_calls(Interrupted("the server no longer leads"), lambda _: True)
 
     async def _end_of(self, term: FencedStorage) -> None:

@@ -173,12 +173,16 @@ class Leader:
     async def _end_calls_of_ended_attempts(self, authorizer: Authorizer) -> None:
         while True:
             snapshot = self.watcher.latest
-            ended = {s for s in authorizer.job_secrets() if not running_attempt(snapshot, s)}
+            ended = {
+                s
+                for s in authorizer.job_secrets()
+                if not running_attempt(snapshot.workloads.get, s)
+            }
             if ended:
                 # An attempt may be newer than the snapshot.
                 with contextlib.suppress(StorageError):
                     fresh = await asyncio.to_thread(self.loop.cluster.snapshots.get)
-                    ended = {secret for secret in ended if not running_attempt(fresh, secret)}
+                    ended = {s for s in ended if not running_attempt(fresh.workloads.get, s)}
                     authorizer.end_calls(attempt_ended(), ended.__contains__)
             await asyncio.sleep(_JOB_CHECK_SECONDS)
             await self.watcher.after(snapshot.version)

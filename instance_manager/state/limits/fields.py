@@ -30,6 +30,7 @@ from instance_manager.state.limits.rules import (
 from instance_manager.state.tables import MAX_TEXT
 from instance_manager.v1 import agent_pb2 as agent
 from instance_manager.v1 import cluster_service_pb2 as cluster
+from instance_manager.v1 import election_service_pb2 as election
 from instance_manager.v1 import file_service_pb2 as files
 from instance_manager.v1 import files_pb2 as trees
 from instance_manager.v1 import fleet_service_pb2 as fleet
@@ -435,6 +436,7 @@ _CLUSTER: Final[_Limits] = {
         "name": _REFERENCE,
         "role": unchecked("a known role, which is checked as the token is made"),
     },
+    election.WaitForTakeoverRequest: {"within_seconds": number(0, _AGES)},
     cluster.CreateApiKeyRequest: {"name": _REFERENCE},
     cluster.RevokeApiKeyRequest: {"key_id": _REFERENCE},
     cluster.RevokeTokenRequest: {"token": _REFERENCE},

@@ -42,7 +42,9 @@ def status_of(site, method, request):
 def test_every_rpc_refuses_it_but_for_five_about_its_own_job(shared_site, job):
     other = shared_site.client().submit(["true"], hold=True)
 
-    for method in (each for each in METHODS if each.name != "GetCapabilities"):
+    for method in (
+        each for each in METHODS if each.name not in ("GetCapabilities", "WaitForTakeover")
+    ):
         # These requests all name their workload in the first field.
         requests = [GetWorkloadRequest(workload=other.id if method.name in ALLOWED else "")]
         if method.name == "Open":

@@ -15,14 +15,14 @@ from instance_manager.client.failures import (
     MAY_BE_STORED,
     NoEffect,
     NotLeading,
-    ReplyLost,
     StoreDown,
+    Unanswered,
     no_answer,
     translate_error,
 )
 from instance_manager.client.leader_search import LeaderSearch
 from instance_manager.client.rpc import Rpc
-from instance_manager.client.takeover import TakeoverWatch, Wait
+from instance_manager.client.takeover import PendingReply, TakeoverWatch
 from instance_manager.common.capabilities import server_capabilities_for
 from instance_manager.common.channels import call_metadata
 from instance_manager.common.credentials import Credentials
@@ -82,7 +82,7 @@ class Connection:
             return await self._send(address, rpc, request, timeout)
 
         if len(self._addresses) > 1 and rpc.name.startswith(("Get", "List", "Explain", "Check")):
-            with contextlib.suppress(ReplyLost):
+            with contextlib.suppress(Unanswered):
                 return await self._on_leader(attempt)
         return await self._on_leader(attempt)
 
@@ -90,7 +90,7 @@ class Connection:
         """Make a call that is safe to repeat, and retry it for a while if its reply is lost."""
         try:
             return await self.call(rpc, request)
-        except ReplyLost:
+        except Unanswered:
             deadline, backoff = time.monotonic() + _REPEAT_SECONDS, Backoff(self.driver)
             while time.monotonic() < deadline:
                 await backoff.wait()
@@ -207,17 +207,17 @@ class Connection:
             return await self.driver.read(call)
 
     @contextlib.contextmanager
-    def _waiting_on(self, address: str) -> Iterator[Wait]:
+    def _waiting_on(self, address: str) -> Iterator[PendingReply]:
         """If another server takes over meanwhile, the call ends as if its connection had broken."""
         watch = self._watches.get(address)
-        with watch.waiting() if watch else contextlib.nullcontext(Wait()) as wait:
+        with watch.waiting() if watch else contextlib.nullcontext(PendingReply()) as wait:
             try:
                 yield wait
             except BaseException as error:
                 if not (wait.is_cut_short and self.driver.is_cancellation(error)):
                     raise
                 self._leader = None
-                raise ReplyLost(
+                raise Unanswered(
                     f"the server at {address} was replaced before it answered; {MAY_BE_STORED}"
                 ) from None
 

@@ -35,7 +35,7 @@ class NotLeading(NoEffect):
     rank = 2
 
 
-class ReplyLost(Unavailable):
+class Unanswered(Unavailable):
     """The call may have reached the server, so its change may or may not have been stored."""
 
 
@@ -58,7 +58,7 @@ def translate_error(error: Any, where: str) -> GimError:
         kinds = (
             (STANDBY in trailers, NotLeading),
             (STORE_DOWN in trailers, StoreDown),
-            (code == grpc.StatusCode.UNKNOWN, ReplyLost),
+            (code == grpc.StatusCode.UNKNOWN, Unanswered),
             (code == grpc.StatusCode.OUT_OF_RANGE, HistoryGone),
         )
         return next((k for holds, k in kinds if holds), _ERRORS.get(code, GimError))(details)
@@ -75,7 +75,7 @@ def translate_error(error: Any, where: str) -> GimError:
             f"the call is too large ({details}); send fewer workloads at a time, or set "
             "`inherit_env: false`"
         )
-    return ReplyLost(
+    return Unanswered(
         f"the server at {where} did not answer ({code.name.lower().replace('_', ' ')}); "
         f"{MAY_BE_STORED}"
     )

@@ -18,7 +18,7 @@ _PATIENCE_SECONDS: Final = 0.5
 
 
 @dataclass(eq=False)
-class Wait:
+class PendingReply:
     """One wait for a reply."""
 
     call: Any = None
@@ -39,7 +39,7 @@ class TakeoverWatch:
         self._driver, self._others, self._metadata = driver, others, metadata
         self._heard_at = time.monotonic()
         self._lock = threading.Lock()
-        self._waits: set[Wait] = set()
+        self._waits: set[PendingReply] = set()
         self._cancel: Callable[[], object] | None = None
 
     def note_reply(self) -> None:
@@ -47,9 +47,9 @@ class TakeoverWatch:
         self._heard_at = time.monotonic()
 
     @contextlib.contextmanager
-    def waiting(self) -> Iterator[Wait]:
+    def waiting(self) -> Iterator[PendingReply]:
         with self._lock:
-            self._waits.add(wait := Wait())
+            self._waits.add(wait := PendingReply())
             self._cancel = self._cancel or self._driver.spawn(self._run(), "gim-takeover-watch")
         try:
             yield wait

@@ -122,9 +122,9 @@ class Dependencies:
         with self._follower.advance(snapshot) as changes:
             if changes.is_reset:
                 self._forget()
-            for key in changes.workloads:
+            for key in changes.special:
                 self._follow(key, snapshot.workloads.get(key))
-            watched = [key for key in changes.workloads if key in self._watches_of]
+            watched = list(self._watches_of.keys() & changes.workloads)
             for key, state in self._states(snapshot, watched).items():
                 for watch in self._watches_of.pop(key) if state in FINAL_STATES else ():
                     self._note_end(watch, key, state)

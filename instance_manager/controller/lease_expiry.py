@@ -34,7 +34,7 @@ class LeaseExpiry:
         with self._follower.advance(snapshot) as changes:
             if changes.is_reset:  # A store that lost commits gives their ids to other work.
                 self._renewed.clear()
-            for workload_id in changes.workloads:
+            for workload_id in changes.special:
                 if (record := snapshot.workloads.get(workload_id)) and is_lease(record.value):
                     self._renewed.setdefault(workload_id, self._clock.monotonic())
 

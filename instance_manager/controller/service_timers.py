@@ -7,7 +7,7 @@ from instance_manager.common.isolate import WORKLOAD, Isolate
 from instance_manager.controller.gateways import Gateways
 from instance_manager.state.draining import LINGER_SECONDS
 from instance_manager.state.revisions import fallback_revision, stable_at
-from instance_manager.state.snapshot import Snapshot, loaded_at, service_names_of
+from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.tables import Record, copy_of
 from instance_manager.state.transactions import Transaction
 from instance_manager.state.workload_index import WorkloadIndex
@@ -24,25 +24,17 @@ class ServiceTimers:
     """
 
     def __init__(self, gateways: Gateways) -> None:
-        self._gateways, self._waiting = gateways, WorkloadIndex(_if_waiting)
-        # Set while the store has no service, so that jobs cost nothing here: when it was loaded.
-        self._idle_in: int | None = None
+        self._gateways, self._waiting = gateways, WorkloadIndex(_if_waiting, only_special=True)
         # When the latest call next has something to do, if no gateway reports before.
         self.wake_at = math.inf
 
     def transactions(
         self, snapshot: Snapshot, now: float, max_grace: float, isolate: Isolate
     ) -> list[Transaction]:
-        self.wake_at, has_services = math.inf, bool(service_names_of(snapshot))
-        if not has_services and self._idle_in == loaded_at(snapshot):
-            return []
-        # A cancelled service has no name, and may still be draining.
-        waiting, self._idle_in = sorted(self._waiting.at(snapshot).get(True, ())), None
-        if not (has_services or waiting):
-            self._waiting, self._idle_in = WorkloadIndex(_if_waiting), loaded_at(snapshot)
+        self.wake_at = math.inf
         made = (
             isolate(WORKLOAD, key, partial(self._step, snapshot.workloads[key], now, max_grace))
-            for key in waiting
+            for key in sorted(self._waiting.at(snapshot).get(True, ()))
         )
         return list(filter(None, made))
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from instance_manager.state.snapshot import Changes, Snapshot, changes_between
+from instance_manager.state.snapshot import Changes, Snapshot, changes_between, no_changes
 
 
 class Update(NamedTuple):
@@ -15,6 +15,9 @@ class Update(NamedTuple):
     instances: set[str]
     # The nodes whose guard, any of whose replicas, or whose owed files changed.
     claimed: set[str]
+    # `workloads` without the plain jobs, which wait for no other work, owe no files, and have not
+    # been flagged as idle. One that has just become plain is listed, and after a reset all are.
+    special: set[str]
     # Whether the sets hold every key, because what changed is not known.
     is_reset: bool
 
@@ -31,7 +34,7 @@ class Follower:
         # The snapshot that the cache reflects; None if it reflects none in full.
         self.snapshot: Snapshot | None = None
         # While `snapshot` is None: the keys that the cache may still hold.
-        self._leftovers = _no_changes()
+        self._leftovers = no_changes()
 
     @contextlib.contextmanager
     def advance(self, snapshot: Snapshot) -> Iterator[Update]:
@@ -49,7 +52,7 @@ class Follower:
             raise
         self.snapshot = snapshot
         if update.is_reset:
-            self._leftovers = _no_changes()
+            self._leftovers = no_changes()
 
     def reset(self) -> None:
         """Make the next update list every record."""
@@ -58,11 +61,8 @@ class Follower:
             self.snapshot = None
 
 
-def _no_changes() -> Changes:
-    return Changes(set(), set(), set(), set())
-
-
 def _with_keys_of(snapshot: Snapshot, keys: Changes) -> Changes:
     nodes = keys.nodes.union(snapshot.nodes)
     workloads = keys.workloads.union(snapshot.workloads)
-    return Changes(workloads, nodes, keys.instances.union(snapshot.instances), set(nodes))
+    instances = keys.instances.union(snapshot.instances)
+    return Changes(workloads, nodes, instances, set(nodes), set(workloads))

@@ -43,7 +43,7 @@ from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.pool_pb2 import Scaling
 from instance_manager.v1.queue_pb2 import Reservation
 from instance_manager.v1.request_mix_pb2 import RequestMix
-from instance_manager.v1.workload_pb2 import Workload
+from instance_manager.v1.workload_pb2 import Workload, WorkloadSpec
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +74,17 @@ class Changes(NamedTuple):
     instances: set[str]
     # The nodes whose guard, any of whose replicas, or whose owed files changed.
     claimed: set[str]
+    # Those of `workloads` that are special in either snapshot.
+    special: set[str]
+
+
+def _is_special(record: Record[Workload] | None) -> bool:
+    """Whether it is anything but a plain job. Few records are, and many caches need no others."""
+    if not record:
+        return False
+    workload = record.value
+    is_marked = workload.awaits_dependencies or workload.gpus_idle_announced or workload.owed
+    return bool(is_marked) or workload.spec.kind != WorkloadSpec.JOB
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,6 +201,10 @@ def follows(older: Snapshot | None, newer: Snapshot) -> bool:
     return older is not None and older._lineage is newer._lineage
 
 
+def no_changes() -> Changes:
+    return Changes(set(), set(), set(), set(), set())
+
+
 def changes_between(older: Snapshot | None, newer: Snapshot) -> Changes | None:
     """None if that is not known. Caches use a `Follower`, which also deals with that case."""
     if older is None or not follows(older, newer) or older.version > newer.version:
@@ -198,7 +213,7 @@ def changes_between(older: Snapshot | None, newer: Snapshot) -> Changes | None:
         return None
     if older.version < newer._horizon:
         return _compared(older, newer)
-    total = Changes(set(), set(), set(), set())
+    total = no_changes()
     for reached, changes in reversed(newer._refreshes):
         if reached <= older.version:
             break
@@ -215,12 +230,13 @@ def _compared(older: Snapshot, newer: Snapshot) -> Changes:
         return {key for key, now in new.items() if before.pop(key, None) is not now}.union(before)
 
     return Changes(
-        differing(older.workloads, newer.workloads),
+        workloads := differing(older.workloads, newer.workloads),
         differing(older.nodes, newer.nodes),
         differing(older.instances, newer.instances),
         differing(older._claims, newer._claims)
         | differing(older._owed, newer._owed)
         | differing(older._internal[GUARDS.name], newer._internal[GUARDS.name]),
+        {key for key in workloads for s in (older, newer) if _is_special(s.workloads.get(key))},
     )
 
 
@@ -250,13 +266,23 @@ def _advance(old: Snapshot, instances: InstanceTable, edits: _Edits, version: in
 
     new_workloads = decoded(WORKLOADS)
     workloads = edited(WORKLOADS, old.workloads, new_workloads)
-    changes = Changes(*(set(edits.get(t.name, ())) for t in (WORKLOADS, NODES, instances, GUARDS)))
     keys = edits.get(WORKLOADS.name, ())
     olds, news = map(old.workloads.get, keys), map(new_workloads.get, keys)
     pairs = list(zip(olds, news, strict=True))
+    special = {
+        key: (was, now)
+        for key, (was, now) in zip(keys, pairs, strict=True)
+        if _is_special(was) or _is_special(now)
+    }
     claims, touched = update_claims(old._claims, pairs)
-    owed, owing = update_owed(old._owed, pairs)
-    changes.claimed.update(touched, owing)
+    owed, owing = update_owed(old._owed, special.values())
+    changes = Changes(
+        set(keys),
+        set(edits.get(NODES.name, ())),
+        set(edits.get(instances.name, ())),
+        touched.union(owing, edits.get(GUARDS.name, ())),
+        set(special),
+    )
     loaded, horizon, refreshes = old._loaded_at, old._horizon, old._refreshes
     if old.version < 0:
         # The first load lists every key, and nobody holds the empty snapshot before it.

@@ -13,11 +13,12 @@ G = TypeVar("G", bound=Hashable)
 class WorkloadIndex(Generic[G]):
     """Groups the live workloads by a function of each, reading only those that have changed.
 
-    A workload for which the function returns None is left out.
+    A workload for which the function returns None is left out. If it does so for every plain job,
+    `only_special` spares reading those.
     """
 
-    def __init__(self, group_of: Callable[[Workload], G | None]) -> None:
-        self._group_of = group_of
+    def __init__(self, group_of: Callable[[Workload], G | None], only_special: bool = False) -> None:
+        self._group_of, self._only_special = group_of, only_special
         self._follower = Follower()
         self._groups: dict[str, G] = {}  # by id
         self._members: dict[G, set[str]] = {}
@@ -25,7 +26,7 @@ class WorkloadIndex(Generic[G]):
     def at(self, snapshot: Snapshot) -> Mapping[G, Set[str]]:
         """The ids in each group that has any. Good until the next call."""
         with self._follower.advance(snapshot) as changes:
-            for key in changes.workloads:
+            for key in changes.special if self._only_special else changes.workloads:
                 if (group := self._groups.pop(key, None)) is not None:
                     (ids := self._members[group]).remove(key)
                     if not ids:

@@ -18,7 +18,19 @@ def test_it_lists_every_record_at_first_and_then_only_what_changed(world):
     second = advanced(follower, world.snapshot)
 
     assert (first.is_reset, first.workloads, first.nodes) == (True, {waiting}, {"a", "b"})
-    assert second == ({job}, set(), set(), {"a"}, False)
+    assert second == ({job}, set(), set(), {"a"}, set(), False)
+
+
+def test_a_job_is_special_until_the_change_that_makes_it_plain(world):
+    world.add_node("a")
+    first, follower = world.submit(), Follower()
+    advanced(follower, world.snapshot)
+    second = world.submit(after=[first])
+    assert advanced(follower, world.snapshot).special == {second}
+    world.exit(first)
+    assert advanced(follower, world.snapshot).special == {second}
+    world.exit(second)
+    assert advanced(follower, world.snapshot).special == set()
 
 
 def test_after_a_fresh_load_it_also_lists_the_records_that_have_gone(world):

@@ -39,7 +39,7 @@ def test_changes_name_only_what_changed(world):
 
     job = world.submit(gpus=1)
 
-    assert changes_between(older, world.snapshot) == ({job}, set(), set(), {"a"})
+    assert changes_between(older, world.snapshot) == ({job}, set(), set(), {"a"}, set())
     assert changes_between(World().snapshot, world.snapshot) is None
 
 
@@ -63,11 +63,11 @@ def test_changes_are_the_same_whether_they_are_remembered_or_found_by_comparing(
         _, cancelled = world.submit(gpus=1), world.submit(gpus=1)
         before = world.snapshot
         world.cancel(cancelled)
-        world.submit(hold=True)
+        world.submit(after=["1"])
         world.loop.fleet.cordon("c", True)
         return changes_between(before, world.snapshot)
 
     remembered = changes_in_a_new_world()
     monkeypatch.setattr("instance_manager.state.snapshot._REMEMBERED_REFRESHES", 1)
 
-    assert remembered == changes_in_a_new_world() == ({"2", "3"}, {"c"}, set(), {"b", "c"})
+    assert remembered == changes_in_a_new_world() == ({"2", "3"}, {"c"}, set(), {"b", "c"}, {"3"})

@@ -42,7 +42,7 @@ class ServiceAutoscaler:
 
     def __init__(self, clock: Clock, gateways: Gateways) -> None:
         self._clock, self._gateways = clock, gateways
-        self._index = WorkloadIndex(_is_awake)
+        self._index = WorkloadIndex(_is_awake, only_special=True)
         self._histories: dict[str, History] = {}
         # By id: the time of the last change of count that we made or have seen.
         self._changed_at: dict[str, float] = {}

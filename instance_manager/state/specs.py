@@ -1,8 +1,7 @@
 """What makes a workload's spec valid, and its defaults."""
 
 import math
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Final
 
 from instance_manager.common.amounts import check_resource_names
@@ -14,11 +13,9 @@ from instance_manager.common.workloads.signals import check_signal
 from instance_manager.state.limits.check import within_limits
 from instance_manager.state.limits.fields import (
     MAX_ENVIRONMENT_BYTES,
-    MAX_GPUS_PER_WORKLOAD,
-    MAX_PARTS,
     MAX_SPEC_BYTES,
-    TOO_MANY_PARTS,
 )
+from instance_manager.state.limits.spec_rules import check_rules
 from instance_manager.state.tables import copy_of
 from instance_manager.v1.workload_pb2 import (
     Environment,
@@ -29,12 +26,9 @@ from instance_manager.v1.workload_pb2 import (
     WorkloadSpec,
 )
 
-MAX_LEASE_SECONDS: Final = 86_400
 _DEFAULT_IDLE_AFTER_SECONDS: Final = 600.0
 DEFAULT_GRACE_SECONDS: Final = 10.0
 DEFAULT_LEASE_SECONDS: Final = 30.0
-_LEAST_TARGET: Final = 0.01
-_TOO_MANY_GPUS: Final = f"replicas times nodes times GPUs may be at most {MAX_GPUS_PER_WORKLOAD:,}"
 
 # Changing these leaves running replicas as they are.
 FIELDS_WITHOUT_RESTART: Final = (
@@ -55,222 +49,6 @@ FIELDS_WITHOUT_RESTART: Final = (
     "drain_seconds",
     "autoscale",
 )
-
-# The rules that `limits.fields` cannot state: what is wrong, and what to tell the user.
-_RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
-    (
-        lambda s: s.kind != WorkloadSpec.LEASE and not (s.command[0] if s.command else s.image),
-        "there is no command; give the program to run",
-    ),
-    (
-        lambda s: (
-            s.kind == WorkloadSpec.LEASE
-            and (
-                s.command or s.port or s.retries or s.time_limit_seconds or s.replicas * s.nodes > 1
-            )
-        ),
-        "a lease is one claim on one node, with no command, port, retries or time limit",
-    ),
-    (
-        lambda s: s.image and s.kind == WorkloadSpec.LEASE,
-        "a lease runs nothing, so it has no image",
-    ),
-    (
-        lambda s: s.upload and s.kind == WorkloadSpec.LEASE,
-        "a lease runs nothing, so it has no upload",
-    ),
-    (
-        lambda s: s.upload and not re.fullmatch(r"[0-9a-f]{64}", s.upload),
-        "`upload` must be the id of a stored tree, as FileService.PutTree gives it",
-    ),
-    (
-        lambda s: s.kind == WorkloadSpec.LEASE and (s.output or s.error),
-        "a lease runs nothing, so it has no output",
-    ),
-    (
-        lambda s: s.kind == WorkloadSpec.LEASE and s.HasField("warn_signal"),
-        "a lease runs nothing, so it gets no signal",
-    ),
-    (
-        lambda s: s.truncate and not (s.output or s.error),
-        "`truncate` empties the files `output` and `error`; set one of them",
-    ),
-    (
-        lambda s: s.error and s.interactive.tty,
-        "a terminal does not keep standard error apart; leave out -t or `error`",
-    ),
-    (
-        # A service's new replica starts before the old one has stopped, so nothing could follow it.
-        lambda s: s.keep and s.kind != WorkloadSpec.JOB,
-        "only a job can keep files; have a service write its state to storage of its own",
-    ),
-    (lambda s: s.mounts and not s.image, "only a container has mounts; set `image`"),
-    (
-        lambda s: (
-            s.mounts
-            and not all(_is_plain(m.source) and _is_plain(m.target or m.source) for m in s.mounts)
-        ),
-        "a mount's paths must be absolute and below /, with no `.`, `..` or control character",
-    ),
-    (
-        lambda s: s.mounts and len({m.target or m.source for m in s.mounts}) < len(s.mounts),
-        "two mounts have the same target; give each its own",
-    ),
-    (
-        lambda s: s.job_token and s.kind != WorkloadSpec.JOB,
-        "only a job can have a token for itself; leave out `job_token`",
-    ),
-    (
-        lambda s: s.kind == WorkloadSpec.LEASE and s.rendezvous_port,
-        "a lease runs nothing, so it has no rendezvous port",
-    ),
-    (
-        lambda s: s.kind == WorkloadSpec.LEASE and not 1 <= s.lease_seconds <= MAX_LEASE_SECONDS,
-        "a lease must need renewing after 1 second to 1 day",
-    ),
-    (
-        lambda s: s.HasField("readiness") and s.kind != WorkloadSpec.SERVICE,
-        "only a service has a readiness check; set `kind: service`",
-    ),
-    (
-        lambda s: s.port and not re.fullmatch(r"(/[!-~]*)?", s.readiness.http_path),
-        "the readiness path must start with / and hold no spaces; percent-encode it",
-    ),
-    (lambda s: "\0" in "".join(s.command[:]), "the command holds a NUL character"),
-    (lambda s: s.kind == WorkloadSpec.SERVICE and not s.name, "a service needs a name"),
-    (lambda s: "\0" in s.name + s.project, "a name or project holds a NUL character"),
-    (
-        lambda s: s.labels and not all(re.fullmatch(r"\w[\w./-]*", key) for key in s.labels),
-        "a label's name must be letters, digits or ._-/, and start with a letter or a digit",
-    ),
-    (
-        lambda s: s.name and is_workload_id(s.name),
-        "the name would be taken for an id; put a letter in it",
-    ),
-    (
-        lambda s: s.resources.gpu_share_milli and s.resources.gpu_memory_bytes,
-        "ask for a share of a GPU or for GPU memory, not both",
-    ),
-    (
-        lambda s: s.resources.gpu_models and not s.resources.gpus,
-        "GPU models are named but no GPU is asked for; set `gpus`",
-    ),
-    (
-        lambda s: 0 < len(set(s.resources.gpu_uuids[:])) < s.resources.gpus * s.nodes,
-        "more GPUs are asked for than `gpu_uuids` names; name more, or ask for fewer",
-    ),
-    (
-        # The machines that a pool could launch are weighed under names that hold a space.
-        lambda s: s.node_names and not all(re.fullmatch(r"\S+", name) for name in s.node_names),
-        "a node's name is empty or holds a space; `gim nodes` lists the names",
-    ),
-    (
-        lambda s: s.node_names and len(set(s.node_names) - set(s.excluded_nodes)) < s.nodes,
-        "`node` lists too few nodes for it, not counting those in `exclude`; list more",
-    ),
-    (
-        lambda s: (
-            s.HasField("interactive")
-            and (s.kind != WorkloadSpec.JOB or s.array or s.replicas * (s.lead_only or s.nodes) > 1)
-        ),
-        "-i and -t are for one job with one replica on one node; submit it without them, and use "
-        "`gim exec -it` on the part that you want",
-    ),
-    (lambda s: s.array and s.kind != WorkloadSpec.JOB, "only a job can be an array"),
-    (
-        lambda s: s.kind == WorkloadSpec.SERVICE and (s.dependencies or s.start_at or s.hold),
-        "a service has no dependencies, start time or hold; scale it when it should start",
-    ),
-    (
-        lambda s: s.layers and not s.resources.gpu_memory_bytes,
-        "`layers` needs `gpu_memory`: what the whole model takes of each GPU",
-    ),
-    (lambda s: s.min_gpu_layers > s.layers, "`min_gpu_layers` is above `layers`; set both"),
-    (lambda s: s.kind != WorkloadSpec.SERVICE and not s.replicas, "a job needs a replica or more"),
-    (
-        lambda s: s.min_replicas > s.replicas > 0,
-        "`min_replicas` is above `replicas`; lower the one or raise the other",
-    ),
-    (lambda s: s.replicas * s.nodes > MAX_PARTS, TOO_MANY_PARTS),
-    (
-        lambda s: s.replicas * s.nodes * s.resources.gpus > MAX_GPUS_PER_WORKLOAD,
-        _TOO_MANY_GPUS,
-    ),
-)
-
-# These are checked only for a spec that sets one of the flags that they are about.
-_FLAG_RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
-    (
-        lambda s: s.singleton and (s.kind != WorkloadSpec.JOB or not s.name),
-        "`singleton` is for a job with a name; give it one with --name",
-    ),
-    (lambda s: s.lead_only and s.kind != WorkloadSpec.JOB, "only a job can be `lead_only`"),
-    (
-        lambda s: s.exclusive and (s.resources.gpu_share_milli or s.resources.gpu_memory_bytes),
-        "exclusive work takes every GPU of its node whole; ask for no share or `gpu_memory`",
-    ),
-    (
-        lambda s: s.exclusive and s.strategy,
-        "exclusive work gets the smallest empty node that fits; leave out `strategy`",
-    ),
-)
-
-# These are checked only for a spec that sets one of the fields that they are about.
-_SERVING_RULES: Final[tuple[tuple[Callable[[WorkloadSpec], object], str], ...]] = (
-    (
-        lambda s: s.kind != WorkloadSpec.SERVICE or not s.port,
-        "`serves`, `callers`, `public`, `drain_timeout` and `autoscale` are for a service with a "
-        "port; set `kind: service`, and `readiness` or `port`",
-    ),
-    (
-        # Look-alike letters would let one user's model pass for another's.
-        lambda s: not all(re.fullmatch(r"[!-~]+", model) for model in s.serves),
-        "a model's name in `serves` must be ASCII letters, digits or punctuation, with no space",
-    ),
-    (
-        lambda s: not all(map(is_token_name, s.callers)),
-        "`callers` must list the names of tokens; to let anyone call, set `public: true` instead",
-    ),
-    (
-        lambda s: s.public and s.callers,
-        "anyone may call a public service; drop `public` or `callers`",
-    ),
-    (
-        lambda s: s.HasField("autoscale") and s.autoscale.max < max(1, s.autoscale.min),
-        "`autoscale` needs a `max` of 1 or more, and no lower than its `min`",
-    ),
-    (
-        lambda s: s.HasField("autoscale") and s.autoscale.target < _LEAST_TARGET,
-        f"`autoscale` needs a `target` of {_LEAST_TARGET} or more requests for each replica",
-    ),
-    (
-        lambda s: s.min_replicas > s.autoscale.max > 0,
-        "`min_replicas` is above the `max` of `autoscale`; lower the one or raise the other",
-    ),
-    (lambda s: s.autoscale.max * s.nodes > MAX_PARTS, TOO_MANY_PARTS),
-    (
-        lambda s: s.autoscale.max * s.nodes * s.resources.gpus > MAX_GPUS_PER_WORKLOAD,
-        _TOO_MANY_GPUS,
-    ),
-)
-
-
-def _sets_serving_fields(spec: WorkloadSpec) -> bool:
-    has_access = spec.serves or spec.callers or spec.public
-    return bool(has_access or spec.HasField("drain_seconds") or spec.HasField("autoscale"))
-
-
-def is_token_name(name: str) -> bool:
-    # Names are parts of keys, with slashes and spaces between them.
-    return re.fullmatch(r"\w[\w.@:-]{0,127}", name, re.ASCII) is not None
-
-
-def _is_plain(path: str) -> bool:
-    return re.fullmatch(r"(/(?!\.\.?(/|\Z))[^/\0-\x1f]+)+", path) is not None
-
-
-def is_workload_id(reference: str) -> bool:
-    return re.fullmatch(r"[0-9]+(_[0-9]+)?", reference) is not None
 
 
 def checked_spec(given: WorkloadSpec) -> WorkloadSpec:
@@ -295,10 +73,7 @@ def checked_spec(given: WorkloadSpec) -> WorkloadSpec:
     if spec.ByteSize() > MAX_SPEC_BYTES:
         raise InvalidInput(f"the spec is over {MAX_SPEC_BYTES >> 10} KiB")
     spec = within_limits(spec)
-    rules = _RULES + _FLAG_RULES * (spec.singleton or spec.lead_only or spec.exclusive)
-    for is_broken, message in rules + _SERVING_RULES * _sets_serving_fields(spec):
-        if is_broken(spec):
-            raise InvalidInput(message)
+    check_rules(spec)
     if need.named_resources:
         check_resource_names(need.named_resources)
     if spec.singleton and spec.array:

@@ -17,7 +17,9 @@ class WorkloadIndex(Generic[G]):
     `only_special` spares reading those.
     """
 
-    def __init__(self, group_of: Callable[[Workload], G | None], only_special: bool = False) -> None:
+    def __init__(
+        self, group_of: Callable[[Workload], G | None], only_special: bool = False
+    ) -> None:
         self._group_of, self._only_special = group_of, only_special
         self._follower = Follower()
         self._groups: dict[str, G] = {}  # by id

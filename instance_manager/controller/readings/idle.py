@@ -52,7 +52,9 @@ class IdleFlags:
 
     def __init__(self, clock: Clock, readings: RecentReadings) -> None:
         self._clock, self._readings, self._began = clock, readings, clock.monotonic()
-        self._index = WorkloadIndex[bool](lambda w: w.gpus_idle_announced or None, only_special=True)
+        self._index = WorkloadIndex[bool](
+            lambda w: w.gpus_idle_announced or None, only_special=True
+        )
         self._due: list[str] = []
 
     def transactions(

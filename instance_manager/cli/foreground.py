@@ -45,7 +45,8 @@ def run(
 ) -> None:
     start_logging(log_json)
     # A snapshot is millions of objects with no cycles, which the collector would keep walking.
-    gc.set_threshold(20_000)
+    # With this much room, what one pass or one large submit makes has gone before it looks.
+    gc.set_threshold(100_000, 2)
     if server:
         # A thread releases the GIL for each gRPC message and each database row. By default it would
         # then wait up to 5 ms to get it back.

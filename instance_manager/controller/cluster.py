@@ -20,10 +20,16 @@ T = TypeVar("T")
 IDENTITY_KEY: Final = "identity"
 # Each conflict means that another writer made progress, so this many in a row is a fault.
 MAX_TRIES: Final = 100
+_ID_BYTES: Final = 8
 
 
 def random_id() -> str:
-    return secrets.token_hex(8)
+    return secrets.token_hex(_ID_BYTES)
+
+
+def random_ids(count: int) -> list[str]:
+    """Each call to the system for random bytes gives up the GIL, so this makes only one."""
+    return secrets.token_bytes(_ID_BYTES * count).hex(" ", _ID_BYTES).split()
 
 
 class Cluster:

@@ -2,14 +2,14 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Final
 
 from instance_manager.common.isolate import WORKLOAD, Isolate, unisolated
 from instance_manager.common.units import plural
 from instance_manager.common.workloads.attempts import run_seconds
-from instance_manager.controller.cluster import random_id
+from instance_manager.controller.cluster import random_ids
 from instance_manager.scheduler.plan import Decision, Plan, Stop, add_replica
 from instance_manager.state.events import SYSTEM, event
 from instance_manager.state.ledger.charges import gpu_models_of, name_models
@@ -48,12 +48,13 @@ def plan_transactions(
         if (found := snapshot.nodes.get(name))
     }
     guards = {name: bump_guard(snapshot, name, newcomers[name]) for name in names}
+    ids = iter(random_ids(sum(len(decision.place) for decision in plan.decisions)))
 
     def transaction(decision: Decision, own: dict[str, None]) -> Transaction:
-        parts = [_saved(snapshot, decision, now, models)]
+        parts = [_saved(snapshot, decision, now, models, ids)]
         parts += map(guards.__getitem__, (*own, *decision.quotas))
         if decision.stop or decision.preempt:
-            parts += (_saved(snapshot, victim, now, models) for victim in _for_victims(decision))
+            parts += (_saved(snapshot, each, now, models, ids) for each in _for_victims(decision))
             parts += _events(decision, now)
         return merged(parts)
 
@@ -85,9 +86,13 @@ def _for_victims(decision: Decision) -> list[Decision]:
 
 
 def _saved(
-    snapshot: Snapshot, decision: Decision, now: float, models: Mapping[str, Mapping[str, str]]
+    snapshot: Snapshot,
+    decision: Decision,
+    now: float,
+    models: Mapping[str, Mapping[str, str]],
+    ids: Iterator[str],
 ) -> Transaction:
-    """`models` has those of the GPUs, by node and UUID."""
+    """`models` has those of the GPUs, by node and UUID. `ids` are for new attempts."""
     record = snapshot.workloads[decision.workload_id]
     draft = copy_of(record.value)
     if decision.stop:
@@ -108,7 +113,7 @@ def _saved(
     own = latest_attempts_at(record.value, revision) if draft.earlier_specs else latest
     for placement in decision.place:
         replica = add_replica(replicas, placement)
-        replica.attempt_id, replica.revision, replica.placed_at = random_id(), revision, now
+        replica.attempt_id, replica.revision, replica.placed_at = next(ids), revision, now
         for part in replica.parts[:]:
             name_models(part, models.get(part.node, {}))
         if last := latest.get(replica.index):

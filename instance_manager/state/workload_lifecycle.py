@@ -102,7 +102,7 @@ def take_report(part: Part, status: AttemptStatus) -> bool:
     changed it."""
     if (state := status.state) not in _PART_TRANSITIONS[part.state]:
         return False
-    before = part.SerializeToString()
+    before = part.SerializeToString() if state == part.state else None
     part.state, part.ready = state, status.ready and state == Part.RUNNING
     if ports := status.ports:
         part.ports[:] = ports
@@ -118,7 +118,7 @@ def take_report(part: Part, status: AttemptStatus) -> bool:
         if status.HasField("usage"):
             part.usage.CopyFrom(status.usage)
             part.usage.DiscardUnknownFields()
-    return part.SerializeToString() != before
+    return before is None or part.SerializeToString() != before
 
 
 def stop(replica: Replica, cause: Replica.StopCause.ValueType) -> None:

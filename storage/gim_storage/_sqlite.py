@@ -66,7 +66,7 @@ class SqliteStorage(Storage):
         self._announced = 0
 
     def get_version(self) -> int:
-        with self._file.transaction() as db:
+        with self._file.connection() as db:
             return _head(db).version
 
     def close(self) -> None:

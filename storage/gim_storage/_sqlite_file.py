@@ -84,6 +84,15 @@ class SqliteFile:
 
     @contextmanager
     def transaction(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
+        with self.connection() as db:
+            # A writer takes the lock at once: upgrading a read would fail without waiting.
+            db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            yield db
+            db.execute("COMMIT")
+
+    @contextmanager
+    def connection(self) -> Iterator[sqlite3.Connection]:
+        """Enough for a single statement, which is a transaction by itself."""
         if self._closed:
             raise closed_error()
         try:
@@ -92,10 +101,7 @@ class SqliteFile:
             except IndexError:
                 db = self._connect()
             try:
-                # A writer takes the lock at once: upgrading a read would fail without waiting.
-                db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
                 yield db
-                db.execute("COMMIT")
             finally:
                 db.rollback()
                 self._idle.append(db)

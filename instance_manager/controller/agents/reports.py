@@ -104,9 +104,11 @@ def _apply(
     if draft.owed:
         is_changed = take_collect_reports(draft, statuses, now, collect_seconds)
     for replica in draft.replicas[:]:
+        spec = spec_at(draft, replica.revision)
         for rank, part in enumerate(replica.parts[:]):
-            status = statuses.get((replica.attempt_id, part.node))
-            if status and pins and spec_at(draft, replica.revision).image:
+            if not (status := statuses.get((replica.attempt_id, part.node))):
+                continue
+            if pins and spec.image:
                 digest: str | None = pins.digest_for(draft, replica)
                 if not digest and status.state == part.state == Part.ASSIGNED:
                     digest = pins.propose(draft, replica, status.image_digest)
@@ -114,12 +116,11 @@ def _apply(
                     return None
                 is_changed |= replica.image_digest != digest
                 replica.image_digest = digest
-            if status and needs_preparing(spec_at(draft, replica.revision)):
+            if needs_preparing(spec):
                 is_changed |= _note_prepared(part, status, now)
-            if status and take_report(part, status := within_limits(status)):
+            if take_report(part, status := within_limits(status)):
                 is_changed = True
                 if part.state == Part.ENDED and part.exit.code and part.claim.gpus:
-                    spec = spec_at(draft, replica.revision)
                     node = found.value if (found := snapshot.nodes.get(part.node)) else None
                     part.detail = advice_for(spec, part, status.log_tail, node) or part.detail
                 if part.state == Part.ENDED and part.started_at and draft.spec.keep:

@@ -371,8 +371,8 @@ def _chosen(environment: Environment) -> tuple[str, dict[str, str]]:
 def _digest(submissions: Submissions) -> bytes:
     digest = hashlib.sha256()
     for spec, environment in submissions:
-        # A start time given as "in an hour" moves from one try to the next.
-        (same := copy_of(spec)).ClearField("start_at")
-        digest.update(same.SerializeToString(deterministic=True))
+        if spec.start_at:  # One given as "in an hour" moves from one try to the next.
+            (spec := copy_of(spec)).ClearField("start_at")
+        digest.update(spec.SerializeToString(deterministic=True))
         digest.update(repr(_chosen(environment)).encode())
     return digest.digest()

@@ -18,7 +18,7 @@ from instance_manager.controller.commands.job_tokens import (
 )
 from instance_manager.state.events import SYSTEM, event
 from instance_manager.state.instances.lifecycle import FINAL
-from instance_manager.state.names import is_token_name
+from instance_manager.state.limits.names import is_token_name
 from instance_manager.state.snapshot import Snapshot, tokens_of
 from instance_manager.state.tables import TOKENS, WORKLOADS, InstanceTable, Record, Table, copy_of
 from instance_manager.state.transactions import Transaction, bump_guard, merged

@@ -10,7 +10,7 @@ from instance_manager.common.workloads.attempts import all_attempts
 from instance_manager.controller.cluster import Cluster
 from instance_manager.server.logs.archive import LogArchive
 from instance_manager.server.logs.segments import log_of
-from instance_manager.state.names import is_workload_id
+from instance_manager.state.limits.names import is_workload_id
 from instance_manager.state.tables import FINISHED, WORKLOADS
 from instance_manager.v1.agent_pb2 import StoreLogsReply, StoreLogsRequest
 from instance_manager.v1.workload_pb2 import Workload

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from gim_storage import Storage
 from instance_manager.state.history import read_finished
-from instance_manager.state.names import is_workload_id
+from instance_manager.state.limits.names import is_workload_id
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.tables import ARRAYS, MAX_TEXT
 from instance_manager.v1.cluster_pb2 import Event

@@ -20,7 +20,7 @@ from instance_manager.server.lanes import in_lane
 from instance_manager.server.queries.titles import add_titles
 from instance_manager.server.transport.pagination import DEFAULT_LIMIT, MAX_PAGE_SIZE
 from instance_manager.state.events import latest_events
-from instance_manager.state.names import is_workload_id
+from instance_manager.state.limits.names import is_workload_id
 from instance_manager.state.snapshot import claims_on
 from instance_manager.v1 import cluster_service_pb2 as api
 from instance_manager.v1.cluster_pb2 import Event, Token

@@ -5,7 +5,7 @@ from typing import Final
 from instance_manager.common.errors import InvalidInput
 from instance_manager.scheduler.resources.gpu_names import GpuKind, name_matches
 from instance_manager.server.web.lists.entries import SEPARATOR, ListEntry
-from instance_manager.state.names import is_workload_id
+from instance_manager.state.limits.names import is_workload_id
 
 # Each word is a pass over the whole queue.
 MAX_WORDS: Final = 10

@@ -15,7 +15,7 @@ class Update(NamedTuple):
     instances: set[str]
     # The nodes whose guard, any of whose replicas, or whose owed files changed.
     claimed: set[str]
-    # `workloads` without the plain jobs, which wait for no other work, owe no files, and have not
+    # `workloads` without the plain jobs, which wait for no other work, keep no files, and have not
     # been flagged as idle. One that has just become plain is listed, and after a reset all are.
     special: set[str]
     # Whether the sets hold every key, because what changed is not known.

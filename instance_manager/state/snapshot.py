@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, Final, NamedTuple
 
 from google.protobuf.message import DecodeError
-from rpds import HashTrieMap
+from rpds import HashTrieMap, HashTrieSet
 
 from gim_storage import Storage, TooFarBehind
 from instance_manager.state.change_feed import edits_since
@@ -78,13 +78,10 @@ class Changes(NamedTuple):
     special: set[str]
 
 
-def _is_special(record: Record[Workload] | None) -> bool:
+def _is_special(workload: Workload) -> bool:
     """Whether it is anything but a plain job. Few records are, and many caches need no others."""
-    if not record:
-        return False
-    workload = record.value
-    is_marked = workload.awaits_dependencies or workload.gpus_idle_announced or workload.owed
-    return bool(is_marked) or workload.spec.kind != WorkloadSpec.JOB
+    spec, is_marked = workload.spec, workload.awaits_dependencies or workload.gpus_idle_announced
+    return is_marked or spec.kind != WorkloadSpec.JOB or bool(spec.keep)
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +108,8 @@ class Snapshot:
     _horizon: int = 0
     _refreshes: tuple[tuple[int, Changes], ...] = field(default=(), repr=False)
     _owed: HashTrieMap[str, frozenset[Owed]] = field(default_factory=HashTrieMap, repr=False)
+    # The ids of the special workloads.
+    _special: HashTrieSet[str] = field(default_factory=HashTrieSet, repr=False)
 
     @cached_property
     def _frozen_nodes(self) -> frozenset[str]:
@@ -236,7 +235,7 @@ def _compared(older: Snapshot, newer: Snapshot) -> Changes:
         differing(older._claims, newer._claims)
         | differing(older._owed, newer._owed)
         | differing(older._internal[GUARDS.name], newer._internal[GUARDS.name]),
-        {key for key in workloads for s in (older, newer) if _is_special(s.workloads.get(key))},
+        workloads.intersection([*older._special, *newer._special]),
     )
 
 
@@ -267,21 +266,21 @@ def _advance(old: Snapshot, instances: InstanceTable, edits: _Edits, version: in
     new_workloads = decoded(WORKLOADS)
     workloads = edited(WORKLOADS, old.workloads, new_workloads)
     keys = edits.get(WORKLOADS.name, ())
-    olds, news = map(old.workloads.get, keys), map(new_workloads.get, keys)
-    pairs = list(zip(olds, news, strict=True))
-    special = {
-        key: (was, now)
-        for key, (was, now) in zip(keys, pairs, strict=True)
-        if _is_special(was) or _is_special(now)
-    }
-    claims, touched = update_claims(old._claims, pairs)
-    owed, owing = update_owed(old._owed, special.values())
+    was_special = {key for key in keys if key in old._special} if old._special else set()
+    is_special = {key for key, record in new_workloads.items() if _is_special(record.value)}
+    special = reduce(HashTrieSet.remove, was_special - is_special, old._special).update(is_special)
+
+    def pairs(ids: Iterable[str]) -> list[tuple[Record[Workload] | None, Record[Workload] | None]]:
+        return [(old.workloads.get(key), new_workloads.get(key)) for key in ids]
+
+    claims, touched = update_claims(old._claims, pairs(keys))
+    owed, owing = update_owed(old._owed, pairs(was_special | is_special))
     changes = Changes(
         set(keys),
         set(edits.get(NODES.name, ())),
         set(edits.get(instances.name, ())),
         touched.union(owing, edits.get(GUARDS.name, ())),
-        set(special),
+        was_special | is_special,
     )
     loaded, horizon, refreshes = old._loaded_at, old._horizon, old._refreshes
     if old.version < 0:
@@ -308,6 +307,7 @@ def _advance(old: Snapshot, instances: InstanceTable, edits: _Edits, version: in
         horizon,
         refreshes,
         owed,
+        special,
     )
 
 

@@ -22,6 +22,9 @@ V = TypeVar("V")
 # Reasons and errors are cut to this many characters before they are stored.
 MAX_TEXT: Final = 500
 
+# This skips a named tuple's own constructor, which is slow for code that runs for every record.
+_new: Final = tuple.__new__
+
 
 class Record(NamedTuple, Generic[V]):
     """A decoded value, with the store's version at which it was last written."""
@@ -54,7 +57,7 @@ class Table(Generic[V]):
         raise NotImplementedError
 
     def put(self, key: str, value: V) -> Write:
-        return Write(self.name, key, self.encode(value))
+        return _new(Write, (self.name, key, self.encode(value)))
 
     def delete(self, key: str) -> Write:
         return Write(self.name, key, None)
@@ -87,7 +90,7 @@ class MessageTable(Table[M]):
         return value.SerializeToString()
 
     def decode(self, stored: bytes | str, version: int) -> Record[M]:
-        return Record(self.message.FromString(stored), version)  # type: ignore[arg-type]
+        return _new(Record, (self.message.FromString(stored), version))  # type: ignore[arg-type]
 
 
 class InstanceTable(MessageTable[Instance]):

@@ -99,14 +99,15 @@ def assignments_for(
             listed.add(attempt_id=attempt_id, action=Assignment.COLLECT, workload_id=workload_id)
 
     starting = by_turns(starting, lambda each: (each[4], each[1].owner))
-    keys = [environment_key_of(workload, replica.revision) for _, workload, replica, *_ in starting]
+    keys = [
+        environment_key_of(workload, replica.revision) for _, workload, replica, _, _ in starting
+    ]
     stored = storage.read({ENVIRONMENTS.name: set(keys)})[0][ENVIRONMENTS.name] if keys else {}
     sent = dict.fromkeys(sets, 0)
     # Jobs that were submitted together mostly have the same.
     decoded = functools.lru_cache(8)(ENVIRONMENTS.decode)
     pins = ImagePins(storage) if keys else None
-    needs_secret = any(workload.spec.job_token for _, workload, *_ in starting)
-    identity = CLUSTER.get(storage, IDENTITY_KEY) if needs_secret else None
+    identity = functools.cache(partial(CLUSTER.get, storage, IDENTITY_KEY))
 
     def start(
         key: str, assignment: Assignment, workload: Workload, replica: Replica, rank: int
@@ -116,8 +117,8 @@ def assignments_for(
         _add_launch(assignment, snapshot, workload, replica, rank, config.queue.max_grace)
         if pins and assignment.image:
             assignment.image_digest = pins.digest_for(workload, replica)
-        if identity and workload.spec.job_token:
-            assignment.job_token = job_token(identity.value.secret, workload, replica.attempt_id)
+        if workload.spec.job_token and (cluster := identity()):
+            assignment.job_token = job_token(cluster.value.secret, workload, replica.attempt_id)
         return assignment.ByteSize()
 
     for key, (assignment, workload, replica, rank, node) in zip(keys, starting, strict=True):

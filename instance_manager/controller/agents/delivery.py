@@ -1,6 +1,7 @@
 """Deciding which connected agents need a new set of assignments."""
 
 import itertools
+import operator
 import threading
 from typing import Final
 
@@ -18,6 +19,7 @@ from instance_manager.v1.agent_pb2 import Assignment, Assignments
 STARTING_ATTEMPTS: Final = "starting attempts"
 # Every set lists all that its node runs. With more attempts than this, it pays to remember them.
 _CROWDED: Final = 100
+_ENDING: Final = operator.attrgetter("attempt_id", "ends_by")
 
 
 class Delivery:
@@ -80,7 +82,7 @@ class Delivery:
                 if changes.is_reset
                 or node in self._unsettled
                 or not before
-                or _set_inputs(before, node) != _set_inputs(snapshot, node)
+                or _needs_new_set(before, snapshot, node)
             )
             nodes = sorted(n for n in due if n in self._connected and n in snapshot.nodes)
             isolate = self._set_aside.during(STARTING_ATTEMPTS)
@@ -117,10 +119,13 @@ class Delivery:
         return sets
 
 
-def _set_inputs(snapshot: Snapshot, node: str) -> object:
-    """What a set depends on. It leaves out that an attempt has started, as its agent knows that."""
-    claims = [(claim.attempt_id, claim.ends_by) for claim in claims_on(snapshot, node)]
-    return version_of(guard_of(snapshot, node)), claims, owed_by(snapshot, node)
+def _needs_new_set(before: Snapshot, now: Snapshot, node: str) -> bool:
+    """That an attempt has started is no cause for one, as its agent knows that."""
+    return (
+        version_of(guard_of(before, node)) != version_of(guard_of(now, node))
+        or list(map(_ENDING, claims_on(before, node))) != list(map(_ENDING, claims_on(now, node)))
+        or owed_by(before, node) != owed_by(now, node)
+    )
 
 
 def _is_unsettled(wanted: Assignments) -> bool:

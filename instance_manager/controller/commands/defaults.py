@@ -25,11 +25,12 @@ def fill_defaults(
     `live` is the service that the spec updates. It keeps the defaults that it was created with, so
     that a change of config cannot make an unchanged file restart its replicas.
     """
-    terms, need = policy.terms_of(spec.pool), spec.resources
+    terms = policy.terms_of(spec.pool)
     defaults = live.site.defaults if live and live.pool == spec.pool else terms.defaults
     spec.ClearField("site")
     if not defaults.ByteSize():
         return
+    need = spec.resources
     if spec.kind == WorkloadSpec.SERVICE:
         spec.site.defaults.CopyFrom(defaults)
     # What share of a GPU a claim in bytes or a slice is depends on the card, which is not chosen.

@@ -8,6 +8,7 @@ is in supervision/attempt.py.
 
 import contextlib
 import ctypes
+import gc
 import json
 import os
 import signal
@@ -34,8 +35,8 @@ def _supervise(spec_file: int, control: int, started: int) -> None:
     for descriptor in (control, started):
         os.set_inheritable(descriptor, False)
     try:
-        with os.fdopen(spec_file, "rb") as file:
-            spec = ExecSpec(**json.load(file))
+        spec = ExecSpec(**json.loads(os.read(spec_file, os.fstat(spec_file).st_size)))
+        os.close(spec_file)
         if spec.output_file:
             spec = spec._replace(output_ends=output_file.start_writer(spec))
         if spec.error_file:
@@ -66,6 +67,7 @@ def _run_launcher() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     # This imports a module on first use, which might be unreadable after a switch of account.
     os.get_exec_path()
+    gc.freeze()  # Or a supervisor's first collection would copy the pages of all that is loaded.
     agent = socket.socket(fileno=0)
     while descriptors := socket.recv_fds(agent, 1, 3)[1]:
         try:

@@ -1,29 +1,50 @@
-"""Durable private files, and the lock on a data folder."""
+"""Small files, durable private files, and the lock on a data folder.
+
+Supervisors load this module. After a fork, each page of Python's own objects that a call touches
+has to be copied, so these functions use descriptors, and neither file objects nor `tempfile`.
+"""
 
 import contextlib
 import fcntl
 import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Final
 
 from instance_manager.common.errors import GimError
+
+_READ_BYTES: Final = 2**14
+
+
+def read_small(path: str | Path) -> bytes:
+    """Like `Path.read_bytes`, in half of the system calls."""
+    descriptor, data = os.open(path, os.O_RDONLY), b""
+    try:
+        while more := os.read(descriptor, _READ_BYTES):
+            data += more
+    finally:
+        os.close(descriptor)
+    return data
 
 
 def write_private(path: Path, data: bytes) -> None:
     """Replace the file atomically and durably. Only its owner can read it."""
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
+    folder = path.parent
+    draft = f"{folder}/.{os.urandom(8).hex()}"
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(data)
-            file.flush()
+        try:
+            while data:
+                data = data[os.write(descriptor, data) :]
             os.fsync(descriptor)
-        Path(draft).replace(path)
+        finally:
+            os.close(descriptor)
+        os.replace(draft, path)  # noqa: PTH105
     except OSError:
         with contextlib.suppress(OSError):  # Repeated tries on a full disk would use up its inodes.
             Path(draft).unlink()
         raise
-    sync_folder(path.parent)
+    sync_folder(folder)
 
 
 def sync_folder(path: Path) -> None:

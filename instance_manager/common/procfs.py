@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from instance_manager import syscalls
+from instance_manager.common.files import read_small
 
 
 class ProcessId(NamedTuple):
@@ -52,7 +53,7 @@ def umask() -> int | None:
 def find(pid: int) -> ProcessInfo | None:
     """Return the live process with this PID, or None if it has exited."""
     try:
-        stat = Path(f"/proc/{pid}/stat").read_text(errors="replace")
+        stat = read_small(f"/proc/{pid}/stat").decode(errors="replace")
     except OSError:
         return None
     name, _, rest = stat.partition("(")[2].rpartition(")")

@@ -27,6 +27,13 @@ from instance_manager.agent.runtime.task_protocol import Durable
 
 # As the launcher had it. A supervisor with many tasks raises its own.
 _OPEN_FILES: Final = resource.getrlimit(resource.RLIMIT_NOFILE)
+# The signals that a supervisor handles, and those that it was born to handle or ignore.
+HANDLED_SIGNALS: Final = (signal.SIGCHLD, signal.SIGTERM)
+_CHANGED_SIGNALS: Final = {
+    number
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+    if number in HANDLED_SIGNALS or signal.getsignal(number) != signal.SIG_DFL
+}
 _DEFAULT_TERM: Final = "xterm"
 _ADVICE: Final = "to send a folder along with the job, use --upload DIR"
 
@@ -159,11 +166,12 @@ def _execute(command: list[str], variables: dict[str, str]) -> ExitRecord:
     file = start_errors.find_program(program, os.fsdecode(_raw(variables["PATH"])))
     try:
         start_errors.check_script(file)
-        os.execvpe(
-            program,
-            [_raw(word) for word in command],
-            {_raw(name): _raw(value) for name, value in variables.items()},
-        )
+        words = [_raw(word) for word in command]
+        environment = {_raw(name): _raw(value) for name, value in variables.items()}
+        if file:  # This spares a second search. If it fails, a later folder of PATH may yet do.
+            with contextlib.suppress(OSError):
+                os.execve(file, words, environment)
+        os.execvpe(program, words, environment)
     except OSError as error:
         # One folder of PATH that the owner cannot search is enough to give a PermissionError.
         is_missing = error.errno in (errno.ENOENT, errno.ENOTDIR) or not (file or "/" in program)
@@ -189,7 +197,7 @@ def _set_up_process(spec: ExecSpec, stdio: Stdio) -> None:
     os.setsid()
     # Ignored and blocked signals pass through exec: Python's SIGPIPE, or nohup's SIGHUP.
     signal.set_wakeup_fd(-1)
-    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+    for number in _CHANGED_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     streams = stdio.input, stdio.output, stdio.error

@@ -7,6 +7,7 @@ from typing import Final
 
 from instance_manager.common.workloads.last_lines import LastLines
 
+_PREFIX: Final = "output."
 # At the cap the oldest segment goes, so at least three quarters of the cap are always kept.
 _SEGMENTS: Final = 4
 _HEADROOM_BYTES: Final = 32 * 2**20
@@ -28,7 +29,12 @@ def free_bytes(folder: Path) -> int:
 
 
 def segments(folder: Path) -> list[tuple[int, Path]]:
-    return sorted((int(path.suffix[1:]), path) for path in folder.glob("output.*"))
+    try:
+        names = os.listdir(folder)  # noqa: PTH208 (this makes no Path of the other files)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
+    ours = (name for name in names if name.startswith(_PREFIX))
+    return sorted((int(name.removeprefix(_PREFIX)), folder / name) for name in ours)
 
 
 def read(folder: Path, offset: int, limit: int) -> tuple[int, bytes]:
@@ -69,8 +75,9 @@ def start_of_last(folder: Path, count: int) -> int | None:
 
 def tail(folder: Path, limit: int) -> tuple[int, bytes]:
     """Return the offset and the content of the last `limit` bytes of an output that has ended."""
-    start, data = read(folder, max(0, size(folder) - limit), limit)
-    while more := read(folder, start + len(data), limit)[1]:
+    end = size(folder)
+    start, data = read(folder, max(0, end - limit), limit) if end else (0, b"")
+    while start + len(data) < end and (more := read(folder, start + len(data), limit)[1]):
         data += more
     return start, data
 
@@ -84,7 +91,7 @@ class OutputWriter:
         self._offset = 0
         self._next_look = _STRIDE_BYTES
         self._is_dropping = False
-        self._segment = (folder / "output.0").open("wb", buffering=0)
+        self._segment = (folder / f"{_PREFIX}0").open("wb", buffering=0)
 
     def write(self, data: bytes) -> None:
         # On a full disk the output is lost, but the attempt goes on.
@@ -105,7 +112,7 @@ class OutputWriter:
 
     def _start_segment(self) -> None:
         full = self._segment
-        self._segment = (self._folder / f"output.{self._offset}").open("wb", buffering=0)
+        self._segment = (self._folder / f"{_PREFIX}{self._offset}").open("wb", buffering=0)
         full.close()
         for _, path in segments(self._folder)[:-_SEGMENTS]:
             path.unlink()

@@ -9,7 +9,6 @@ import contextlib
 import errno
 import os
 import re
-import shutil
 from pathlib import Path
 from typing import Final
 
@@ -37,25 +36,29 @@ _MISTAKEN_NAMES: Final = (
 )
 
 
-def find_program(program: str, search_path: str) -> Path | None:
+def find_program(program: str, search_path: str) -> str | None:
     """The file that exec would run or, failing that, the one that it would refuse."""
     if "/" in program:
-        return Path(program) if os.path.lexists(program) else None
-    found = (shutil.which(program, mode, search_path) for mode in (os.X_OK, os.F_OK))
-    return next((Path(path) for path in found if path), None)
+        return program if os.path.lexists(program) else None
+    for mode in (os.X_OK, os.F_OK):
+        for folder in search_path.split(os.pathsep):
+            file = f"{folder}/{program}" if folder else program
+            if os.access(file, mode) and not os.path.isdir(file):  # noqa: PTH112
+                return file
+    return None
 
 
-def check_script(file: Path | None) -> None:
+def check_script(file: str | None) -> None:
     """Raise as exec would for a script that would start only to fail with an obscure message."""
     if file and _FAILS_ON_CRLF.match(_head(file)):
         raise FileNotFoundError(errno.ENOENT, _CRLF)
 
 
-def explain(program: str, file: Path | None, error: OSError) -> str:
+def explain(program: str, file: str | None, error: OSError) -> str:
     """Describe exec's error. `file` is what `find_program` gave."""
     shown = repr(program[:200])
     if file:
-        return f"cannot start {shown}: {_fault_of(file, error) or error.strerror}"
+        return f"cannot start {shown}: {_fault_of(Path(file), error) or error.strerror}"
     if isinstance(error, PermissionError) and "/" in program:
         return f"cannot start {shown}: this job's account may not enter a folder on its path"
     return f"the program {shown} was not found; {_advice_on_name(program)}"
@@ -104,9 +107,9 @@ def _fault_in(head: bytes, error: OSError) -> str | None:
     return None
 
 
-def _head(file: Path) -> bytes:
+def _head(file: str | Path) -> bytes:
     with contextlib.suppress(OSError):
-        if file.is_file():  # Opening a FIFO would block.
-            with file.open("rb") as opened:
+        if os.path.isfile(file):  # noqa: PTH113 (opening a FIFO would block)
+            with open(file, "rb", buffering=0) as opened:  # noqa: PTH123
                 return opened.read(_HEAD_BYTES)
     return b""

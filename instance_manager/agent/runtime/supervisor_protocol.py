@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final, NamedTuple, TypeVar
 
-from instance_manager.common.files import write_private
+from instance_manager.common.files import read_small, write_private
 
 CANNOT_START: Final = 126
 NOT_FOUND: Final = 127
@@ -161,7 +161,7 @@ def load(path: Path, kind: type[_Saved]) -> _Saved | None:
     """Read a named tuple, or return None if the file is missing or damaged. Fields that a newer
     version added are left out."""
     try:
-        fields = json.loads(path.read_bytes())
+        fields = json.loads(read_small(path))
         return kind(**{name: fields[name] for name in kind.__annotations__ if name in fields})
     except (FileNotFoundError, ValueError, TypeError):
         return None

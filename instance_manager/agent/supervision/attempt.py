@@ -19,7 +19,7 @@ from instance_manager import syscalls
 from instance_manager.agent.containers.stopping import ContainerStop
 from instance_manager.agent.isolation import cgroup, verdict
 from instance_manager.agent.runtime import supervisor_protocol
-from instance_manager.agent.runtime.exec import become_command
+from instance_manager.agent.runtime.exec import HANDLED_SIGNALS, become_command
 from instance_manager.agent.runtime.output_file import Output
 from instance_manager.agent.runtime.supervisor_protocol import (
     LEAD_TIMER,
@@ -61,7 +61,7 @@ class Supervisor:
         self._user_signals = self._tasks.signals
         self._signals, signals_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(signals_end, warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, signal.SIGTERM):
+        for number in HANDLED_SIGNALS:
             signal.signal(number, lambda *_: None)
         self._exit_in_memory = syscalls.memfd_create("exit-record")
         self._pid = 0
@@ -79,11 +79,6 @@ class Supervisor:
 
     def start(self) -> bool:
         """Start the command, and return whether it began to run. After OSError it never will."""
-        try:
-            self._tasks.listen()
-        except OSError:
-            if self._spec.interactive:  # Any other job loses only `gim exec`.
-                raise
         (go, go_end), (failure, failure_end) = os.pipe(), os.pipe()
         self._pid = cgroup.fork_into(self._group) if self._group else os.fork()
         if not self._pid:
@@ -91,6 +86,11 @@ class Supervisor:
             os.close(go_end)
             become_command(self._spec, self._wiring.stdio, go, failure_end)
         os.close(failure_end)
+        try:
+            self._tasks.listen()
+        except OSError:
+            if self._spec.interactive:  # Any other job loses only `gim exec`.
+                raise
         self._wiring.after_fork()
         self._tasks.command_pid = self._user_signals.child = self._pid
         if self._spec.interactive:
@@ -107,7 +107,7 @@ class Supervisor:
         )
         self._folder.start.write_bytes(supervisor_protocol.encode(start))
         os.write(go_end, b"!")
-        if refusal := os.read(failure, _READ_BYTES):
+        if refusal := os.read(failure, _CHUNK_BYTES):
             exit_record = ExitRecord(*json.loads(refusal))
             self._reason, self._node_fault = exit_record.reason, exit_record.node_fault
         self._started = time.monotonic()
@@ -132,7 +132,7 @@ class Supervisor:
             ready = self._tasks.wait([*self._outputs, self._control, self._signals], wait)
             self._copy_output(ready, _CHUNK_BYTES)
             self._tasks.advance(ready)
-            if self._signals in ready and signal.SIGTERM in os.read(self._signals, _READ_BYTES):
+            if self._signals in ready and signal.SIGTERM in os.read(self._signals, _CHUNK_BYTES):
                 self._stop("its supervisor was told to terminate")
             if self._control in ready:
                 orders = os.read(self._control, _READ_BYTES).decode()
@@ -152,7 +152,7 @@ class Supervisor:
         self._log.close()
         with contextlib.suppress(OSError):
             Path(self._spec.scratch_dir).rmdir()  # Only if empty: results are left in place.
-            AttemptFolder(Path(self._spec.folder)).used_scratch.touch()
+            self._folder.used_scratch.touch()
         usage = self._usage() if self._began else {}
         if self._group:
             with contextlib.suppress(OSError):  # The agent tries again.

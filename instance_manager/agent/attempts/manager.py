@@ -12,13 +12,13 @@ from typing import Final
 
 from instance_manager.agent.attempts.collect import Collections
 from instance_manager.agent.attempts.dependencies import AttemptDependencies
-from instance_manager.agent.attempts.prepare import Preparations
-from instance_manager.agent.attempts.runner import (
-    AttemptRunner,
+from instance_manager.agent.attempts.node_faults import (
     GpuUnavailable,
     despite_shortages,
     start_failure,
 )
+from instance_manager.agent.attempts.prepare import Preparations
+from instance_manager.agent.attempts.runner import AttemptRunner
 from instance_manager.agent.inventory.gpu_processes import TrackedAttempt, blocker
 from instance_manager.agent.inventory.monitor import InventoryMonitor
 from instance_manager.agent.isolation.limits import Claimed

@@ -7,69 +7,34 @@ import logging
 import math
 import signal
 import socket
-from collections.abc import Awaitable, Callable, Collection
-from pathlib import Path
-from typing import Final, TypeVar
+from collections.abc import Callable, Collection
+from typing import Final
 
 from instance_manager.agent import subprocesses
 from instance_manager.agent.attempts.dependencies import AttemptDependencies
-from instance_manager.agent.containers.apptainer import remove_folder
+from instance_manager.agent.attempts.node_faults import (
+    RETRY_SECONDS,
+    GpuUnavailable,
+    despite_shortages,
+    start_failure,
+)
+from instance_manager.agent.attempts.processes import AttemptProcesses
+from instance_manager.agent.attempts.supervisor_link import SupervisorLink
 from instance_manager.agent.inventory.gpu_processes import TrackedAttempt
 from instance_manager.agent.inventory.monitor import InventoryMonitor
-from instance_manager.agent.isolation import cgroup
-from instance_manager.agent.node_health import NodeHealth, describe
-from instance_manager.agent.runtime.driver import SupervisorHandle
-from instance_manager.agent.runtime.state_dir import SHORTAGES, AttemptRecord, ended_status
-from instance_manager.agent.runtime.supervisor_protocol import (
-    CANNOT_START,
-    TASKS_VERSION,
-    ExecSpec,
-    ExitRecord,
-    StartRecord,
-)
-from instance_manager.common.capabilities import SIGNALS_SUPERVISOR, TIME_LIMIT_SUPERVISOR
+from instance_manager.agent.node_health import describe
+from instance_manager.agent.runtime.state_dir import AttemptRecord, ended_status
+from instance_manager.agent.runtime.supervisor_protocol import CANNOT_START, ExecSpec, ExitRecord
 from instance_manager.common.errors import GimError, WrongState
 from instance_manager.common.procfs import ProcessId
 from instance_manager.v1.agent_pb2 import AttemptStatus
 from instance_manager.v1.workload_pb2 import GpuClaim, Part
 
 _log: Final = logging.getLogger(__name__)
-_SURVIVOR_POLL_SECONDS: Final = 0.1
-_RETRY_SECONDS: Final = 0.5
 # How long a supervisor may take to leave, once all its processes have been killed.
 _SUPERVISOR_EXIT_SECONDS: Final = 3
 # A GPU attempt that fails this soon may have found CUDA broken. Imports alone can take minutes.
 _QUICK_FAILURE_SECONDS: Final = 300
-
-_Result = TypeVar("_Result")
-
-
-class GpuUnavailable(GimError):
-    """An attempt was assigned a GPU before the server knew that it was closed or gone."""
-
-
-async def despite_shortages(health: NodeHealth, step: Callable[[], Awaitable[_Result]]) -> _Result:
-    """Run the step. While it fails for lack of descriptors or memory, close the node and retry."""
-    while True:
-        try:
-            return await step()
-        except OSError as error:
-            if error.errno not in SHORTAGES:
-                raise
-            health.close(error)
-        await asyncio.sleep(_RETRY_SECONDS)
-
-
-def start_failure(dependencies: AttemptDependencies, error: Exception) -> ExitRecord:
-    """Close the node, and return the exit record of an attempt that this error kept from starting.
-
-    Nothing that the agent does before the command runs depends on what the job asked for, so such
-    an error is always the node's. The job's own errors come later, in exec.py.
-    """
-    cause = describe(error)
-    dependencies.health.close(OSError(f"cannot start work: {cause}"))
-    reason = f"its node cannot start it: {cause}"
-    return ExitRecord(dependencies.clock.time(), CANNOT_START, reason, node_fault=True)
 
 
 class AttemptRunner:
@@ -94,24 +59,16 @@ class AttemptRunner:
         # Set once the status can be trusted: an adopted service is checked before it is reported.
         self.known = asyncio.Event()
         self._dependencies, self._clock = dependencies, dependencies.clock
-        self._driver, self._state_dir = dependencies.driver, dependencies.state_dir
-        self._group = Path(record.group) if record.group else None
+        self._state_dir = dependencies.state_dir
+        self._supervisor = SupervisorLink(record, dependencies)
+        self._processes = AttemptProcesses(record, dependencies)
         self._monitor = monitor
         self._on_change = on_change
         self._running = False
-        self._start: StartRecord | None = None
-        self._supervisor: SupervisorHandle | None = None
         self._stop_wanted = asyncio.Event()
-        self._stop_reason = ""
         self._stopped_at = math.inf
         self._kill_at_changed = asyncio.Event()
         self._is_overdue = False
-        # A changed time limit and grace period. They are not saved, as every set repeats them.
-        self._limits: tuple[float, float] | None = None
-        self._lead_timer: tuple[float, float] | None = None
-        # Whether the command was asked to stop while it ran. For an adopted attempt it is None
-        # until the server has said to keep it, as an earlier run of the agent may have asked.
-        self._was_prompted: bool | None = None
         self._not_ready = "" if record.readiness_path is None else "not ready: not checked yet"
         self._detail = ""
         self._scratch_dir = ""
@@ -119,16 +76,16 @@ class AttemptRunner:
         self._record_lock = asyncio.Lock()
 
     def status(self) -> AttemptStatus:
-        stopping = self._stop_wanted.is_set()
+        stopping, start = self._stop_wanted.is_set(), self._supervisor.start
         return AttemptStatus(
             attempt_id=self.record.attempt_id,
             state=Part.RUNNING if self._running else Part.ASSIGNED,
             ready=self._running and not stopping and not self._not_ready,
             ports=self.record.ports if self._running else (),
-            started_at=(self._start.at if self._start else self.record.created_at) * self._running,
+            started_at=(start.at if start else self.record.created_at) * self._running,
             detail=self._detail or ("" if stopping or not self._running else self._not_ready),
             over_claim=self.record.over_claim,
-            supervisor_version=self._supervisor_version,
+            supervisor_version=self._supervisor.version,
             scratch_dir=self._scratch_dir,
             gpus=[GpuClaim(uuid=key, memory_bytes=n) for key, n in self.record.gpus.items()],
         )
@@ -140,28 +97,20 @@ class AttemptRunner:
         return TrackedAttempt(record, self._state_dir.folder(record.attempt_id).start)
 
     async def processes(self) -> Collection[ProcessId]:
-        return await self._find_processes()
+        return await self._processes.find()
 
     def keep(self) -> None:
         """Note that the server still wants the attempt, so it has never had it stopped."""
-        self._was_prompted = bool(self._was_prompted)
+        self._supervisor.was_prompted = bool(self._supervisor.was_prompted)
 
     def change_limits(self, time_limit_seconds: float, grace_seconds: float) -> None:
-        if self._limits != (time_limit_seconds, grace_seconds):
-            self._limits = time_limit_seconds, grace_seconds
-            if self._group and grace_seconds != self.record.grace_seconds:
-                self.record = self.record._replace(grace_seconds=grace_seconds)
-                self._kill_at_changed.set()  # This has the record saved.
-            self._send_limits()
+        if self.record.group and grace_seconds != self.record.grace_seconds:
+            self.record = self.record._replace(grace_seconds=grace_seconds)
+            self._kill_at_changed.set()  # This has the record saved.
+        self._supervisor.change_limits(time_limit_seconds, grace_seconds)
 
     def follow_lead(self, started_at: float, time_limit_seconds: float) -> None:
-        if self._lead_timer != (started_at, time_limit_seconds):
-            self._lead_timer = started_at, time_limit_seconds
-            self._send_limits()
-
-    @property
-    def _supervisor_version(self) -> int:
-        return self._start.supervisor_version if self._start else 0
+        self._supervisor.follow_lead(started_at, time_limit_seconds)
 
     async def enter(self) -> socket.socket | None:
         """Connect to the attempt's tasks, or return None if its processes are gone. Raises
@@ -169,25 +118,14 @@ class AttemptRunner:
         if self.record.is_lease:
             raise WrongState("it is a lease, so gim runs no process in it")
         await self.known.wait()
-        if self._start and self._supervisor_version < TASKS_VERSION:
-            raise WrongState(
-                "it was started by an earlier release of gim, whose supervisor cannot run other "
-                "commands in it; its next attempt can"
-            )
-        return self._driver.enter(self.record.attempt_id)
-
-    def _send_limits(self) -> None:
-        if self._supervisor and self._limits and self._supervisor_version >= TIME_LIMIT_SUPERVISOR:
-            self._supervisor.change_limits(*self._limits)
-        if self._supervisor and self._lead_timer and self._supervisor_version >= SIGNALS_SUPERVISOR:
-            self._supervisor.follow_lead(*self._lead_timer)
+        return self._supervisor.enter()
 
     def stop(self, failure: str = "", max_grace_seconds: float = math.inf) -> None:
         """Ask the processes to end. With a `failure`, the attempt fails for that reason.
 
         They are killed `max_grace_seconds` after the first call, if their own grace is longer.
         """
-        if self._group:  # A frozen supervisor would never send SIGKILL.
+        if self.record.group:  # A frozen supervisor would never send SIGKILL.
             grace = self.record.grace_seconds + _SUPERVISOR_EXIT_SECONDS
             max_grace_seconds = min(max_grace_seconds, grace)
         self._stopped_at = min(self._stopped_at, self._clock.monotonic())
@@ -196,9 +134,8 @@ class AttemptRunner:
             self._kill_at_changed.set()
         if not self._stop_wanted.is_set():
             self._stop_wanted.set()
-            self._stop_reason = failure
             self._on_change()
-            self._send_stop()
+            self._supervisor.request_stop(failure)
 
     @property
     def _kill_at(self) -> float:
@@ -229,7 +166,7 @@ class AttemptRunner:
             spec = await asyncio.to_thread(prepare)
             if self._stop_wanted.is_set():
                 return await self._finish("it was stopped before it started")
-            began = spec is None or await self._driver.start(spec)
+            began = spec is None or await self._dependencies.driver.start(spec)
         except GimError as error:
             node_fault = isinstance(error, GpuUnavailable)
             refusal = ExitRecord(
@@ -246,9 +183,9 @@ class AttemptRunner:
         if self.record.boot_id != self._dependencies.boot_id:
             return await self._finish("the machine restarted while it ran")
         if not self.record.is_lease:
-            self._supervisor = await self._patiently(self._driver.attach)
-            if self._supervisor is None and not self._state_dir.has_run(self.record.attempt_id):
-                await self._release()
+            is_supervised = await self._supervisor.attach()
+            if not is_supervised and not self._state_dir.has_run(self.record.attempt_id):
+                await self._processes.release()
                 with contextlib.suppress(OSError):  # The next restart comes to the same answer.
                     await asyncio.to_thread(self._state_dir.forget, self.record.attempt_id)
                 return None
@@ -271,10 +208,10 @@ class AttemptRunner:
                 break
             except Exception as again:
                 self._set_detail(f"its agent cannot tell whether it has ended: {describe(again)}")
-                await asyncio.sleep(_RETRY_SECONDS)
+                await asyncio.sleep(RETRY_SECONDS)
         if left:
             exit_record = left
-        elif self._running or self._start:
+        elif self._running or self._supervisor.start:
             exit_record = ExitRecord(self._clock.time(), None, reason)
         else:
             exit_record = start_failure(self._dependencies, error)
@@ -313,22 +250,25 @@ class AttemptRunner:
         if left:
             amended = await self._amend(left)
             return await self._finish_with(amended, overwrite=amended != left)
-        if not began and self._start is None:
+        if not began and self._supervisor.start is None:
             error = OSError("its supervisor died before starting it")
             return await self._finish_with(start_failure(self._dependencies, error))
         return await self._finish("its supervisor died, so its exit code is unknown")
 
     async def _until_processes_are_gone(self, began: bool) -> ExitRecord | None:
         """Return the exit record that the supervisor left, if any."""
-        self._start = await self._patiently(self._state_dir.start_record)
+        await self._supervisor.read_start()
         self._running = began
         self._scratch_dir = self.record.made_scratch_dir()
         await self._until_supervisor_exits()
-        self._start = self._start or await self._patiently(self._state_dir.start_record)
-        left = await self._patiently(self._state_dir.exit_record)
-        if left is None and (began or self._start):
-            await self._stop_survivors()
-        await self._empty_group()
+        await self._supervisor.read_start()
+        left = await self._supervisor.read_exit()
+        if left is None and (began or self._supervisor.start):
+            # Without a supervisor, nothing keeps their output or enforces their time limit.
+            self._stop_wanted.set()
+            self._set_detail("its supervisor died; stopping the processes that remain")
+            await self._processes.stop(self.record.grace_seconds)
+        await self._processes.empty_group()
         return left
 
     async def _amend(self, left: ExitRecord) -> ExitRecord:
@@ -340,52 +280,17 @@ class AttemptRunner:
             left = await apptainer.explain(
                 left, self.record, self._state_dir.folder(self.record.attempt_id).path
             )
-        if left.unprompted is None and self._was_prompted is False and not left.reason:
+        if left.unprompted is None and self._supervisor.was_prompted is False and not left.reason:
             left = left._replace(unprompted=True)
         if self._is_overdue and left.code == 128 + signal.SIGKILL:
             left = left._replace(unprompted=False)  # The kill can overtake the request to stop.
-        is_quick = self._start and left.at - self._start.at < _QUICK_FAILURE_SECONDS
+        is_quick = (start := self._supervisor.start) and left.at - start.at < _QUICK_FAILURE_SECONDS
         is_failure = left.code and not left.reason and not self._stop_wanted.is_set()
         if self.record.gpus and is_quick and is_failure:
             self.known.set()  # The agent's start-up waits for this, and checks CUDA only later.
             if fault := await self._dependencies.cuda_setup_fault(self.record.gpus):
                 return left._replace(reason=fault, node_fault=True)
         return left
-
-    async def _patiently(self, read: Callable[[str], _Result]) -> _Result:
-        """Call `read` with the attempt's id, and wait out any shortage that it meets."""
-
-        async def step() -> _Result:
-            return read(self.record.attempt_id)
-
-        return await despite_shortages(self._dependencies.health, step)
-
-    async def _find_processes(self) -> Collection[ProcessId]:
-        def find() -> Collection[ProcessId]:
-            found = self._driver.find_survivors(self.record)
-            if self._group is None:
-                return found
-            return {*found, *(process.id for process in cgroup.processes(self._group))}
-
-        return await despite_shortages(self._dependencies.health, lambda: asyncio.to_thread(find))
-
-    async def _kill_group(self) -> None:
-        if group := self._group:
-            await self._patiently(lambda _: cgroup.kill(group))
-
-    async def _empty_group(self) -> None:
-        """Kill what no search has found, and wait for processes that are still exiting."""
-        if (group := self._group) is None:
-            return
-        while await self._patiently(lambda _: cgroup.is_populated(group)):
-            await self._kill_group()
-            await asyncio.sleep(_SURVIVOR_POLL_SECONDS)
-
-    async def _release(self) -> None:
-        if self.record.image_file:
-            await asyncio.to_thread(remove_folder, self.record)
-        if (tree := self._dependencies.tree) and (self._group or tree.isolates):
-            await asyncio.to_thread(tree.release, self.record)
 
     async def _enforce_max_grace(self, ending: asyncio.Task[ExitRecord | None]) -> None:
         """Kill the processes at `kill_at`. The agent does this itself, because supervisors outlive
@@ -405,55 +310,31 @@ class AttemptRunner:
             await self._let_lease_go(ending)
             return
         while True:
-            await self._kill_group()
-            while processes := await self._find_processes():
-                for process in processes:
-                    self._driver.signal(process, signal.SIGKILL)
-                await asyncio.sleep(_SURVIVOR_POLL_SECONDS)
+            await self._processes.kill()
             await asyncio.sleep(_SUPERVISOR_EXIT_SECONDS)
             # The supervisor is frozen, or is an older one that waits for room on a full disk.
-            if self._start:
-                self._driver.signal(ProcessId(*self._start.supervisor), signal.SIGKILL)
+            self._supervisor.signal(signal.SIGKILL)
 
     async def _let_lease_go(self, ending: asyncio.Task[ExitRecord | None]) -> None:
         """gim did not start a lease's processes, so it does not kill them. The lease ends once a
         reading has listed them as foreign use, or the GPUs are closed because none can be taken."""
         self._monitor.read_soon()
         while not self._monitor.inventory.probe_error:
-            await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(RETRY_SECONDS)
         ending.cancel()
 
-    def _send_stop(self) -> None:
-        if self._supervisor is not None and self._stop_wanted.is_set():
-            # The agent may have been frozen while the command ended.
-            if not self._has_exit_record():
-                self._was_prompted = True
-            self._supervisor.request_stop(self._stop_reason)
-            if self._group and self._start:
-                self._driver.signal(ProcessId(*self._start.supervisor), signal.SIGCONT)
-
-    def _has_exit_record(self) -> bool:
-        with contextlib.suppress(OSError):
-            return self._state_dir.has_exit_record(self.record.attempt_id)
-        return False
-
     async def _until_supervisor_exits(self) -> None:
-        if self._supervisor is None:
-            with contextlib.suppress(OSError):  # On a failing disk, it is taken for dead.
-                self._supervisor = await self._patiently(self._driver.attach)
-        if self._supervisor is None:
-            return
         try:
-            self._send_limits()
-            self._send_stop()
+            if not await self._supervisor.attach():
+                return
+        except OSError:  # On a failing disk, it is taken for dead.
+            return
+        with self._supervisor.following() as handle:
             self._on_change()
             async with asyncio.TaskGroup() as tasks:
                 checks = tasks.create_task(self._check_readiness())
-                await self._supervisor.wait()
+                await handle.wait()
                 checks.cancel()
-        finally:
-            self._supervisor.close()
-            self._supervisor = None
 
     async def _check_readiness(self) -> None:
         if (path := self.record.readiness_path) is not None:
@@ -465,28 +346,6 @@ class AttemptRunner:
                     self._not_ready = problem
                     self._on_change()
         self.known.set()
-
-    async def _stop_survivors(self) -> None:
-        """Stop the processes that a dead supervisor left behind. Without it, nothing keeps their
-        output or enforces their time limit."""
-        self._stop_wanted.set()
-        self._set_detail("its supervisor died; stopping the processes that remain")
-        deadline = self._clock.monotonic() + self.record.grace_seconds
-        warned: set[ProcessId] = set()
-        # A process that forks and exits during one search can hide its child from that search.
-        empty_searches = 0
-        while empty_searches < 2:
-            survivors = await self._find_processes()
-            empty_searches = 0 if survivors else empty_searches + 1
-            if warned and self._clock.monotonic() >= deadline:
-                await self._kill_group()
-            for process in survivors:
-                if process not in warned:
-                    warned.add(process)
-                    self._driver.signal(process, signal.SIGTERM, signal.SIGCONT)
-                elif self._clock.monotonic() >= deadline:
-                    self._driver.signal(process, signal.SIGKILL)
-            await asyncio.sleep(_SURVIVOR_POLL_SECONDS if survivors else 0)
 
     async def _hold_lease(self) -> ExitRecord | None:
         self._running = True
@@ -513,7 +372,7 @@ class AttemptRunner:
         finish = functools.partial(
             asyncio.to_thread, self._state_dir.finish, attempt_id, fallback, overwrite, usage
         )
-        await self._release()
+        await self._processes.release()
         async with self._record_lock:
             status = await despite_shortages(self._dependencies.health, finish)
             self.final_status = status

@@ -18,6 +18,7 @@ from instance_manager.agent.files.link import LeaderAddress
 from instance_manager.agent.inventory.monitor import InventoryMonitor
 from instance_manager.agent.log_shipping import LogShipper
 from instance_manager.agent.log_upload import send_log
+from instance_manager.agent.report_pacer import ReportPacer
 from instance_manager.agent.sampling.sampler import UsageSampler
 from instance_manager.agent.settings import AgentSettings
 from instance_manager.agent.streams.dial import Streams
@@ -229,7 +230,7 @@ class ServerConnection:
 
     async def _send(self, call: Any, inventory: Inventory, logs: LogShipper | None) -> None:
         """Send the latest state at each change. Changes made during a write go out as one."""
-        report, next_beat = None, 0.0
+        next_beat, pacer = 0.0, ReportPacer()
         with contextlib.suppress(*_CALL_ENDED):
             while True:
                 self._changed.clear()
@@ -240,14 +241,15 @@ class ServerConnection:
                 if inventory != self._monitor.inventory:
                     inventory = self._monitor.inventory
                     await call.write(AgentMessage(inventory=inventory))
-                if report != (report := latest):
-                    await call.write(AgentMessage(report=report))
+                if pacer.should_send(latest, time.monotonic()):
+                    await call.write(AgentMessage(report=latest))
                 if time.monotonic() >= next_beat:
                     next_beat = time.monotonic() + max(self._heartbeat_seconds, 0.01)
                     readings = self._sampler.take_readings(self._attempts.unfinished)
                     heartbeat = Heartbeat(gpus=self._monitor.usage, attempts=readings)
                     await call.write(AgentMessage(heartbeat=heartbeat))
-                await subprocesses.wait_at_most(next_beat - time.monotonic(), self._changed)
+                wake_at = min(next_beat, pacer.due)
+                await subprocesses.wait_at_most(wake_at - time.monotonic(), self._changed)
 
     async def _store_logs(self, stub: Any, metadata: Any, request: StoreLogsRequest) -> Any:
         request.node_name, request.node_key = self._settings.node_name, self._node_key

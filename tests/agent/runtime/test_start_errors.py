@@ -64,3 +64,14 @@ def test_a_script_that_works_in_spite_of_its_line_ends_still_runs(node, tmp_path
     script.chmod(0o755)
 
     assert run_in(tmp_path, node, "./job.sh").log_tail == b"hi\n"
+
+
+@pytest.mark.parametrize("mode", [0o644, 0o755])
+def test_a_file_that_cannot_run_gives_way_to_one_later_on_the_path(node, tmp_path, mode):
+    (script := tmp_path / "bin/false").parent.mkdir()
+    script.write_bytes(b"#!/no/python\n")
+    script.chmod(mode)
+
+    ending = run_in(tmp_path, node, "false").exit
+
+    assert (ending.code, ending.reason) == (1, "")

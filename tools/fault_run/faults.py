@@ -1,4 +1,4 @@
-"""What is done to the rig. Servers, Redis and agents each have a lane, so their faults overlap.
+"""What is done to the rig. Servers, Redis, agents and serving each have a lane, so faults overlap.
 
 A fault is a context manager: it holds for the length of the block, and is then mended.
 """
@@ -10,12 +10,17 @@ import signal
 import time
 from collections import Counter
 
+import psutil
+
 from instance_manager.common.errors import Unavailable
+from tests.support.processes import processes_in
 from tests.support.waiting import wait_until
+from tools.fault_run.serving import REPLICA
 
 # The replica may trail the primary by this much when a fault strikes.
 _LAG_SECONDS = 1.0
 _TRANSFER_SECONDS = 10
+_RESTART_SECONDS = 180
 
 
 @contextlib.contextmanager
@@ -61,6 +66,30 @@ def _killed_ahead_of_its_replica(store):
         yield
 
 
+@contextlib.contextmanager
+def _gateway_killed(rig):
+    began = time.time()
+    with _killed(rig.gateway):
+        yield
+    wait_until(rig.gateway.is_serving, _RESTART_SECONDS, 0.1)
+    rig.outages.append((began, time.time()))
+
+
+@contextlib.contextmanager
+def _replica_killed(rig, dice):
+    replica = dice.choice(wait_until(lambda: _replicas(rig), _RESTART_SECONDS, 0.5))
+    began = time.time()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        replica.kill()
+        wait_until(lambda: not replica.is_running() or replica.status() == psutil.STATUS_ZOMBIE)
+    rig.outages.append((began, time.time()))
+    yield
+
+
+def _replicas(rig):
+    return processes_in(rig.site.folder, REPLICA)
+
+
 def _hang_up_on_clients(store):
     store.primary.client.client_kill_filter(_type="normal", skipme=True)
 
@@ -72,10 +101,10 @@ def _leader_in_a_transfer(rig):
     return leader
 
 
-def _agent_in_a_transfer(rig, dice, nodes_of):
+def _agent_of(rig, dice, nodes_of):
     def find():
         with contextlib.suppress(Unavailable):
-            return [node for job in client.queue() if job.spec.keep for node in nodes_of(job)]
+            return [node for job in client.queue() for node in nodes_of(job)]
         return []
 
     client = rig.site.client()
@@ -85,7 +114,18 @@ def _agent_in_a_transfer(rig, dice, nodes_of):
 
 
 def _fetching(job):
-    return [p.node for replica in job.replicas for p in replica.parts if p.state == p.ASSIGNED]
+    parts = [part for replica in job.replicas if job.spec.upload for part in replica.parts]
+    return [part.node for part in parts if part.state == part.ASSIGNED]
+
+
+def _hosting(kind):
+    """The last node of each running job of that user's."""
+
+    def nodes_of(job):
+        is_wanted = job.spec.name.startswith(kind) and job.state == job.RUNNING
+        return [replica.parts[-1].node for replica in job.replicas if is_wanted]
+
+    return nodes_of
 
 
 def _collecting(job):
@@ -110,13 +150,27 @@ REDIS_FAULTS = {
 }
 AGENT_FAULTS = {
     "kill -9 an agent that fetches an upload": lambda rig, dice: _killed(
-        _agent_in_a_transfer(rig, dice, _fetching)
+        _agent_of(rig, dice, _fetching)
     ),
     "kill -9 an agent that owes kept files": lambda rig, dice: _killed(
-        _agent_in_a_transfer(rig, dice, _collecting)
+        _agent_of(rig, dice, _collecting)
+    ),
+    "kill -9 the agent of an exec": lambda rig, dice: _killed(
+        _agent_of(rig, dice, _hosting("exec"))
+    ),
+    "kill -9 the agent of an srun task": lambda rig, dice: _killed(
+        _agent_of(rig, dice, _hosting("sbatch"))
+    ),
+    "kill -9 the agent of a container": lambda rig, dice: _killed(
+        _agent_of(rig, dice, _hosting("container"))
     ),
     "kill -9 an agent": lambda rig, dice: _killed(dice.choice(rig.agents)),
     "SIGSTOP an agent": lambda rig, dice: _frozen(dice.choice(rig.agents)),
+}
+SERVING_FAULTS = {
+    "kill -9 the gateway": lambda rig, _: _gateway_killed(rig),
+    "kill -9 a replica": lambda rig, dice: _replica_killed(rig, dice),
+    "SIGSTOP the gateway": lambda rig, _: _frozen(rig.gateway),
 }
 
 
@@ -126,12 +180,15 @@ class Faults:
         self.counts = Counter()
         # The spans of time in which a Redis failover may have lost commits.
         self.failovers = []
+        self._settled_at = time.time()
 
     def lanes(self):
+        rig = self._rig
         return (
-            lambda: self._lane(SERVER_FAULTS, rest=(8, 16)),
-            lambda: self._lane(REDIS_FAULTS, rest=(6, 12), around=self._noting_failovers),
-            lambda: self._lane(AGENT_FAULTS, rest=(2, 8)),
+            lambda: self._lane(SERVER_FAULTS, (8, 16), lambda: self._awaiting_starts(rig.servers)),
+            lambda: self._lane(REDIS_FAULTS, (6, 12), self._noting_failovers),
+            lambda: self._lane(AGENT_FAULTS, (2, 8), lambda: self._awaiting_starts(rig.agents)),
+            lambda: self._lane(SERVING_FAULTS, (8, 16)),
         )
 
     def note(self, name, detail=""):
@@ -153,9 +210,22 @@ class Faults:
 
     @contextlib.contextmanager
     def _noting_failovers(self):
-        store, began = self._rig.store, time.time()
-        epoch = store.epoch
+        self.look_for_failover()
         yield
+        self.look_for_failover()
+
+    def look_for_failover(self):
+        """Also between faults, as a slow machine can make the Sentinels give a primary up."""
+        store = self._rig.store
+        epoch = store.epoch
         store.settle()
         if store.epoch != epoch:
-            self.failovers.append((began - _LAG_SECONDS, time.time()))
+            self.failovers.append((self._settled_at - _LAG_SECONDS, time.time()))
+        self._settled_at = time.time()
+
+    @contextlib.contextmanager
+    def _awaiting_starts(self, members):
+        """On a slow machine, the next fault would otherwise strike before they are back."""
+        yield
+        with contextlib.suppress(TimeoutError):
+            wait_until(lambda: self._stop.is_set() or self._rig.have_started(members), 60, 0.2)

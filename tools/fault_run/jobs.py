@@ -12,6 +12,8 @@ from instance_manager.common.errors import NotFound, Unavailable
 
 WITNESS = [sys.executable, "-I", "-S", str(Path(__file__).with_name("witness.py"))]
 _PER_SECOND = 12
+_PROJECTS = 20
+STALL_SECONDS = 180
 
 
 class Job(NamedTuple):
@@ -20,6 +22,8 @@ class Job(NamedTuple):
     workload: Workload
     asked_at: float
     acknowledged_at: float
+    # The span of time in which it was cancelled, if it was.
+    cancelled: tuple[float, float] | None = None
 
 
 class Line(NamedTuple):
@@ -36,6 +40,7 @@ def submit_all(client, folder, count, seed, stop):
         seconds = dice.uniform(10, 20) if dice.random() < 0.12 else dice.uniform(0, 1)
         command, asked_at = [*WITNESS, str(folder), f"{seconds:.2f}"], time.time()
         options = {"name": name, "gpus": dice.choice((1, 1, 2, 4)), "inherit_env": False}
+        options["project"] = f"project-{len(jobs) % _PROJECTS}"
         while name not in jobs and not stop.wait(1 / _PER_SECOND):
             try:
                 workload = client.submit(command, idempotency_key=name, **options)
@@ -52,6 +57,17 @@ def stored(client, job):
     except NotFound:
         return None
     return found if found.spec.name == job.workload.spec.name else None
+
+
+def await_progress(check, folder, pause=0.3):
+    """Return the first true result. A slow machine still adds to the ledger, so this gives up
+    only once that has stood still for a long time."""
+    ledger, began = folder / "ledger", time.time()
+    while not (result := check()):
+        if time.time() - max(began, ledger.stat().st_mtime) > STALL_SECONDS:
+            raise TimeoutError
+        time.sleep(pause)
+    return result
 
 
 def read_ledger(folder):

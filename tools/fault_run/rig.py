@@ -1,17 +1,23 @@
-"""The processes under test: Redis with a replica and Sentinels, two servers, and the agents."""
+"""The processes under test: Redis with a replica and Sentinels, two servers, the agents, a
+gateway and an image registry."""
 
 import json
+import shutil
+import threading
 from contextlib import closing, suppress
 
 import redis
 
 from tests.support.processes import Site, health
 from tests.support.redis import DURABLE, RedisServer, free_port
+from tests.support.registry import Registry
 from tests.support.waiting import wait_until
 from tools.fault_run.files import KEEP_UNUSED_SECONDS, Files
 from tools.fault_run.relay import Relay
+from tools.serving import harness
 
 AGENTS, GPUS_EACH, SENTINELS = 4, 8, 3
+CONTAINER_PROGRAMS = ("apptainer", "docker-registry", "busybox")
 _PATIENCE_SECONDS = 90
 
 
@@ -56,7 +62,7 @@ class Store:
 
 
 class Member:
-    """A server or an agent, which can be started again."""
+    """A server, an agent or the gateway, which can be started again."""
 
     def __init__(self, site, ready, *arguments):
         self._site, self._ready, self._arguments = site, ready, arguments
@@ -65,7 +71,12 @@ class Member:
     def start(self):
         self.process = self._site.start(*self._arguments)
 
+    def has_started(self):
+        """Or has failed to."""
+        return self._ready in self.process.log.read_text() or self.process.poll() is not None
+
     def wait(self):
+        wait_until(self.has_started, _PATIENCE_SECONDS)
         self.process.wait_for(self._ready)
 
 
@@ -77,11 +88,23 @@ class Server(Member):
         )
 
 
+class Gateway(Member):
+    def __init__(self, site):
+        self.address = harness.free_address()
+        super().__init__(site, "the gateway is at", "gateway", "--listen", self.address)
+
+    def is_serving(self):
+        with suppress(OSError):
+            return harness.get(self.address, "/healthz")[0] == 200
+        return False
+
+
 class Rig:
     """Agents and clients reach each server through a relay. `stack` takes it all down."""
 
     def __init__(self, folder, stack, wait_replicas, file_store):
         self.site = site = stack.enter_context(closing(Site(folder)))
+        self._retrying = threading.Lock()
         self.store = Store(folder, stack)
         ports = [free_port(), free_port()]
         relays = [stack.enter_context(Relay(port)) for port in ports]
@@ -97,23 +120,42 @@ class Rig:
         for server in self.servers:
             server.wait()
         self.files = Files(self.store.url, file_store)
+        self.images = []
+        if all(map(shutil.which, CONTAINER_PROGRAMS)):
+            registry = stack.enter_context(Registry(folder / "registry"))
+            self.images = [registry.push(f"busybox:{tag}", {"in-the-image": tag}) for tag in "ab"]
+        # What a killed process leaves there goes with the folder. Trial containers run as `nobody`.
+        folder.chmod(0o711)
+        (temporary := folder / "tmp").mkdir()
+        temporary.chmod(0o1777)
+        site.env["TMPDIR"] = str(temporary)
+        self.slurm_commands = folder / "bin"
+        site.out("slurm", "install", self.slurm_commands)
         self.agents = [self._agent(f"node-{n}") for n in range(AGENTS)]
-        for agent in self.agents:
-            agent.wait()
+        self.gateway = Gateway(site)
+        # The spans of time in which the gateway or a replica was being killed.
+        self.outages = []
+        for member in (*self.agents, self.gateway):
+            member.wait()
 
     def _agent(self, name):
         site = self.site
         own = ["--data-dir", site.folder / name, "--name", name, "--fake-gpus", f"H100:{GPUS_EACH}"]
         joining = ["--credentials", site.data / "agent.yaml", "--cpus", 64, "--memory", "512G"]
-        return Member(site, "is ready", "agent", *own, *joining)
+        return Member(site, "is ready", "agent", *own, *joining, "--address", "127.0.0.1")
 
     def retry_starts(self):
         """A server that starts while Redis is down says so and exits. systemd would try again."""
-        for server in self.servers:
-            if server.process.poll() == 1:
-                said = server.process.log.read_text()
-                if "listening" not in said and "gim: Redis" in said:
-                    server.start()
+        with self._retrying:
+            for server in self.servers:
+                if server.process.poll() == 1:
+                    said = server.process.log.read_text()
+                    if "listening" not in said and "gim: Redis" in said:
+                        server.start()
+
+    def have_started(self, members):
+        self.retry_starts()
+        return all(member.has_started() for member in members)
 
     def leader(self):
         def find():

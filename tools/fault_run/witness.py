@@ -17,10 +17,18 @@ from pathlib import Path
 LINGER_SECONDS = 3.0
 
 
-def note(folder, what):
-    job, attempt = os.environ["GIM_WORKLOAD_NAME"], os.environ["GIM_ATTEMPT_ID"]
+def note(folder, what, name=""):
+    job, attempt = name or os.environ["GIM_WORKLOAD_NAME"], os.environ["GIM_ATTEMPT_ID"]
     ledger = os.open(f"{folder}/ledger", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     os.write(ledger, f"{what} {job} {attempt} {time.time()}\n".encode())
+
+
+def lock_gpus(folder):
+    for uuid in os.environ["CUDA_VISIBLE_DEVICES"].split(","):
+        try:
+            fcntl.flock(os.open(f"{folder}/{uuid}", os.O_CREAT), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            note(folder, "shared")
 
 
 def linger(*_):
@@ -34,11 +42,7 @@ def main(folder, seconds, sha256=""):
         os.open(f"{folder}/attempt-{os.environ['GIM_ATTEMPT_ID']}", os.O_CREAT | os.O_EXCL)
     except FileExistsError:
         note(folder, "repeated")
-    for uuid in os.environ["CUDA_VISIBLE_DEVICES"].split(","):
-        try:
-            fcntl.flock(os.open(f"{folder}/{uuid}", os.O_CREAT), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            note(folder, "shared")
+    lock_gpus(folder)
     note(folder, "started")
     if sha256:
         data = Path("data").read_bytes()

@@ -1,37 +1,19 @@
-"""Reading one ignore file, and matching paths against it as git does.
-
-pathspec turns each pattern into a regular expression, which also matches whatever is beneath a
-matching folder. Git instead asks about each folder on its way down, and `!folder` must not bring
-back all that is in it. So patterns and paths both get a NUL at their end, which no name holds.
-"""
+"""Reading one ignore file, and matching paths against it as git does."""
 
 import codecs
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
-from pathspec import GitIgnoreSpec
-
+from instance_manager.client.files.globs import glob_regex
 from instance_manager.common.errors import InvalidInput
 
-# The class has another name in each major release of pathspec.
-_GitPattern: Final[Any] = type(next(iter(GitIgnoreSpec.from_lines(["*"]).patterns)))
 _MAX_FILE_BYTES: Final = 4 * 2**20
 # Git matches bytes, and this encoding gives each byte a character.
 _BYTES: Final = "latin-1"
 # A line without its last spaces, unless those are escaped. One that ends in a lone \ is no pattern.
-_LINE: Final = re.compile(r"(!?)((?:\\.|[^\\])*?) *", re.DOTALL)
-_CLASSES: Final = {
-    "[:alnum:]": "a-zA-Z0-9",
-    "[:alpha:]": "a-zA-Z",
-    "[:blank:]": " \t",
-    "[:digit:]": "0-9",
-    "[:lower:]": "a-z",
-    "[:space:]": " \t\n\r",
-    "[:upper:]": "A-Z",
-    "[:xdigit:]": "0-9a-fA-F",
-}
+_LINE: Final = re.compile(r"(!?)((?: *+(?:\\.|[^\\ ]))*+) *", re.DOTALL)
 
 
 class _Pattern(NamedTuple):
@@ -72,7 +54,7 @@ class IgnoreFile:
 
     def verdict(self, path: bytes, is_folder: bool) -> bool | None:
         """Whether it ignores the path, or None if it says nothing of it."""
-        text, last = path.decode(_BYTES) + "\0", None
+        text, last = path.decode(_BYTES), None
         for is_anchored, only_folders, group in self._groups:
             if is_folder or not only_folders:
                 found = group.last_match(text if is_anchored else text.rpartition("/")[2])
@@ -105,16 +87,10 @@ def _pattern(number: int, line: str) -> _Pattern | None:
     if line.startswith("#") or not (parts := _LINE.fullmatch(line)):
         return None
     whole = parts[2].removesuffix("/")
-    text = re.sub(r"(^|/)\*\*$", r"\1**/*", whole.removeprefix("/"))
-    for name, members in _CLASSES.items():
-        text = text.replace(name, members)
     try:
-        regex, _ = _GitPattern.pattern_to_regex(f"/{text}\0")
-        if regex and "[" in text:  # Compiling is slow, and only a range can fail it.
-            re.compile(regex)
-    except (ValueError, re.error):  # Git too lets a malformed pattern match nothing.
+        regex = glob_regex(text := whole.removeprefix("/"))
+    except ValueError:  # Git too lets a malformed pattern match nothing.
         return None
-    if not (text and regex):
+    if not text:
         return None
-    regex = re.sub(r"\(\?P<\w+>", "(?:", regex).removeprefix("^")
     return _Pattern(number, text, regex, bool(parts[1]), whole != parts[2], "/" in whole)

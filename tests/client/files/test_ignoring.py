@@ -44,6 +44,7 @@ FOLDERS = ("", "out/", "out/deep/", "src/", "src/out/", "src/lib/", "src/lib/bui
         ("src/*\n!src/lib\n/doc/*/\n", "!*.log"),
         ("#h\n\\!b\nsp\\ \nx1   \n [a\n", "\\#h\nsp \n[a\nxa\\\n!\n/\n"),
         ("x[[:digit:]]\n?.txt\nnew?line\n", "x[!0-9]\n??.txt\n[z-a]"),
+        ("x[!z-a]\n[[:punct:]]b\nsrc[/]xa\n", "[[]a\nx[a&&b]\n[]#]h\nlib[!a]x1"),
         ("\ufeff*.log\r\n\r\nout/ \r\n", "**\n!**/\n!b*"),
     ],
 )
@@ -99,3 +100,10 @@ def test_an_ignore_file_in_utf16_is_refused_rather_than_passed_over(tmp_path):
     write(tmp_path, {".gitignore": ".env\r\n".encode("utf-16"), ".env": ""})
     with pytest.raises(InvalidInput, match=r"\.gitignore' is UTF-16 .* save it as UTF-8"):
         uploaded(tmp_path)
+
+
+def test_patterns_that_could_backtrack_without_end_are_answered(tmp_path):
+    name, deep = "a" * 100, "a/" * 40 + "a"
+    lines = ["*a" * 20 + "*b", "*" * 40 + "b", "**/a/" * 20 + "b", " " * 100_000 + "b"]
+    write(tmp_path, {".gitignore": "\n".join(lines), name: "", f"{name}b": "", deep: ""})
+    assert uploaded(tmp_path) == {".gitignore", name, deep}

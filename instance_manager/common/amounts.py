@@ -164,7 +164,10 @@ def parse_resources(given: object, most: int = MAX_RESOURCES_PER_NODE) -> dict[s
     check_resource_names(name for name, _ in pairs)
     counts: dict[str, int] = {}
     for name, count in pairs:
-        if not re.fullmatch(r"[0-9]{1,16}", count.strip()) or int(count) > MAX_RESOURCE_COUNT:
+        if (
+            not re.fullmatch(r"[0-9]{1,16}", count := count.strip())
+            or int(count) > MAX_RESOURCE_COUNT
+        ):
             raise InvalidInput(
                 f"resource {name} needs a whole number from 0 to 10^15, as in {name}=2"
             )

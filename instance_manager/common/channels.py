@@ -66,7 +66,7 @@ CHANNEL_OPTIONS: Final[_Options] = (
 
 def split_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65_535:
+    if not host or not port.isdecimal() or len(port) > 100 or int(port) > 65_535:
         raise InvalidInput(f"{address!r} is not an address; write HOST:PORT, as in 127.0.0.1:7171")
     return host.strip("[]"), int(port)
 

@@ -64,7 +64,7 @@ def load_credentials(
             f"cannot read the credentials {path}: {error.strerror}; start a server with `gim up`, "
             f"or point {setting} at a server's credentials file"
         ) from error
-    except yaml.YAMLError:
+    except (yaml.YAMLError, ValueError, RecursionError):
         content = None  # The parser's message would quote the token.
     match content:
         case {"addresses": [_, *_] as addresses, "token": str(token), **rest} if (

@@ -7,8 +7,9 @@ and would hold up every other request meanwhile. The replica judges the rest of 
 import asyncio
 import json
 import re
-from email.message import Message
 from typing import Final
+
+from instance_manager.gateway.headers import as_sent
 
 # A string, or a bracket. The closing quote is optional so that no text is ever scanned twice.
 _JSON_TOKEN: Final = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
@@ -17,6 +18,7 @@ _DEPTHS: Final = {ord("{"): 1, ord("["): 1, ord("}"): -1, ord("]"): -1}
 _MODEL_FIELD: Final = re.compile(
     rb'\r\ncontent-disposition: *+form-data; *+name=(?:"model"|model\b(?![-.\[]))', re.IGNORECASE
 )
+_BOUNDARY: Final = re.compile(r';\s*+boundary\s*+=\s*+(?:"([^"]+)"|([^\s;"]+))', re.IGNORECASE)
 _MAX_PART_BYTES: Final = 4096
 # Other requests get a turn after this many tokens or parts.
 _STEPS_PER_TURN: Final = 1000
@@ -25,9 +27,8 @@ _STEPS_PER_TURN: Final = 1000
 async def model_in(body: bytes | bytearray, content_type: str) -> str:
     """Returns an empty string if the body names no model."""
     if content_type.lower().startswith("multipart/"):
-        header = Message()
-        header["Content-Type"] = content_type
-        return await _in_form(body, header.get_boundary("").encode(errors="replace"))
+        found = _BOUNDARY.search(content_type)
+        return await _in_form(body, as_sent(found[1] or found[2])) if found else ""
     return await _in_json(body)
 
 

@@ -61,8 +61,3 @@ def compress_counts(counts: Iterable[int]) -> str:
     """As in SLURM_TASKS_PER_NODE."""
     runs = ((count, len(list(run))) for count, run in itertools.groupby(counts))
     return ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)
-
-
-def expand_counts(text: str) -> list[int]:
-    runs = re.findall(r"([0-9]+)(?:\(x([0-9]{1,5})\))?", text)
-    return [int(count) for count, times in runs for _ in range(int(times or 1))]

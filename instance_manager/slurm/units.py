@@ -13,7 +13,7 @@ _DATES: Final = ("%Y-%m-%d", "%m/%d/%y", "%m.%d.%y", "%m%d%y", "%m/%d", "%m.%d",
 
 
 def count(text: str, option: str, least: int = 1) -> int:
-    if not re.fullmatch(r"\s*\+?[0-9]{1,9}", text) or int(text) < least:
+    if not re.fullmatch(r"\s*\+?[0-9]{1,9}", text, re.ASCII) or int(text) < least:
         raise InvalidInput(f'Invalid numeric value "{text}" for --{option}.')
     return int(text)
 
@@ -52,8 +52,10 @@ def moment(text: str, now: datetime, *, past: bool = False) -> datetime:
     A time of day alone is the next one, or with `past`, today's.
     """
     try:
-        return _moment(text.strip().lower(), now.replace(microsecond=0), past)
-    except (ValueError, OverflowError):
+        found = _moment(text.strip().lower(), now.replace(microsecond=0), past)
+        found.astimezone()  # This fails on the calendar's first and last days.
+        return found
+    except (ValueError, OverflowError, OSError):
         raise InvalidInput(
             f"Invalid time specification '{text}'; write now+1hour, 16:00 or 2030-01-20T12:34"
         ) from None

@@ -120,10 +120,15 @@ def _load(path: Path) -> tuple[Tables, int]:
     body = rest[:-_DIGEST_SIZE]
     digest = hashlib.sha256(header)
     digest.update(body)
+    damaged = UnusableStore(f"{name} is cut short or damaged; copy it again or use another.")
     if digest.digest() != rest[-_DIGEST_SIZE:]:
-        raise UnusableStore(f"{name} is cut short or damaged; copy it again or use another.")
+        raise damaged
+    try:
+        changes = unpack(_commits(body), None)
+    except (struct.error, UnicodeDecodeError):  # It was damaged before its hash was taken.
+        raise damaged from None
     tables: Tables = {}
-    for written_at, table, key, value in unpack(_commits(body), None):
+    for written_at, table, key, value in changes:
         if value is not None:
             tables.setdefault(table, {})[key] = VersionedValue(value, written_at)
     return tables, version

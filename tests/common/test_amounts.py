@@ -33,7 +33,7 @@ def test_arithmetic_counts_every_kind(make):
     assert not NOTHING.covers(two)
 
 
-@pytest.mark.parametrize("given", ["a=1, b/c.d=0", ["a=1", "b/c.d=0"], {"a": 1, "b/c.d": "0"}])
+@pytest.mark.parametrize("given", ["a=1\x1c, b/c.d=0", ["a=1", "b/c.d=0"], {"a": 1, "b/c.d": "0"}])
 def test_named_resources_are_text_a_list_or_a_mapping(given):
     assert parse_resources(given) == {"a": 1, "b/c.d": 0}
 

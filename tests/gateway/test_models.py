@@ -39,3 +39,10 @@ def test_a_form_names_its_model_even_after_a_file_that_looks_like_the_field():
     ]
     body = b"".join(b"--a b\r\n%b\r\n" % (field % part) for part in parts) + b"--a b--\r\n"
     assert asyncio.run(model_in(bytearray(body), 'multipart/form-data; boundary="a b"')) == "m"
+
+
+@pytest.mark.parametrize("other", ["a*=utf%00''b", "a*=b; a*0=c", "a*=utf-8''\udcff"])
+def test_no_other_parameter_spoils_a_forms_boundary(other):
+    body = b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\nm\r\n--b--'
+    assert asyncio.run(model_in(body, f"multipart/form-data; {other}; Boundary=b")) == "m"
+    assert asyncio.run(model_in(body, f"multipart/form-data; boundary{other[1:]}")) == ""

@@ -7,6 +7,7 @@ import pytest
 
 from instance_manager import InvalidInput
 from instance_manager.slurm import hostlist, ids, labels, units
+from instance_manager.slurm.queries.selection import parse_references
 
 
 def test_times_are_minutes_rounded_up():
@@ -42,6 +43,9 @@ def test_a_moment_is_the_next_one_that_fits():
         (units.mebibytes, ["1.5G", "1GiB", "-1", "G"]),
         (lambda text: units.moment(text, datetime.now()), ["", "25:00", "now+1h", "2030-13-01"]),
         (hostlist.expand, ["a[1", "a[2-1]", "a[x]", "a[1-99999999999]", "a[1-999]b[1-999]"]),
+        (lambda text: units.moment(text, datetime.now()), [f"now+{10**18}", "0001-01-01"]),
+        (lambda text: units.count(text, "nodes"), ["", "0", "\x1c3"]),
+        (lambda text: parse_references([text]), ["1_[2", "[" * 500_000]),
         (ids.workload_id, ["", "train", "1_", "-1"]),
     ],
 )
@@ -86,7 +90,6 @@ def test_a_node_list_keeps_its_order_and_its_zeros(short, names):
 
 def test_counts_are_written_in_runs():
     assert hostlist.compress_counts([4, 4, 3]) == "4(x2),3"
-    assert hostlist.expand_counts("4(x2),3") == [4, 4, 3]
 
 
 def test_labels_hold_long_and_odd_text():

@@ -1,3 +1,4 @@
+import hashlib
 import signal
 import stat
 import threading
@@ -91,6 +92,10 @@ def test_a_store_with_entries_is_not_restored_into(storage, backup):
     assert restore_backup(backup, storage).entries == 1201
 
 
+def sealed(data):
+    return data + hashlib.sha256(data).digest()
+
+
 DAMAGE = {
     "empty": (lambda data: b"", "not a gim backup"),
     "another file": (lambda data: b"name,node,gpus\n" * 9, "not a gim backup"),
@@ -99,6 +104,8 @@ DAMAGE = {
     "added to": (lambda data: data + b"\n", "cut short or damaged"),
     "version changed": (lambda data: data[:20] + b"!" + data[21:], "cut short or damaged"),
     "entry changed": (lambda data: data.replace(b"text", b"test"), "cut short or damaged"),
+    "cut before it was hashed": (lambda data: sealed(data[:30]), "cut short or damaged"),
+    "no text, and hashed": (lambda data: sealed(data[:-33] + b"\xff"), "cut short or damaged"),
     "newer": (lambda data: data[:14] + b"c" + data[15:], "has format 99"),
 }
 

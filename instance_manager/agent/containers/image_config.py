@@ -36,14 +36,21 @@ def read_config(image_file: Path) -> ImageConfig:
             raise OSError(f"{image_file.name} is not a whole SIF file") from None
     try:
         config = json.loads(text or b"{}")
-    except ValueError:
-        raise GimError("its image's configuration is over 1 MiB, or is not JSON") from None
-    entries = (entry.partition("=") for entry in config.get("Env") or ())
-    return ImageConfig(
-        [*(config.get("Entrypoint") or ()), *(config.get("Cmd") or ())],
-        {name: value for name, _, value in entries},
-        config.get("WorkingDir") or "",
-    )
+        entry_point, arguments, variables = (
+            _words(config.get(key) or []) for key in ("Entrypoint", "Cmd", "Env")
+        )
+        [folder] = _words([config.get("WorkingDir") or ""])
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        raise GimError("its image's configuration is over 1 MiB, or is malformed") from None
+    entries = (entry.partition("=") for entry in variables)
+    return ImageConfig(entry_point + arguments, {name: value for name, _, value in entries}, folder)
+
+
+def _words(given: object) -> list[str]:
+    """Raises ValueError or TypeError unless it is a list of what a process can be given."""
+    if not isinstance(given, list) or b"\0" in "".join(given).encode():
+        raise ValueError
+    return given
 
 
 def _object_named(file: BinaryIO, wanted: bytes) -> bytes:

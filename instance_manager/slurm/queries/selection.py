@@ -79,7 +79,7 @@ def parse_references(words: Iterable[str]) -> list[JobReference]:
 
 def split_ids(text: str) -> list[str]:
     """At spaces and commas, apart from those in brackets."""
-    return re.findall(r"(?:\[[^\]]*\]|[^,\s])+", text)
+    return re.findall(r"(?:\[[^\[\]]*\]|[^,\s])+", text)
 
 
 def _reference(text: str) -> JobReference:

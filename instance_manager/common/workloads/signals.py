@@ -9,7 +9,7 @@ from instance_manager.common.units import parse_duration
 from instance_manager.v1.workload_pb2 import Signal, WarnSignal
 
 # Linux's signals, which the client's own system may not all have.
-_NAMES: Final = re.compile(
+_NAMES: Final = (
     "HUP|INT|QUIT|ILL|TRAP|ABRT|BUS|FPE|KILL|USR1|SEGV|USR2|PIPE|ALRM|TERM|CHLD|CONT|STOP|TSTP"
     r"|TTIN|TTOU|URG|XCPU|XFSZ|VTALRM|PROF|WINCH|IO|PWR|SYS|RTMAX|RTMIN(\+([1-9]|[12][0-9]))?"
 )
@@ -35,7 +35,7 @@ def parse_warn_signal(value: object) -> WarnSignal:
 
 
 def check_signal(given: Signal) -> None:
-    if not _NAMES.fullmatch(given.name):
+    if not re.fullmatch(_NAMES, given.name):
         raise InvalidInput(f"{given.name[:50]!r} is not a signal; use a name such as USR1 or TERM")
 
 

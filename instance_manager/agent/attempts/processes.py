@@ -16,8 +16,8 @@ from instance_manager.common.procfs import ProcessId
 _POLL_SECONDS: Final = 0.1
 
 
-class AttemptProcesses:
-    """One attempt's processes, other than its supervisor, and the cgroup that may hold them."""
+class ProcessStopper:
+    """Finds and ends an attempt's processes, but not its supervisor, and removes their cgroup."""
 
     def __init__(self, record: AttemptRecord, dependencies: AttemptDependencies) -> None:
         self._record, self._tree = record, dependencies.tree

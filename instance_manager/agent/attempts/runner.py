@@ -18,7 +18,7 @@ from instance_manager.agent.attempts.node_faults import (
     despite_shortages,
     start_failure,
 )
-from instance_manager.agent.attempts.processes import AttemptProcesses
+from instance_manager.agent.attempts.processes import ProcessStopper
 from instance_manager.agent.attempts.supervisor_link import SupervisorLink
 from instance_manager.agent.inventory.gpu_processes import TrackedAttempt
 from instance_manager.agent.inventory.monitor import InventoryMonitor
@@ -61,7 +61,7 @@ class AttemptRunner:
         self._dependencies, self._clock = dependencies, dependencies.clock
         self._state_dir = dependencies.state_dir
         self._supervisor = SupervisorLink(record, dependencies)
-        self._processes = AttemptProcesses(record, dependencies)
+        self._processes = ProcessStopper(record, dependencies)
         self._monitor = monitor
         self._on_change = on_change
         self._running = False

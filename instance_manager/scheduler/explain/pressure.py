@@ -46,7 +46,7 @@ def _kind_of(workload: Workload) -> _Kind | None:
     if workload.state in FINAL_STATES or workload.state == Workload.IDLE:
         return None
     if workload.state not in (Workload.QUEUED, Workload.HELD):
-        parts = (part for r in workload.replicas for part in r.parts if part.state != Part.ENDED)
+        parts = (p for r in workload.replicas[:] for p in r.parts[:] if p.state != Part.ENDED)
         return _Kind(scopes, True, sum(len(part.claim.gpus) for part in parts))
     return _Kind(
         scopes,

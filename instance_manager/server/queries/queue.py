@@ -1,6 +1,7 @@
 """Answers about the queue. They come from a second scheduler, and never hold up placing."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -35,6 +36,8 @@ from instance_manager.v1.workload_pb2 import Workload
 _FOLLOW_SECONDS: Final = 1.0
 # While work keeps changing, it is done only this often, which spares reading each passing state.
 _BUSY_FOLLOW_SECONDS: Final = 10.0
+# That still costs a sixth of a busy server's time, so it ends this long after the last question.
+_INTEREST_SECONDS: Final = 600.0
 
 
 def _history(workload: Workload) -> str:
@@ -59,6 +62,7 @@ class QueueQueries:
         self._gauge, self._lock = PressureGauge(), FairLock()
         # The latest explainer, with its snapshot and time, until the scheduler is next used.
         self._latest: tuple[Explainer, Snapshot, float] | None = None
+        self._asked_at = -math.inf
 
     @contextlib.contextmanager
     def locked_snapshot(self) -> Iterator[Snapshot]:
@@ -74,7 +78,8 @@ class QueueQueries:
         cluster, workloads, due = self._loop.cluster, None, 0.0
         while not stop.wait(_FOLLOW_SECONDS):
             with contextlib.suppress(StorageError), self.locked_snapshot() as snapshot:
-                if snapshot.workloads is workloads or cluster.clock.monotonic() >= due:
+                is_due = due <= cluster.clock.monotonic() < self._asked_at + _INTEREST_SECONDS
+                if snapshot.workloads is workloads or is_due:
                     self._cycle(snapshot, self._now())
                     self._gauge.follow(snapshot)
                     due = cluster.clock.monotonic() + _BUSY_FOLLOW_SECONDS
@@ -83,6 +88,7 @@ class QueueQueries:
                 self._loop.workloads.check_feasible((), is_admin=False)
 
     def pressure(self) -> Pressure:
+        self._asked_at = self._loop.cluster.clock.monotonic()
         with self.locked_snapshot() as snapshot:
             cycle = self._cycle(snapshot, now := self._now())
             return self._gauge.report(snapshot, cycle.usage, now, cycle.cache.delayed)
@@ -117,7 +123,7 @@ class QueueQueries:
 
     def _explainer(self, snapshot: Snapshot, may_reuse: bool = False) -> Explainer:
         """A listing's pages share one scheduling cycle while nothing changes."""
-        now = self._now()
+        now, self._asked_at = self._now(), self._loop.cluster.clock.monotonic()
         if may_reuse and self._latest:
             explainer, its_snapshot, made_at = self._latest
             if its_snapshot is snapshot and 0 <= now - made_at < _FOLLOW_SECONDS:

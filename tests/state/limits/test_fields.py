@@ -86,6 +86,20 @@ def test_a_refusal_names_the_field_and_its_limit_but_not_its_value(fields, words
     assert "secret" not in str(refusal.value)
 
 
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"kind": "LEASE", "error": "err"}, "a lease runs nothing"),
+        ({"command": ["work"], "project": "a\0"}, "holds a NUL"),
+        ({"command": ["work"], "drain_seconds": 0}, "are for a service with a port"),
+        ({"command": ["work"], "readiness": {}}, "only a service has a readiness check"),
+    ],
+)
+def test_a_rule_applies_if_any_of_its_fields_is_set_even_to_nothing(fields, words):
+    with pytest.raises(InvalidInput, match=words):
+        checked_spec(WorkloadSpec(**fields))
+
+
 def test_unknown_fields_are_kept_and_count_towards_sizes():
     add_unknown_field(spec := WorkloadSpec(command=["work"]), 200_000)
     assert checked_spec(spec).ByteSize() > 200_000

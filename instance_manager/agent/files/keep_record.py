@@ -5,12 +5,14 @@ import errno
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from instance_manager.agent.files.account import Account
 from instance_manager.agent.runtime import supervisor_protocol
 from instance_manager.agent.runtime.state_dir import StateDir
 from instance_manager.common.trees.folders import RootFolder
+
+_STEP: Final = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC
 
 
 class KeepRecord(NamedTuple):
@@ -37,7 +39,7 @@ class KeepRecord(NamedTuple):
         """Call it as the account. The job may have made `inside` a link, which is not followed."""
         if self.folder_owner not in (None, os.lstat(self.folder).st_uid):
             raise FileNotFoundError(errno.ENOENT, "the folder is now another account's")
-        with contextlib.closing(RootFolder(self.folder)) as top:
+        with contextlib.closing(_open_by_real_path(self.folder)) as top:
             return RootFolder(".", top.folder(os.fsencode("/".join(Path(self.inside).parts))))
 
 
@@ -54,6 +56,20 @@ def load_keep_record(state_dir: StateDir, attempt_id: str) -> KeepRecord | None:
 
 def has_keep_record(state_dir: StateDir, attempt_id: str) -> bool:
     return os.path.lexists(_path(state_dir, attempt_id))
+
+
+def _open_by_real_path(folder: str) -> RootFolder:
+    """A thread with a job's account may still use the agent's /proc/self. The links there lead to
+    folders that are open for other jobs, past every permission on the way. So the kernel is given
+    no link to follow."""
+    real = Path(os.path.realpath(folder, strict=True))
+    if real.is_relative_to("/proc"):
+        raise PermissionError(errno.EACCES, "it is in /proc")
+    with contextlib.ExitStack() as opened:
+        current = None
+        for name in real.parts:
+            opened.callback(os.close, current := os.open(name, _STEP, dir_fd=current))
+        return RootFolder(".", current)
 
 
 def _path(state_dir: StateDir, attempt_id: str) -> Path:

@@ -33,6 +33,16 @@ def is_owner(caller: Caller, workload: Workload) -> bool:
     return caller.is_admin or (caller.name == workload.owner and not workload.owner_is_admin)
 
 
+def submitted(caller: Caller, workload: Workload) -> bool:
+    """Whether the workload is the caller's own, and not merely that of someone with their name."""
+    return (caller.name, caller.is_admin) == (workload.owner, workload.owner_is_admin)
+
+
+def may_be_node(caller: Caller, node: str) -> bool:
+    """Whether an agent's token is good for this node. The node's key is checked apart."""
+    return caller.node in ("", node) and caller.instance_id in ("", node)
+
+
 def beyond_job(job: str) -> PermissionDenied:
     return PermissionDenied(
         f"a job's own credential allows only exec, show, signal, requeue and cancel on job {job}, "

@@ -10,7 +10,7 @@ from gim_storage import ABSENT, Storage
 from instance_manager.common.cancellation import check_cancelled
 from instance_manager.common.errors import AlreadyExists, InvalidInput, PermissionDenied
 from instance_manager.controller.autoscaling.counts import replace_spec
-from instance_manager.controller.commands.auth import Caller, check_owner
+from instance_manager.controller.commands.auth import Caller, check_owner, submitted
 from instance_manager.controller.commands.lookup import find, find_id, summary
 from instance_manager.controller.commands.models import claim_models
 from instance_manager.controller.commands.resubmit import inherit_kept_files
@@ -282,7 +282,7 @@ class Submit:
             return needs_restart(spec_at(draft, revision), spec) or chosen != _chosen(environment)
 
         if differs(draft.revision):
-            if self._caller.name != draft.owner:
+            if not submitted(self._caller, draft):
                 # An admin's own shell is none of the owner's business.
                 own = stored_environment(self._storage, draft, draft.revision)
                 environment = _in_shell_of(own, environment)

@@ -7,7 +7,7 @@ from instance_manager.common.cancellation import FairLock, check_cancelled
 from instance_manager.common.errors import InvalidInput, PermissionDenied, WrongState
 from instance_manager.controller.autoscaling.counts import set_count_by_hand
 from instance_manager.controller.cluster import Cluster
-from instance_manager.controller.commands.auth import Caller, check_owner
+from instance_manager.controller.commands.auth import Caller, check_owner, submitted
 from instance_manager.controller.commands.cancel import Cancellation
 from instance_manager.controller.commands.defaults import (
     enforce_max_time,
@@ -231,8 +231,10 @@ class WorkloadCommands:
         """The same command and environment, under a new id. Of an array: what did not succeed."""
         found = find(self._storage, snapshot := self._cluster.snapshots.get(), reference, caller)
         old, members = found.workload, [record.value for record in found.records]
-        # The environment is its owner's secret, and the command would run as whoever asks.
-        check_owner(caller._replace(is_admin=caller.is_admin and caller.name == old.owner), old)
+        # The environment is its owner's secret, and the command would run as whoever asks. So an
+        # admin who has the owner's name asks only as that user.
+        caller = caller._replace(is_admin=caller.is_admin and submitted(caller, old))
+        check_owner(caller, old)
         if old.state not in FINAL_STATES or is_lease(old):
             raise WrongState(f"workload {old.id} is not a job or service that has finished")
         spec = copy_of(old.spec)

@@ -130,6 +130,14 @@ def test_only_its_owner_can_resubmit_a_workload_and_only_once_it_has_finished(wo
         world.loop.workloads.resubmit(job, ADMIN, "")
 
 
+def test_a_users_job_is_still_a_users_when_an_admin_of_that_name_resubmits_it(world):
+    world.exit(job := world.submit(caller=ADMIN._replace(is_admin=False), name="train"))
+
+    again = world.loop.workloads.resubmit("train", ADMIN, "")
+
+    assert (again.id != job, again.owner, again.owner_is_admin) == (True, ADMIN.name, False)
+
+
 def test_a_repeated_submit_with_the_same_key_makes_one_workload(world):
     (first,) = world.loop.workloads.submit([submission()], ADMIN, key="k")
     world.restart()
@@ -209,11 +217,12 @@ def test_a_users_token_with_an_admins_name_does_not_own_the_admins_work(world):
         world.serve(command=["mine"], caller=ADMIN._replace(is_admin=False))
 
 
+@pytest.mark.parametrize("user", ["ada", ADMIN.name])
 def test_an_admin_who_changes_a_users_service_passes_on_no_variable_of_their_shell(
-    world, monkeypatch
+    world, monkeypatch, user
 ):
     monkeypatch.setenv("WHOSE", "the user's")
-    world.serve(inherit_env=True, caller=Caller("ada", is_admin=False))
+    world.serve(inherit_env=True, caller=Caller(user, is_admin=False))
     monkeypatch.setenv("WHOSE", "the admin's")
 
     world.serve(inherit_env=True, command=["v2"])

@@ -12,10 +12,11 @@ from tests.support.world import KEY, inventory
 
 
 class HandAgent:
-    def __init__(self, credentials, name, key=KEY):
+    def __init__(self, credentials, name, key=KEY, **offered):
         credentials, self._outbox = load_credentials(credentials), queue.SimpleQueue()
         self._channel = open_channel(grpc, credentials, credentials.addresses[0])
-        self.send(hello=Hello(node_name=name, node_key=key, inventory=inventory(name, 1)))
+        whole = inventory(name, 1, **offered)
+        self.send(hello=Hello(node_name=name, node_key=key, inventory=whole))
         self.replies = AgentServiceStub(self._channel).Connect(
             iter(self._outbox.get, None), metadata=call_metadata(credentials), timeout=60
         )

@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import contextvars
+import math
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Final
+from typing import Final, TypeVar
 
 from instance_manager.common.errors import GimError, PermissionDenied, Unauthenticated
 from instance_manager.controller.commands.auth import Caller, beyond_job, caller_of
@@ -15,6 +16,8 @@ from instance_manager.controller.commands.job_tokens import JOB_PREFIX
 from instance_manager.server.auth.roles import Roles
 from instance_manager.server.lanes import Lanes, Traffic
 from instance_manager.v1.cluster_pb2 import Token
+
+K = TypeVar("K")
 
 # For one name, or one job's own token. `gim run` keeps up to 64 open. Agents have one to a node,
 # and one for each log.
@@ -60,7 +63,7 @@ class Authorizer:
     def __init__(self, lookup: TokenLookup) -> None:
         self._lookup = lookup
         self._calls: set[_Call] = set()
-        self._counts: Counter[str] = Counter()
+        self._counts: Counter[tuple[int, str]] = Counter()
         self._lanes = Lanes()
 
     @contextlib.asynccontextmanager
@@ -127,22 +130,28 @@ class Authorizer:
 
     @contextlib.contextmanager
     def _counted(self, token: Token | None) -> Iterator[None]:
-        # A whole fleet may share one agent's token.
-        if token and token.role == Token.AGENT:
+        # A whole fleet may share one agent's token. `Health` limits the calls that have none.
+        if not token or token.role == Token.AGENT:
             yield
             return
-        name = token.name if token else ""
-        if token and token.workload_id:
-            name = f"job {token.workload_id}"  # No token's name has a space.
-        if self._counts[name] >= MAX_OPEN_CALLS:
-            raise TooManyCalls(f"you have {MAX_OPEN_CALLS:,} calls open already; close some")
-        self._counts[name] += 1
-        try:
+        # A user's token may bear an admin's name, and must not lock that admin out.
+        holder = token.role, token.workload_id or token.name
+        with counted(self._counts, holder, MAX_OPEN_CALLS, "calls"):
             yield
-        finally:
-            self._counts[name] -= 1
-            if not self._counts[name]:
-                del self._counts[name]
+
+
+@contextlib.contextmanager
+def counted(counts: Counter[K], key: K, most: float = math.inf, what: str = "") -> Iterator[None]:
+    """Count one more under this key for the length of the block, or raise TooManyCalls."""
+    if counts[key] >= most:
+        raise TooManyCalls(f"you have {most:,} {what} open already; close some")
+    counts[key] += 1
+    try:
+        yield
+    finally:
+        counts[key] -= 1
+        if not counts[key]:
+            del counts[key]
 
 
 def attempt_ended() -> Unauthenticated:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from instance_manager.common.errors import NotFound, PermissionDenied
 from instance_manager.controller.cluster import Cluster
-from instance_manager.controller.commands.auth import Caller, check_owner
+from instance_manager.controller.commands.auth import Caller, check_owner, may_be_node
 from instance_manager.controller.commands.lookup import find
 from instance_manager.controller.commands.tokens import digest
 from instance_manager.server.files.keys import Owner, owner_named, owner_of
@@ -69,7 +69,6 @@ def _check_node(snapshot: Snapshot, scope: FileScope, caller: Caller) -> None:
     if (
         not node
         or not hmac.compare_digest(node.value.key_hash, digest(scope.node_key))
-        or caller.node not in ("", scope.node_name)
-        or caller.instance_id not in ("", scope.node_name)
+        or not may_be_node(caller, scope.node_name)
     ):
         raise PermissionDenied("an agent must give its own node's name and key")

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from instance_manager.common.errors import InvalidInput, PermissionDenied
 from instance_manager.controller.agent_connections import AgentConnection
 from instance_manager.controller.agents.registration import Join
-from instance_manager.controller.commands.auth import Caller
+from instance_manager.controller.commands.auth import Caller, may_be_node
 from instance_manager.controller.commands.tokens import digest
 from instance_manager.controller.loop import ControlLoop
 from instance_manager.server.agents.join_batcher import JoinBatcher
@@ -80,7 +80,7 @@ class AgentService:
     async def StoreLogs(self, request: StoreLogsRequest, caller: Caller) -> StoreLogsReply:
         connection = self._connections.get(request.node_name)
         is_node = connection and connection.key_hash == digest(request.node_key)
-        if not is_node or caller.node not in ("", request.node_name):
+        if not is_node or not may_be_node(caller, request.node_name):
             raise PermissionDenied("only a node's connected agent may store its logs")
         return await in_lane(self._intake.store, request)
 

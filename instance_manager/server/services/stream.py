@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from typing import Final, TypeVar
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Final
 
 from instance_manager.common.errors import GimError, InvalidInput, Unavailable, WrongState
 from instance_manager.controller.cluster import Cluster
@@ -14,7 +14,7 @@ from instance_manager.controller.commands.lookup import find
 from instance_manager.controller.commands.streams import Place
 from instance_manager.server.agents.signal_relay import SignalRelay
 from instance_manager.server.agents.stream_relay import NodeStream, StreamRelay
-from instance_manager.server.auth.authorizer import TooManyCalls, was_revoked
+from instance_manager.server.auth.authorizer import counted, was_revoked
 from instance_manager.server.lanes import in_lane
 from instance_manager.server.snapshot_watcher import SnapshotWatcher
 from instance_manager.state.events import event
@@ -30,8 +30,6 @@ from instance_manager.v1.stream_service_pb2 import (
     TaskTarget,
 )
 from instance_manager.v1.workload_pb2 import Workload
-
-K = TypeVar("K")
 
 # For one name. Each connection through `gim forward` is one.
 MAX_STREAMS: Final = 256
@@ -52,7 +50,7 @@ class StreamService:
 
     def __init__(self, cluster: Cluster, watcher: SnapshotWatcher, relay: StreamRelay) -> None:
         self._cluster, self._watcher, self._relay = cluster, watcher, relay
-        self._streams: Counter[str] = Counter()
+        self._streams: Counter[tuple[str, bool]] = Counter()
         # The open streams of each use of a port that has its event.
         self._recorded: Counter[tuple[Caller, Place, int]] = Counter()
         # Who has had an event for their durable tasks in which attempt, oldest first.
@@ -75,9 +73,8 @@ class StreamService:
                 raise beyond_job(caller.job)
             # Durable tasks are bounded by the caller's open calls, and by each node's limits.
             if not (is_durable := _is_durable(request)):
-                if self._streams[caller.name] >= MAX_STREAMS:
-                    raise TooManyCalls(f"you have {MAX_STREAMS} streams open already; close some")
-                stack.enter_context(_counted(self._streams, caller.name))
+                holder = caller.name, caller.is_admin
+                stack.enter_context(counted(self._streams, holder, MAX_STREAMS, "streams"))
             record, place = await self._find_running(request, caller)
             streams.check_agent(self._watcher.latest, place.node)
             await self._relay.session_of(place.node)
@@ -87,7 +84,7 @@ class StreamService:
                 await self._record_once(caller, record.value.id, place, request)
             elif request.HasField("task") or not self._recorded[use]:
                 await in_lane(self._record, caller, record.value.id, place, request)
-            stack.enter_context(_counted(self._recorded, use))
+            stack.enter_context(counted(self._recorded, use))
 
             opened = Opened(workload_id=record.value.id, attempt_id=place.attempt_id)
             if request.HasField("task") and not request.task.task_id:
@@ -226,14 +223,3 @@ def _request_to_node(place: Place, request: OpenStream) -> StreamRequest:
     if request.task.command:
         asked.task.interactive.detach_seconds = 0 if _is_durable(request) else EXEC_DETACH_SECONDS
     return asked
-
-
-@contextlib.contextmanager
-def _counted(counts: Counter[K], key: K) -> Iterator[None]:
-    counts[key] += 1
-    try:
-        yield
-    finally:
-        counts[key] -= 1
-        if not counts[key]:
-            del counts[key]

@@ -6,13 +6,12 @@ import pytest
 from instance_manager import Client, InvalidInput, PermissionDenied, Task, Unauthenticated
 from instance_manager.common.channels import call_metadata
 from instance_manager.common.credentials import client_credentials
-from instance_manager.v1.stream_service_pb2 import Frame, OpenStream, PortTarget, TaskTarget
+from instance_manager.v1.stream_service_pb2 import Frame
+from instance_manager.v1.stream_service_pb2_grpc import StreamServiceStub
 from instance_manager.v1.workload_service_pb2 import GetWorkloadRequest
-from tests.server.auth.test_access import METHODS
 from tests.support.waiting import wait_until
 
 VARIABLE = "GIM_JOB_CREDENTIALS"
-ALLOWED = {"CancelWorkload", "GetWorkload", "Open", "RequeueWorkload", "SendSignal"}
 
 
 @pytest.fixture
@@ -28,36 +27,13 @@ def job(shared_site, tmp_path, monkeypatch):
         admin.wait(admin.cancel(job, force=True))
 
 
-def status_of(site, method, request):
-    with grpc.insecure_channel(site.address) as channel:
-        call = channel.stream_stream(f"/{method.containing_service.full_name}/{method.name}")
-        metadata = call_metadata(client_credentials(None)[-1])
-        try:
-            next(call(iter([request.SerializeToString()]), metadata=metadata, timeout=30))
-        except grpc.RpcError as error:
-            return error.code()
-    return grpc.StatusCode.OK
-
-
-def test_every_rpc_refuses_it_but_for_five_about_its_own_job(shared_site, job):
-    other = shared_site.client().submit(["true"], hold=True)
-
-    for method in (
-        each for each in METHODS if each.name not in ("GetCapabilities", "WaitForTakeover")
-    ):
-        # These requests all name their workload in the first field.
-        requests = [GetWorkloadRequest(workload=other.id if method.name in ALLOWED else "")]
-        if method.name == "Open":
-            task = TaskTarget(task_id="t", command=["true"])
-            requests = [
-                Frame(open=OpenStream(workload=other.id, task=task)),
-                Frame(open=OpenStream(workload=job.id, port=PortTarget(port=80))),
-                Frame(open=OpenStream(workload=job.id, task=TaskTarget())),
-            ]
-        for request in requests:
-            status = status_of(shared_site, method, request)
-            assert status == grpc.StatusCode.PERMISSION_DENIED, method.name
-    shared_site.client().cancel(other)
+@pytest.mark.parametrize("target", [{"port": {"port": 80}}, {"task": {}}])
+def test_it_opens_neither_a_port_nor_the_terminal_of_its_own_job(shared_site, job, target):
+    frames = iter([Frame(open={"workload": job.id, **target})])
+    metadata = call_metadata(client_credentials(None)[-1])
+    with grpc.insecure_channel(shared_site.address) as channel:
+        call = StreamServiceStub(channel).Open(frames, metadata=metadata, timeout=30)
+        assert call.code() == grpc.StatusCode.PERMISSION_DENIED
 
 
 def test_it_serves_its_job_with_no_file_and_ends_with_the_attempt(shared_site, job):

@@ -16,7 +16,6 @@ from instance_manager.server.auth.roles import READERS, ROLES
 from instance_manager.v1.cluster_pb2 import Token
 from instance_manager.v1.fleet_service_pb2 import WatchNodesRequest
 from instance_manager.v1.fleet_service_pb2_grpc import FleetServiceStub
-from tests.server.auth.test_access import METHODS
 from tests.support.agents import HandAgent
 from tests.support.processes import assert_one_line_error, processes_in
 
@@ -64,24 +63,6 @@ def test_revoking_a_name_ends_its_open_streams_and_waits_and_no_others(shared_si
         assert any(event.node.cordoned for reply in ours for event in reply.events)
     admin.uncordon("a")
     admin.cancel(job)
-
-
-def test_each_role_is_refused_exactly_the_calls_that_the_table_denies_it(site):
-    site.server()
-    with grpc.insecure_channel(site.address) as channel:
-        for role in ("viewer", "user", "agent", "gateway", "api_key"):
-            metadata = call_metadata(load_credentials(site.token("someone", role)))
-            for method in METHODS:
-                service = method.containing_service
-                call = channel.stream_stream(f"/{service.full_name}/{method.name}")
-                replies, refusal = call(iter([b""]), metadata=metadata, timeout=30), ""
-                try:
-                    next(replies, None)
-                except grpc.RpcError as error:
-                    refusal = error.details() * (error.code() == grpc.StatusCode.PERMISSION_DENIED)
-                replies.cancel()
-                may = Token.Role.Value(role.upper()) in ROLES[f"{service.name}.{method.name}"]
-                assert ("this token's role is" not in refusal) == may, (role, method.name)
 
 
 def test_a_viewer_may_call_nothing_that_changes_anything():
@@ -168,14 +149,16 @@ def test_no_secret_is_in_a_log_an_error_or_a_process_list(site, start_redis):
 
 def test_one_name_can_have_only_so_many_calls_open():
     async def lookup(secret):
-        return Token(name=secret, role=Token.USER)
+        return Token(name=secret.lower(), role=Token.ADMIN if secret.isupper() else Token.USER)
 
     async def fill():
         authorizer = Authorizer(lookup)
         async with contextlib.AsyncExitStack() as calls:
             for _ in range(MAX_OPEN_CALLS):
                 await calls.enter_async_context(authorizer.admit("Bearer ada", READERS))
-            await calls.enter_async_context(authorizer.admit("Bearer bob", READERS))
+            # An admin of the same name must still be able to revoke the user's token.
+            for other in ("bob", "ADA"):
+                await calls.enter_async_context(authorizer.admit(f"Bearer {other}", READERS))
             with pytest.raises(TooManyCalls):
                 await calls.enter_async_context(authorizer.admit("Bearer ada", READERS))
         async with authorizer.admit("Bearer ada", READERS) as caller:

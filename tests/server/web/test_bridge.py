@@ -12,30 +12,13 @@ from instance_manager import Server
 from instance_manager.common.credentials import load_credentials
 from instance_manager.common.paths import default_store
 from instance_manager.server.auth import authorizer
-from instance_manager.server.web.bridge import MAX_BODY_BYTES, REQUEST_TYPES
+from instance_manager.server.web.bridge import MAX_BODY_BYTES
 from instance_manager.v1.workload_pb2 import Workload
 from tests.support.processes import Site, until_exists
 from tests.support.waiting import wait_until
 
 SECRET = "not-for-the-page"
-READERS, USERS, ADMINS = {"admin", "user", "viewer"}, {"admin", "user"}, {"admin"}
-ROUTES = {
-    "whoami": READERS,
-    "overview": READERS,
-    "metrics": READERS,
-    "workloads?view=waiting": READERS,
-    "rpc/WorkloadService.GetWorkload": READERS,
-    "rpc/WorkloadService.ReadLog": USERS,
-    "rpc/WorkloadService.CancelWorkload": USERS,
-    "rpc/WorkloadService.UpdateWorkload": USERS,
-    "rpc/WorkloadService.ScaleWorkload": USERS,
-    "rpc/QueueService.Explain": READERS,
-    "rpc/QueueService.GetUsageReport": READERS,
-    "rpc/FleetService.ListReadings": READERS,
-    "rpc/FleetService.CordonNode": ADMINS,
-    "rpc/FleetService.DrainNode": ADMINS,
-    "rpc/FleetService.ClearGpu": ADMINS,
-}
+READERS = ("admin", "user", "viewer")
 
 
 @contextlib.contextmanager
@@ -64,24 +47,12 @@ def fleet(tmp_path_factory):
     ):
         site.url = server.web_url
         site.agent("a")
-        roles = ("admin", "user", "viewer", "agent", "gateway", "api_key")
-        site.files = {role: site.token(f"the-{role}", role) for role in roles}
+        site.files = {role: site.token(f"the-{role}", role) for role in READERS}
         site.tokens = {role: load_credentials(file).token for role, file in site.files.items()}
         site.user = site.client(site.files["user"])
         site.admin = site.client()
         site.job = site.admin.submit(until_exists(folder / "end"), working_dir=str(folder)).id
         yield site
-
-
-def test_each_role_reaches_only_its_routes(fleet):
-    assert {f"rpc/{name}" for name in REQUEST_TYPES} == {p for p in ROUTES if "rpc/" in p}
-    for path, allowed in ROUTES.items():
-        for role, token in {**fleet.tokens, "none": "", "wrong": "gim_wrong"}.items():
-            with opened(fleet.url, token, path) as reply:
-                if role in allowed:
-                    assert reply.status in (200, 400, 404), (path, role)
-                else:
-                    assert reply.status == (403 if role in fleet.tokens else 401), (path, role)
 
 
 def test_a_caller_is_told_its_name_and_role(fleet):

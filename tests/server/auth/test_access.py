@@ -69,6 +69,7 @@ RPCS = [
     ("ClusterService.ListTokens", ADMINS, {}),
     ("ClusterService.RevokeApiKey", USERS, {}),
     ("ClusterService.RevokeToken", ADMINS, {}),
+    ("ElectionService.WaitForTakeover", READERS | AGENTS | GATEWAYS | JOBS, {}),
     ("FileService.FindMissingChunks", ITS_NODE, FILES),
     ("FileService.FindMissingChunks", USERS, {}),
     ("FileService.GetChunks", OWNERS | ITS_NODE, FILES),

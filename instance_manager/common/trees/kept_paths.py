@@ -9,8 +9,11 @@ from instance_manager.common.errors import InvalidInput
 
 def kept_paths(given: Iterable[str]) -> list[str]:
     """The paths in their plain form and in order, without those that lie inside another."""
-    paths = sorted(set(map(_checked, given)))
-    return [str(path) for path in paths if not any(outer in paths for outer in path.parents)]
+    kept: list[PurePosixPath] = []
+    for path in sorted(map(_checked, given)):  # What is inside a path comes straight after it.
+        if not kept or path.parts[: len(kept[-1].parts)] != kept[-1].parts:
+            kept.append(path)
+    return list(map(str, kept))
 
 
 def _checked(text: str) -> PurePosixPath:

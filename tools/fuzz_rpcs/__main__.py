@@ -13,9 +13,11 @@ import time
 import traceback
 from pathlib import Path
 
-from tools.fuzz_rpcs.fuzzer import Fuzzer
+from tools.fuzz_rpcs.fuzzer import ACTIONS, Fuzzer
 
 CALLS_PER_ROUND = 150
+# An agent makes these when ReadLog or Open has it asked. Unasked, they are always refused.
+ONLY_AS_ANSWERS = {"SendLog", "Stream"}
 
 
 def run_seed(seed, seconds, check_every):
@@ -28,6 +30,8 @@ def run_seed(seed, seconds, check_every):
         f"refused; the slowest small job took {fuzzer.slowest_job:.2f} s",
         flush=True,
     )
+    if unreached := sorted(set(ACTIONS) - set(fuzzer.accepted) - ONLY_AS_ANSWERS):
+        print(f"seed {seed}: never accepted: {', '.join(unreached)}", flush=True)
 
 
 def main():

@@ -7,7 +7,14 @@ import time
 
 import grpc
 
-from instance_manager.v1.agent_pb2 import AgentMessage, Assignment, AttemptStatus, Report
+from instance_manager.common.capabilities import SIGNALS_SUPERVISOR
+from instance_manager.v1.agent_pb2 import (
+    AgentMessage,
+    Assignment,
+    AttemptStatus,
+    CollectStatus,
+    Report,
+)
 from instance_manager.v1.workload_pb2 import Exit, Part
 
 
@@ -18,6 +25,7 @@ class Agent:
     def __init__(self, hello):
         self.hello = hello
         self.statuses, self._stubborn, self._version = {}, set(), 0
+        self.orders = {}  # by attempt: the assignment that started it
         self._call = self._thread = None
         self.error = None  # what ended the stream
         self._lock = threading.Lock()
@@ -70,12 +78,17 @@ class Agent:
             self.error = error
 
     def _apply(self, wanted):
-        statuses = {}
+        statuses, orders = {}, dict(self.orders)
         for order in wanted.assignments:
             key = order.attempt_id
             status = statuses[key] = AttemptStatus(attempt_id=key)
             status.MergeFrom(self.statuses.get(key, AttemptStatus()))
-            if order.action == Assignment.START and status.state == Part.ASSIGNED:
+            status.prepared = status.prepared or bool(order.upload or order.keep)
+            if order.action == Assignment.COLLECT:
+                _end(status, 0)
+                status.collect.state = CollectStatus.GONE
+            elif order.action == Assignment.START and status.state == Part.ASSIGNED:
+                orders[key], status.supervisor_version = order, SIGNALS_SUPERVISOR
                 status.state, status.ready = Part.RUNNING, True
                 status.ports.extend(range(9000, 9000 + len(order.port_variables)))
                 if order.command[:1] == ["exit"]:
@@ -90,6 +103,7 @@ class Agent:
         self._stubborn &= statuses.keys()
         with self._lock:
             self.statuses, self._version = statuses, wanted.version
+            self.orders = {key: order for key, order in orders.items() if key in statuses}
 
 
 def _end(status, code):

@@ -8,22 +8,22 @@ from collections import Counter, deque
 import grpc
 
 from instance_manager import NotFound
-from instance_manager.common.capabilities import MAX_GRACE, STREAMS
 from instance_manager.v1.agent_pb2 import Heartbeat, Hello, Report, SendLogRequest
 from instance_manager.v1.gateway_service_pb2 import GatewayReport
 from instance_manager.v1.stream_service_pb2 import Frame
 from instance_manager.v1.workload_pb2 import WorkloadSpec
 from tests.support.world import KEY, inventory
-from tools.fuzz_rpcs import oracle
+from tools.fuzz_rpcs import groundwork, oracle
 from tools.fuzz_rpcs.agent import Agent
 from tools.fuzz_rpcs.hostile import spoil
-from tools.fuzz_rpcs.plausible import TARGET, Plausible
+from tools.fuzz_rpcs.plausible import CAPABILITIES, TARGET, Plausible
 from tools.fuzz_rpcs.rig import KINDS, METHODS, Rig
 
 AGENT_MESSAGES = ("hello", "inventory", "heartbeat", "report")
 # The oracle calls Check, and the agents call Connect.
 ACTIONS = sorted({*METHODS, *AGENT_MESSAGES} - {"Check", "Connect"})
 WEIGHTS = {"Submit": 14, "Open": 3, "report": 8, "inventory": 3, "heartbeat": 2, "RemoveNode": 0.3}
+GROUNDWORK_EVERY = 30  # calls, which soon cancel or change it
 READS = ("Get", "List", "Watch", "Wait", "Explain", "ReadLog", "SendLog")
 # These may rightly never end, so they get only long enough to show an error.
 ENDLESS = ("Watch", "Wait", "ReadLog")
@@ -70,8 +70,10 @@ class Fuzzer:
         The oracle looks after every `check_every` accepted calls that may have changed something.
         """
         weights, changes = [WEIGHTS.get(action, 1) for action in actions], 0
-        for action in self._rng.choices(actions, weights, k=calls):
+        for number, action in enumerate(self._rng.choices(actions, weights, k=calls)):
             self._revive_agents()
+            if not number % GROUNDWORK_EVERY:
+                self._lay_groundwork()
             is_accepted = self._act(action)
             (self.accepted if is_accepted else self.refused)[action] += 1
             if is_accepted and not action.startswith(READS):
@@ -86,6 +88,12 @@ class Fuzzer:
         self._rig.start()
         self._check()
         self._clear()
+
+    def _lay_groundwork(self):
+        try:
+            groundwork.lay(self._rig, self._plausible.made, self._patience)
+        except grpc.RpcError as error:  # No node may be left that could run it.
+            self._check_refusal("the groundwork", error)
 
     def _check(self):
         self._revive_agents()
@@ -120,7 +128,7 @@ class Fuzzer:
             if not self._join(agent):
                 agents.remove(agent)
         if all(agent.hello.node_name != TARGET for agent in agents):
-            offered = inventory(TARGET, 8, capabilities=[MAX_GRACE, STREAMS])
+            offered = inventory(TARGET, 8, capabilities=CAPABILITIES)
             key = f"{KEY} {next(self._numbers)}"
             agents.append(Agent(Hello(node_name=TARGET, node_key=key, inventory=offered)))
             self._rig.connect(agents[-1])
@@ -151,7 +159,7 @@ class Fuzzer:
         if action == "WatchRoutes":
             return self._act_as_gateway()
         if action not in AGENT_MESSAGES:
-            return self._call(action)
+            return self._call(action, target)
         if action == "inventory":
             message = self._plausible.inventory(TARGET)
         else:
@@ -172,8 +180,12 @@ class Fuzzer:
             agent.close()
         return has_joined
 
-    def _call(self, name):
-        request = self._spoiled(self._plausible.message(METHODS[name].input_type))
+    def _call(self, name, target):
+        request = self._plausible.message(METHODS[name].input_type)
+        caller = groundwork.from_node(self._rig, target, name, request, self._rng)
+        self._spoiled(request)
+        if name == "SendSignal":
+            self._rig.node_frames = [self._spoiled(Frame(signalled=1))]
         if name == "CreateReservation":  # With no node named, it could take the witness's GPU.
             request.node = request.node or TARGET
         if name == "ReadLog":
@@ -182,7 +194,7 @@ class Fuzzer:
         self._recent.append((name, request))
         is_endless = name.startswith(ENDLESS)
         try:
-            reply = self._rig.rpc(name)(
+            reply = self._rig.rpc(name, caller=caller)(
                 iter([request]) if KINDS.get(name) == "stream_unary" else request,
                 timeout=0.03 if is_endless else self._patience,
             )
@@ -193,7 +205,9 @@ class Fuzzer:
             cut_short = (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.UNAVAILABLE)
             if is_endless and error.code() in cut_short:
                 return True
-            self._check_refusal(name, error)
+            # A job's token ends with its attempt.
+            if not (caller and error.code() == grpc.StatusCode.UNAUTHENTICATED):
+                self._check_refusal(name, error)
             return False
         self._remember(name, reply)
         return True
@@ -204,11 +218,13 @@ class Fuzzer:
         def any_frames():
             return [self._spoiled(self._plausible.message(Frame.DESCRIPTOR)) for _ in range(3)]
 
+        made, task = self._plausible.made, {"task_id": "a", "command": ["a"]}
         target = self._rng.choice(
-            ({"task": {"task_id": "a", "command": ["a"]}}, {"port": {"port": 1}})
+            ({"task": task}, {"task": {**task, "durable": {}}}, {"port": {"port": 1}})
         )
-        first = Frame(open={"workload": ["a", *self._plausible.made["workload"]][-1], **target})
-        frames = [self._spoiled(first), *any_frames()]
+        workload = self._rng.choice([*made["running"], *made["workload"][-1:]] or ["a"])
+        first = Frame(open={"workload": workload, **target})
+        frames = [self._spoiled(first) if self._rng.random() < 0.5 else first, *any_frames()]
         self._rig.node_frames = [Frame(opened={}), *any_frames()]
         return self._send_all(name, frames)
 
@@ -247,6 +263,6 @@ class Fuzzer:
         elif name == "PutTree":
             made["tree"].append(reply.tree_id)
         elif name in ("CreateToken", "CreateApiKey"):
-            made["token"].append(reply.token.id)
+            made["token" if name == "CreateToken" else "key"].append(reply.token.id)
         elif name == "CreateReservation":
             made["reservation"].append(reply.reservation.id)

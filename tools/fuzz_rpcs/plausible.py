@@ -6,15 +6,17 @@ from collections import defaultdict
 from google.protobuf.descriptor import FieldDescriptor as Field
 from google.protobuf.message_factory import GetMessageClass
 
-from instance_manager.common.capabilities import MAX_GRACE, STREAMS
+from instance_manager.common.capabilities import AGENT_CAPABILITIES, CONTAINERS
 from instance_manager.v1.file_service_pb2 import PutChunksRequest, TreeRequest
 from instance_manager.v1.instance_pb2 import Instance
-from instance_manager.v1.workload_pb2 import WorkloadSpec
+from instance_manager.v1.workload_pb2 import Signal, WorkloadSpec
 from tests.support.trees import tree_of
 from tests.support.world import inventory
 from tools.fuzz_rpcs.hostile import is_map, is_repeated
 
 TARGET = "target"  # the node that the fuzzer may cordon, drain, reserve and remove
+# The stand-in agent resolves no image's tag.
+CAPABILITIES = sorted(AGENT_CAPABILITIES.keys() - {CONTAINERS})
 # By a field's name: how often it is set, and to what. A text in angle brackets stands for one of
 # the things of that kind that the run has made. Any other field is seldom set, to a small value.
 USUAL = {
@@ -22,7 +24,7 @@ USUAL = {
     "command": (1, ["obey", "linger", "exit"]),
     "name": (0.6, ["a", "b", "c"]),
     "token": (1, ["<token>"]),
-    "key_id": (1, ["<token>"]),
+    "key_id": (1, ["<key>"]),
     "role": (1, [1, 2, 3, 4, 5, 6]),
     "gateway_id": (1, ["a", "b"]),
     "url": (0.5, ["http://a"]),
@@ -51,15 +53,22 @@ USUAL = {
     "hold": (0.2, [True]),
     "tree_id": (1, ["<tree>"]),
     "upload": (0.05, ["<tree>"]),
+    "keep": (0.05, ["out"]),
+    "workload_id": (1, ["<job>"]),
     "page_token": (0.1, ["1:1"]),
 }
 # Where a field of one message wants other values than its namesakes do.
 SPECIAL = {
     "gim.v1.LeaseRequest.workload": ["<lease>"],
     "gim.v1.ScaleWorkloadRequest.workload": ["<service>"],
+    "gim.v1.RestartWorkloadRequest.workload": ["<service>"],
+    "gim.v1.RollBackWorkloadRequest.workload": ["<updated>"],
+    "gim.v1.ResubmitRequest.workload": ["<finished>", "<workload>"],
+    "gim.v1.RequeueWorkloadRequest.workload": ["<running>"],
+    "gim.v1.SendSignalRequest.workload": ["<running>"],
 }
 USUAL_MESSAGES = {"spec", "submissions", "resources", "updates", "attempts", "exit", "gpus"}
-USUAL_MESSAGES |= {"services"}
+USUAL_MESSAGES |= {"services", "signal", "pieces"}
 SELDOM = 0.04
 TREE, (CHUNK,) = tree_of(b"content")
 
@@ -84,12 +93,14 @@ class Plausible:
             message.tree.CopyFrom(TREE)
         elif isinstance(message, PutChunksRequest):
             message.chunk, message.sha256 = CHUNK, TREE.chunks[0].sha256
+        elif isinstance(message, Signal):
+            message.name = rng.choice(("HUP", "USR1"))
         elif isinstance(message, WorkloadSpec):
             self._choose_kind(message)
         return message
 
     def inventory(self, name):
-        offered = inventory(name, self._rng.choice((2, 4, 8)), capabilities=[MAX_GRACE, STREAMS])
+        offered = inventory(name, self._rng.choice((2, 4, 8)), capabilities=CAPABILITIES)
         if self._rng.random() < 0.2:
             offered.gpus[0].fault.id = str(self._rng.random())
         return offered

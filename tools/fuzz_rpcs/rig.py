@@ -42,7 +42,7 @@ class Rig:
         if not self._user.exists():
             self._user.write_text(self.admin.create_token("fuzzer"))
         self.credentials = load_credentials(self.server.admin_credentials)
-        self._callers = {
+        self.callers = {
             "WorkloadService": load_credentials(self._user),
             "FileService": load_credentials(self._user),
             "AgentService": load_credentials(self.server.agent_credentials),
@@ -55,14 +55,14 @@ class Rig:
             agent.close()
         self._stack.close()
 
-    def rpc(self, name, form="__call__"):
+    def rpc(self, name, form="__call__", caller=None):
         service = (method := METHODS[name]).containing_service
         call = getattr(self._channel, KINDS.get(name, "unary_unary"))(
             f"/{service.full_name}/{name}",
             GetMessageClass(method.input_type).SerializeToString,
             GetMessageClass(method.output_type).FromString,
         )
-        caller = self._callers.get(service.name, self.credentials)
+        caller = caller or self.callers.get(service.name, self.credentials)
         return functools.partial(getattr(call, form), metadata=call_metadata(caller))
 
     def connect(self, agent):

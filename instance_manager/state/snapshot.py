@@ -335,6 +335,11 @@ class SnapshotCache:
                 self._latest = self._load()
             return self._latest
 
+    def recent(self) -> Snapshot:
+        """One that is no older than the last from `get`. It waits for neither the store nor another
+        thread, so it suits a caller that has just had a fresh one."""
+        return self._latest or self.get()
+
     def wait(self, version: int, timeout: float) -> Snapshot:
         """Like `get`, once the store has moved past the version or the seconds have passed."""
         with contextlib.suppress(TooFarBehind):

@@ -64,7 +64,8 @@ class SubmitFeasibility:
     def check(self, specs: Sequence[WorkloadSpec], is_admin: bool) -> None:
         """Raises InvalidInput for a spec that no node or pool could hold, even when empty.
 
-        Called with no specs, it only catches up with the fleet, so that the next call is quick.
+        It goes by the cluster's recent snapshot. Called with no specs, it only catches up with
+        that, so that the next call is quick.
         """
         self._check_pools_exist({spec.pool for spec in specs})
         awaited = [name for name, pool in self._applied().pools.items() if pool.facts.awaits_shape]
@@ -82,7 +83,7 @@ class SubmitFeasibility:
     def _check_fit(self, specs: Sequence[WorkloadSpec], is_admin: bool) -> None:
         checked = [spec for spec in specs if not spec.wait_for_nodes]
         with self._lock:
-            snapshot = self._cluster.snapshots.get()
+            snapshot = self._cluster.snapshots.recent()
             templates = [template_node(snapshot, pool) for pool in self._applied().pools.values()]
             pinned = (name for spec in checked if spec.node_names for name in spec.node_names)
             if (snapshot.nodes or templates) and (absent := _first_unknown(snapshot, pinned)):
@@ -135,7 +136,7 @@ class SubmitFeasibility:
 
     def warnings(self, specs: Sequence[WorkloadSpec], is_admin: bool) -> list[str]:
         """What to tell whoever has just submitted this work."""
-        snapshot = self._cluster.snapshots.get()
+        snapshot = self._cluster.snapshots.recent()
         if not (self._applied().pools or snapshot.nodes):
             return ["no node has joined yet, so it will wait for one"]
         # It is no error, or a script would stop working once its bad node had been removed.
@@ -146,7 +147,7 @@ class SubmitFeasibility:
             found.append("it has no time limit, so its warning signal will not come; set `time`")
         if with_models := [spec for spec in specs if spec.resources.gpu_models][:_MOST_LOOKED_AT]:
             with self._lock:
-                snapshot = self._cluster.snapshots.get()
+                snapshot = self._cluster.snapshots.recent()
                 templates = list(launchable_nodes(self._applied(), snapshot))
                 found += self._check.warnings(snapshot, templates, with_models, is_admin)
         return found[:_MOST_WARNINGS]

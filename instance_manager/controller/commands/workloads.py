@@ -113,6 +113,7 @@ class WorkloadCommands:
 
     def check_feasible(self, specs: Sequence[WorkloadSpec], is_admin: bool) -> None:
         if self.feasibility:
+            self._cluster.snapshots.get()  # Once is enough for all the checks below.
             for first in range(0, len(specs) or 1, _CHECKED_AT_ONCE):
                 with self._checking:
                     self.feasibility.check(specs[first : first + _CHECKED_AT_ONCE], is_admin)

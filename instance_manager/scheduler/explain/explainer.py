@@ -2,18 +2,22 @@
 
 import bisect
 import math
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Final
 
+from instance_manager.common.amounts import total
 from instance_manager.scheduler.cycle.cycle import Cycle
-from instance_manager.scheduler.explain.order import QueueOrder, is_at_array_limit
+from instance_manager.scheduler.explain.order import ArrayLimits, QueueOrder
 from instance_manager.scheduler.explain.reasons import shortfall, trouble_with_parts
 from instance_manager.scheduler.placement.placer import Placer
-from instance_manager.scheduler.plan import Placement, add_replica
+from instance_manager.scheduler.plan import PlacedPart, Placement, add_replica
 from instance_manager.scheduler.queue.pending import PendingWorkload, pending_of
 from instance_manager.scheduler.queue.policy import QuotaScope
 from instance_manager.scheduler.queue.replicas import ReplicaDiff, diff_replicas
+from instance_manager.scheduler.resources.node import FreeResources, NodeInfo
+from instance_manager.state.claims import ClaimEntry
 from instance_manager.state.specs import replica_milli_of
 from instance_manager.state.tables import copy_of
 from instance_manager.v1.queue_service_pb2 import Explanation
@@ -30,11 +34,14 @@ class Explainer:
         self._snapshot, self._cache = finished.snapshot, finished.cache
         self._placed = {decision.workload_id: decision.place for decision in finished.decisions}
         self._known: dict[Hashable, list[str]] = {}
+        self._limits = ArrayLimits(finished)
 
     def lacks_room(self, workload: Workload) -> bool:
         """Whether more machines would help."""
         pending = self._pending(workload, diff_replicas(self._snapshot, workload, self._now))
-        return bool(pending and not self._cycle.quotas.exceeded(pending) and self.causes(workload))
+        if not pending or self._cycle.quotas.exceeded(pending) or self._limits.holds_back(pending):
+            return False
+        return bool(self.causes(workload))
 
     def causes(self, workload: Workload) -> list[str]:
         diff = diff_replicas(self._snapshot, workload, self._now)
@@ -46,6 +53,9 @@ class Explainer:
             ]
         if scopes := self._cycle.quotas.exceeded(pending):
             return [self._quota_reason(pending, scope) for scope in scopes]
+        if self._limits.holds_back(pending):
+            limit = self._cycle.usage.describe(pending.scopes[-1])
+            return [f"over {limit}, and earlier members are next"]
         reserved = self._cycle.admitter.reserved_against(pending)
         fitted = self._cycle.quotas.fitted(pending, diff.at_least)
         key = pending.fit_key, fitted.request.constraints.most_gpus, *reserved
@@ -62,7 +72,7 @@ class Explainer:
     def explanation(self, workload: Workload) -> Explanation:
         reply = Explanation(workload=workload, causes=self.causes(workload))
         pending = self._pending(workload, diff_replicas(self._snapshot, workload, self._now))
-        is_left_out = partial(is_at_array_limit, self._cycle)
+        is_left_out = self._limits.holds_back
         if not pending or is_left_out(pending):
             return reply
         if not reply.causes:
@@ -84,7 +94,7 @@ class Explainer:
         return reply
 
     def order(self) -> QueueOrder:
-        return QueueOrder(self._cycle)
+        return QueueOrder(self._cycle, self._limits)
 
     def _quota_reason(self, pending: PendingWorkload, scope: QuotaScope) -> str:
         if other := self._cycle.quotas.saved_from(pending, scope):
@@ -138,8 +148,16 @@ class Explainer:
             return
         if clear and self._now <= planned.needed_at < math.inf:
             reply.estimated_start = planned.needed_at
-        claims = (claim for column in sorted(planned.caps) for claim in backfill.claims_on(column))
-        ends = {claim.workload_id: claim.ends_by for claim in claims if not claim.is_service}
+        table, parts = self._cache.table, defaultdict[int, list[PlacedPart]](list)
+        for part in (part for placement in planned.placed for part in placement.parts):
+            parts[table.columns[part.node]].append(part)
+        ends = {
+            claim.workload_id: claim.ends_by
+            for column in sorted(parts)
+            for claim in backfill.claims_on(column)
+            if not claim.is_service
+            and _is_in_the_way(claim, parts[column], table.infos[column], table.free[column])
+        }
         ends.pop(pending.workload.id, None)
         for workload_id, ends_by in sorted(ends.items(), key=lambda item: item[1])[:_SHOWN]:
             holder = self._snapshot.workloads[workload_id].value
@@ -162,6 +180,21 @@ class Explainer:
                 most = bisect.bisect_left(range(1, nodes + 1), True, key=partial(fails, fewer))
                 if fewer * most > best:
                     best, reply.smaller_gpus, reply.smaller_nodes = fewer * most, fewer, most
+
+
+def _is_in_the_way(
+    claim: ClaimEntry, parts: Sequence[PlacedPart], info: NodeInfo, free: FreeResources
+) -> bool:
+    """Whether the claim holds some of what the parts that are planned for its node lack there."""
+    if claim.is_exclusive or any(part.is_exclusive for part in parts):
+        return True
+    wanted = [(info.slots[uuid], size) for part in parts for uuid, size in part.gpus]
+    if claim.gpus and any(
+        free.gpu_free[slot] < size if size else not free.gpu_idle[slot] for slot, size in wanted
+    ):
+        return True
+    lacking = total(part.amounts for part in parts).minus(free.amounts)
+    return lacking.minus(claim.amounts) != lacking
 
 
 def _describe(other: Explanation.Other, workload: Workload, replicas: int) -> None:

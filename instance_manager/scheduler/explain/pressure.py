@@ -21,7 +21,9 @@ from instance_manager.v1.workload_pb2 import Part, Workload
 
 _TOP: Final = 10
 _MOST: Final = 2**32 - 1
+_IN_QUEUE: Final = ("Resources", "Quota")
 # gflow has no labels for these. "Cleaning" and "JobArrayTaskLimit" are Slurm's.
+_ARRAY_LIMIT: Final = "JobArrayTaskLimit"
 _DELAY_LABELS: Final[Mapping[Wait | None, str]] = {
     Wait.RESTART_BACKOFF: "RestartBackoff",
     Wait.STOPPING: "Cleaning",
@@ -75,6 +77,8 @@ class PressureGauge:
         """`delayed` is the scheduler's index of what waits outside its queue."""
         totals: Counter[str] = Counter()
         reasons: Counter[str] = Counter()
+        # By array: how many members have been counted as the next that its limit lets start.
+        turns: Counter[QuotaScope] = Counter()
         groups: defaultdict[QuotaScope, Counter[str]] = defaultdict(Counter)
         for kind, ids in self._kinds.at(snapshot).items():
             count = len(ids)
@@ -84,10 +88,14 @@ class PressureGauge:
             else:
                 own = {"queued": count, "requested_gpus": count * kind.gpus}
                 label = _label(kind, usage, now)
+                labels = Counter({label: count})
                 if kind.has_run:
-                    reasons.update(_DELAY_LABELS.get(delayed.get(key), label) for key in ids)
-                else:
-                    reasons[label] += count
+                    labels = Counter(_DELAY_LABELS.get(delayed.get(key), label) for key in ids)
+                if label in _IN_QUEUE and (array := kind.scopes[-1]).limit:
+                    allowed = min(labels[label], int(usage.jobs_left(array)) - turns[array])
+                    turns[array] += allowed
+                    labels[_ARRAY_LIMIT], labels[label] = labels[label] - allowed, allowed
+                reasons += labels
                 totals["held_jobs" if kind.is_held else "queued_jobs"] += count
                 totals["queued_requested_gpus"] += count * kind.gpus * (not kind.is_held)
             for scope in kind.scopes:
@@ -107,7 +115,7 @@ def _label(kind: _Kind, usage: CycleUsage, now: float) -> str:
         (kind.is_held, "JobHeldUser"),
         (kind.start_at > now, "BeginTime"),
         (kind.has_dependencies, "Dependency"),
-        ("array" in over, "JobArrayTaskLimit"),
+        ("array" in over, _ARRAY_LIMIT),
         (over, "Quota"),
     )
     return next((label for applies, label in labels if applies), "Resources")

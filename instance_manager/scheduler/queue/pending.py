@@ -102,6 +102,11 @@ _Line = list[PendingWorkload]
 _rank: Final = operator.attrgetter("rank")
 
 
+def length_without(line: _Line, is_left_out: Callable[[PendingWorkload], bool]) -> int:
+    """Those that are left out must be at the line's end."""
+    return bisect.bisect_left(line, True, key=is_left_out) if is_left_out(line[-1]) else len(line)
+
+
 class _Tier:
     """The workloads of one fit key and priority, by owner and then in lines.
 
@@ -262,17 +267,18 @@ class PendingQueue:
         shown: int,
         is_left_out: Callable[[PendingWorkload], bool],
     ) -> tuple[int, list[PendingWorkload]]:
-        """How many workloads come before this position, and the first few of them. A line whose
-        head `is_left_out` does not count."""
+        """How many workloads come before this position, and the first few of them. Those that
+        `is_left_out` do not count, and must be at the ends of their lines."""
         count, rank, first = 0, (*queue_key[:2], *queue_key[3:]), list[PendingWorkload]()
         tiers = (item for group in self.groups.values() for item in group.tiers.items())
         for urgency, same in tiers:
             for owner, lines in same.lines.items():
-                counted = (one for one in lines.values() if not is_left_out(one[0]))
                 if (tier := (*urgency, usage_of(owner))) < queue_key[:3]:
-                    count += sum(map(len, counted))
+                    count += sum(length_without(one, is_left_out) for one in lines.values())
                 elif tier == queue_key[:3]:
-                    count += sum(bisect.bisect_left(one, rank, key=_rank) for one in counted)
+                    for one in lines.values():
+                        end = length_without(one, is_left_out)
+                        count += bisect.bisect_left(one, rank, hi=end, key=_rank)
 
         def note(pending: PendingWorkload) -> Verdict:
             if is_left_out(pending):

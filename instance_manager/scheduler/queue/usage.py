@@ -129,6 +129,10 @@ class CycleUsage:
             return math.inf
         return max(0, (quota.gpu_milli - milli) // replica_milli)
 
+    def jobs_left(self, scope: QuotaScope) -> float:
+        quota = self._policy.quota_of(scope)
+        return max(0, quota.running_jobs - self._used(scope)[0]) if quota else math.inf
+
     def gpu_milli_left(self, scope: QuotaScope) -> float:
         quota = self._policy.quota_of(scope)
         return quota.gpu_milli - self._used(scope)[1] if quota else math.inf

@@ -33,6 +33,23 @@ def test_why_gives_the_place_who_is_ahead_and_who_is_in_the_way(world):
     assert not answer.HasField("estimated_start")
 
 
+def test_only_work_that_holds_what_a_job_lacks_is_in_its_way(world):
+    world.add_node("a", 2)
+    cpus = world.snapshot.nodes["a"].value.inventory.cpu_milli // 1000
+    on_gpus, on_cpus = world.submit(gpus=2), world.submit(cpus=cpus - 1)
+    plain = world.submit(memory="1G")
+
+    def in_the_way(**need):
+        holders = why(world, job := world.submit(**need)).holders
+        world.cancel(job)
+        return {holder.id for holder in holders}
+
+    assert in_the_way(gpus=1, cpus=1, memory="1G") == in_the_way(gpus=0.5) == {on_gpus}
+    assert in_the_way(cpus=2) == {on_cpus}
+    assert in_the_way(gpus=1, cpus=2) == {on_gpus, on_cpus}
+    assert in_the_way(exclusive=True) == {on_gpus, on_cpus, plain}
+
+
 def test_why_estimates_the_start_and_offers_the_largest_smaller_request(world):
     for name, limit in {"a": "1h", "b": "2h", "c": "3h"}.items():
         world.add_node(name, 8)

@@ -177,6 +177,7 @@ class Client:
     watch_instances = _iterating(AllCalls.watch_instances)
     pools = _blocking(AllCalls.pools)
     readings = _blocking(AllCalls.readings)
+    top = _blocking(AllCalls.top)
     request_capacity = _blocking(AllCalls.request_capacity)
     cordon = _blocking(AllCalls.cordon)
     uncordon = _blocking(AllCalls.uncordon)

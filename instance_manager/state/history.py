@@ -77,36 +77,42 @@ def latest_finished(
 ) -> Iterator[Workload]:
     """The latest first. An empty owner or project means any."""
     request = ListHistoryRequest(owner=owner, project=project, labels=labels)
-    return (workload for workload, _ in search_finished(storage, now, request))
+    return (workload for workload, _ in search_finished(storage, now, request) if workload)
 
 
 def search_finished(
     storage: Storage, now: float, request: ListHistoryRequest
-) -> Iterator[tuple[Workload, str]]:
-    """What matches, the latest first, each with the page token that resumes after it."""
+) -> Iterator[tuple[Workload | None, str]]:
+    """What matches, the latest first, each with the page token that resumes after it.
+
+    None stands for a record that was read and did not match, so that a caller can stop and resume.
+    """
     wanted, may_match = dict(request.labels), _screen(request)
     states = set(request.states)
-    for hour, listed in finished_by_hour(storage, now, request.page_token, request.since):
-        ids = [key for key, entry in listed if may_match(key, entry)]
+    hours, after = hours_from(storage, now, request.page_token)
+    for hour in (hour for hour in hours if hour >= request.since // HOUR_SECONDS):
+        entries, _ = storage.get_all(finished_in(hour).name)
+        keys = sorted(entries, key=lambda key: -entries[key].version)
+        if after in entries:
+            keys = keys[keys.index(after) + 1 :]
+        ids = (key for key in keys if may_match(key, str(entries[key].value)))
         for key, workload in read_finished(storage, ids):
             check_cancelled()
             if workload is None:
                 continue
-            if workload.finished_at < request.since:
-                if _left_as_it_finished(workload):
-                    break  # The rest of this hour is older still.
-            elif (
-                request.name in ("", workload.spec.name)
+            if workload.finished_at < request.since and _left_as_it_finished(workload):
+                break  # The rest of this hour is older still.
+            is_match = (
+                workload.finished_at >= request.since
+                and request.name in ("", workload.spec.name)
                 and (not states or workload.state in states)
                 and has_labels(workload.spec, wanted)
-            ):
-                yield workload, f"{hour}:{key}"
+            )
+            yield workload if is_match else None, f"{hour}:{key}"
 
 
-def finished_by_hour(
-    storage: Storage, now: float, page_token: str = "", since: float = 0
-) -> Iterator[tuple[int, list[tuple[str, str]]]]:
-    """Each hour with its ids and their index entries, the latest first.
+def hours_from(storage: Storage, now: float, page_token: str) -> tuple[Iterator[int], str]:
+    """The hours that a listing has yet to go through, the latest first, and the id that it reached.
 
     The token HOUR:ID resumes after that id or, if the hour lacks it, from the hour's start.
     """
@@ -116,14 +122,7 @@ def finished_by_hour(
         if not (first_hour.isdecimal() and after):
             raise InvalidInput("the page token is not one that a listing gave; list from the start")
         hours = itertools.dropwhile(lambda hour: str(hour) != first_hour, hours)
-    for hour in hours:
-        if hour < since // HOUR_SECONDS:
-            continue
-        entries, _ = storage.get_all(finished_in(hour).name)
-        keys = sorted(entries, key=lambda key: -entries[key].version)
-        if after in entries:
-            keys = keys[keys.index(after) + 1 :]
-        yield hour, [(key, str(entries[key].value)) for key in keys]
+    return hours, after
 
 
 def owner_and_project(entry: str) -> tuple[str, str]:

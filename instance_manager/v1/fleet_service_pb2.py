@@ -19,7 +19,7 @@ from instance_manager.v1 import readings_pb2 as instance__manager_dot_v1_dot_rea
 from instance_manager.v1 import workload_pb2 as instance__manager_dot_v1_dot_workload__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'instance_manager/v1/fleet_service.proto\x12\x06gim.v1\x1a\"instance_manager/v1/instance.proto\x1a\x1einstance_manager/v1/node.proto\x1a\x1einstance_manager/v1/pool.proto\x1a\"instance_manager/v1/readings.proto\x1a\"instance_manager/v1/workload.proto\"9\n\x10ListNodesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"\xc6\x02\n\nNodeStatus\x12\x1a\n\x04node\x18\x01 \x01(\x0b\x32\x0c.gim.v1.Node\x12*\n\x07holders\x18\x02 \x03(\x0b\x32\x19.gim.v1.NodeStatus.Holder\x12\x1f\n\x05usage\x18\x03 \x03(\x0b\x32\x10.gim.v1.GpuUsage\x12:\n\x0creservations\x18\x04 \x03(\x0b\x32$.gim.v1.NodeStatus.ReservationsEntry\x1a^\n\x06Holder\x12\x13\n\x0bworkload_id\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x1c\n\x05\x63laim\x18\x03 \x01(\x0b\x32\r.gim.v1.Claim\x12\x12\n\nover_claim\x18\x04 \x01(\x08\x1a\x33\n\x11ReservationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"]\n\x0eListNodesReply\x12!\n\x05nodes\x18\x01 \x03(\x0b\x32\x12.gim.v1.NodeStatus\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x03\"\x7f\n\x13ListReadingsRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x0f\n\x07project\x18\x03 \x01(\t\x12\x0f\n\x07history\x18\x04 \x01(\x08\x12\x11\n\tpage_size\x18\x05 \x01(\r\x12\x12\n\npage_token\x18\x06 \x01(\t\"\xc8\x02\n\x0cPartReadings\x12\x13\n\x0bworkload_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05owner\x18\x03 \x01(\t\x12\x12\n\nattempt_id\x18\x04 \x01(\t\x12\r\n\x05index\x18\x05 \x01(\r\x12\x0c\n\x04rank\x18\x06 \x01(\r\x12\x0c\n\x04node\x18\x07 \x01(\t\x12\x1c\n\x05\x63laim\x18\x08 \x01(\x0b\x32\r.gim.v1.Claim\x12!\n\x08readings\x18\t \x03(\x0b\x32\x0f.gim.v1.Reading\x12%\n\x07summary\x18\n \x01(\x0b\x32\x14.gim.v1.UsageSummary\x12\x17\n\x0fgpus_idle_since\x18\x0b \x01(\x01\x12\x18\n\x10gpu_idle_seconds\x18\x0c \x01(\x01\x12\x1d\n\x15held_gpu_memory_bytes\x18\r \x01(\x03\x12\r\n\x05\x65nded\x18\x0e \x01(\x08\"Q\n\x11ListReadingsReply\x12#\n\x05parts\x18\x01 \x03(\x0b\x32\x14.gim.v1.PartReadings\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"Q\n\x14ListInstancesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x12\n\ncluster_id\x18\x03 \x01(\t\"c\n\x12ListInstancesReply\x12#\n\tinstances\x18\x01 \x03(\x0b\x32\x10.gim.v1.Instance\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x03\"\x12\n\x10ListPoolsRequest\"Y\n\x0eListPoolsReply\x12!\n\x05pools\x18\x01 \x03(\x0b\x32\x12.gim.v1.PoolStatus\x12\x14\n\x0c\x63onfig_error\x18\x02 \x01(\t\x12\x0e\n\x06paused\x18\x03 \x01(\x08\"8\n\x16RequestCapacityRequest\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x10\n\x08machines\x18\x02 \x01(\r\"\x16\n\x14RequestCapacityReply\"A\n\x11WatchNodesRequest\x12\x1a\n\rsince_version\x18\x01 \x01(\x03H\x00\x88\x01\x01\x42\x10\n\x0e_since_version\"\xa6\x01\n\x0fWatchNodesReply\x12-\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x1d.gim.v1.WatchNodesReply.Event\x12\x0f\n\x07version\x18\x02 \x01(\x03\x1aS\n\x05\x45vent\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07\x64\x65leted\x18\x03 \x01(\x08\x12\x1a\n\x04node\x18\x04 \x01(\x0b\x32\x0c.gim.v1.Node\"Y\n\x15WatchInstancesRequest\x12\x1a\n\rsince_version\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x12\n\ncluster_id\x18\x02 \x01(\tB\x10\n\x0e_since_version\"\xbd\x01\n\x13WatchInstancesReply\x12\x31\n\x06\x65vents\x18\x01 \x03(\x0b\x32!.gim.v1.WatchInstancesReply.Event\x12\x0f\n\x07version\x18\x02 \x01(\x03\x1a\x62\n\x05\x45vent\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\x0f\n\x07\x64\x65leted\x18\x03 \x01(\x08\x12\"\n\x08instance\x18\x04 \x01(\x0b\x32\x10.gim.v1.Instance\"C\n\x11\x43ordonNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x10\n\x08\x63ordoned\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t\"d\n\x10\x44rainNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x1d\n\x10\x64\x65\x61\x64line_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06reason\x18\x03 \x01(\tB\x13\n\x11_deadline_seconds\"1\n\x11RemoveNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x11\n\x0fRemoveNodeReply\"\x1f\n\x0f\x43learGpuRequest\x12\x0c\n\x04uuid\x18\x01 \x01(\t\"\x0f\n\rResumeRequest\"!\n\x0bResumeReply\x12\x12\n\nwas_paused\x18\x01 \x01(\x08\x32\x9b\x06\n\x0c\x46leetService\x12=\n\tListNodes\x12\x18.gim.v1.ListNodesRequest\x1a\x16.gim.v1.ListNodesReply\x12I\n\rListInstances\x12\x1c.gim.v1.ListInstancesRequest\x1a\x1a.gim.v1.ListInstancesReply\x12=\n\tListPools\x12\x18.gim.v1.ListPoolsRequest\x1a\x16.gim.v1.ListPoolsReply\x12\x46\n\x0cListReadings\x12\x1b.gim.v1.ListReadingsRequest\x1a\x19.gim.v1.ListReadingsReply\x12O\n\x0fRequestCapacity\x12\x1e.gim.v1.RequestCapacityRequest\x1a\x1c.gim.v1.RequestCapacityReply\x12\x42\n\nWatchNodes\x12\x19.gim.v1.WatchNodesRequest\x1a\x17.gim.v1.WatchNodesReply0\x01\x12N\n\x0eWatchInstances\x12\x1d.gim.v1.WatchInstancesRequest\x1a\x1b.gim.v1.WatchInstancesReply0\x01\x12\x35\n\nCordonNode\x12\x19.gim.v1.CordonNodeRequest\x1a\x0c.gim.v1.Node\x12\x33\n\tDrainNode\x12\x18.gim.v1.DrainNodeRequest\x1a\x0c.gim.v1.Node\x12@\n\nRemoveNode\x12\x19.gim.v1.RemoveNodeRequest\x1a\x17.gim.v1.RemoveNodeReply\x12\x31\n\x08\x43learGpu\x12\x17.gim.v1.ClearGpuRequest\x1a\x0c.gim.v1.Node\x12\x34\n\x06Resume\x12\x15.gim.v1.ResumeRequest\x1a\x13.gim.v1.ResumeReplyB\x0eZ\x0cgim/v1;gimv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'instance_manager/v1/fleet_service.proto\x12\x06gim.v1\x1a\"instance_manager/v1/instance.proto\x1a\x1einstance_manager/v1/node.proto\x1a\x1einstance_manager/v1/pool.proto\x1a\"instance_manager/v1/readings.proto\x1a\"instance_manager/v1/workload.proto\"9\n\x10ListNodesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"\xc6\x02\n\nNodeStatus\x12\x1a\n\x04node\x18\x01 \x01(\x0b\x32\x0c.gim.v1.Node\x12*\n\x07holders\x18\x02 \x03(\x0b\x32\x19.gim.v1.NodeStatus.Holder\x12\x1f\n\x05usage\x18\x03 \x03(\x0b\x32\x10.gim.v1.GpuUsage\x12:\n\x0creservations\x18\x04 \x03(\x0b\x32$.gim.v1.NodeStatus.ReservationsEntry\x1a^\n\x06Holder\x12\x13\n\x0bworkload_id\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x1c\n\x05\x63laim\x18\x03 \x01(\x0b\x32\r.gim.v1.Claim\x12\x12\n\nover_claim\x18\x04 \x01(\x08\x1a\x33\n\x11ReservationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"]\n\x0eListNodesReply\x12!\n\x05nodes\x18\x01 \x03(\x0b\x32\x12.gim.v1.NodeStatus\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x03\"\x91\x01\n\x13ListReadingsRequest\x12\x10\n\x08workload\x18\x01 \x01(\t\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x0f\n\x07project\x18\x03 \x01(\t\x12\x0f\n\x07history\x18\x04 \x01(\x08\x12\x11\n\tpage_size\x18\x05 \x01(\r\x12\x12\n\npage_token\x18\x06 \x01(\t\x12\x10\n\x08\x66irst_by\x18\x07 \x01(\t\"\xc8\x02\n\x0cPartReadings\x12\x13\n\x0bworkload_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05owner\x18\x03 \x01(\t\x12\x12\n\nattempt_id\x18\x04 \x01(\t\x12\r\n\x05index\x18\x05 \x01(\r\x12\x0c\n\x04rank\x18\x06 \x01(\r\x12\x0c\n\x04node\x18\x07 \x01(\t\x12\x1c\n\x05\x63laim\x18\x08 \x01(\x0b\x32\r.gim.v1.Claim\x12!\n\x08readings\x18\t \x03(\x0b\x32\x0f.gim.v1.Reading\x12%\n\x07summary\x18\n \x01(\x0b\x32\x14.gim.v1.UsageSummary\x12\x17\n\x0fgpus_idle_since\x18\x0b \x01(\x01\x12\x18\n\x10gpu_idle_seconds\x18\x0c \x01(\x01\x12\x1d\n\x15held_gpu_memory_bytes\x18\r \x01(\x03\x12\r\n\x05\x65nded\x18\x0e \x01(\x08\"\xd5\x01\n\x11ListReadingsReply\x12#\n\x05parts\x18\x01 \x03(\x0b\x32\x14.gim.v1.PartReadings\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x30\n\x06totals\x18\x03 \x01(\x0b\x32 .gim.v1.ListReadingsReply.Totals\x1aP\n\x06Totals\x12\r\n\x05parts\x18\x01 \x01(\r\x12\x11\n\tworkloads\x18\x02 \x01(\r\x12\x16\n\x0eidle_workloads\x18\x03 \x01(\r\x12\x0c\n\x04gpus\x18\x04 \x01(\r\"Q\n\x14ListInstancesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x12\n\ncluster_id\x18\x03 \x01(\t\"c\n\x12ListInstancesReply\x12#\n\tinstances\x18\x01 \x03(\x0b\x32\x10.gim.v1.Instance\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x03\"\x12\n\x10ListPoolsRequest\"Y\n\x0eListPoolsReply\x12!\n\x05pools\x18\x01 \x03(\x0b\x32\x12.gim.v1.PoolStatus\x12\x14\n\x0c\x63onfig_error\x18\x02 \x01(\t\x12\x0e\n\x06paused\x18\x03 \x01(\x08\"8\n\x16RequestCapacityRequest\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x10\n\x08machines\x18\x02 \x01(\r\"\x16\n\x14RequestCapacityReply\"A\n\x11WatchNodesRequest\x12\x1a\n\rsince_version\x18\x01 \x01(\x03H\x00\x88\x01\x01\x42\x10\n\x0e_since_version\"\xa6\x01\n\x0fWatchNodesReply\x12-\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x1d.gim.v1.WatchNodesReply.Event\x12\x0f\n\x07version\x18\x02 \x01(\x03\x1aS\n\x05\x45vent\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07\x64\x65leted\x18\x03 \x01(\x08\x12\x1a\n\x04node\x18\x04 \x01(\x0b\x32\x0c.gim.v1.Node\"Y\n\x15WatchInstancesRequest\x12\x1a\n\rsince_version\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x12\n\ncluster_id\x18\x02 \x01(\tB\x10\n\x0e_since_version\"\xbd\x01\n\x13WatchInstancesReply\x12\x31\n\x06\x65vents\x18\x01 \x03(\x0b\x32!.gim.v1.WatchInstancesReply.Event\x12\x0f\n\x07version\x18\x02 \x01(\x03\x1a\x62\n\x05\x45vent\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\x0f\n\x07\x64\x65leted\x18\x03 \x01(\x08\x12\"\n\x08instance\x18\x04 \x01(\x0b\x32\x10.gim.v1.Instance\"C\n\x11\x43ordonNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x10\n\x08\x63ordoned\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t\"d\n\x10\x44rainNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x1d\n\x10\x64\x65\x61\x64line_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06reason\x18\x03 \x01(\tB\x13\n\x11_deadline_seconds\"1\n\x11RemoveNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x11\n\x0fRemoveNodeReply\"\x1f\n\x0f\x43learGpuRequest\x12\x0c\n\x04uuid\x18\x01 \x01(\t\"\x0f\n\rResumeRequest\"!\n\x0bResumeReply\x12\x12\n\nwas_paused\x18\x01 \x01(\x08\x32\x9b\x06\n\x0c\x46leetService\x12=\n\tListNodes\x12\x18.gim.v1.ListNodesRequest\x1a\x16.gim.v1.ListNodesReply\x12I\n\rListInstances\x12\x1c.gim.v1.ListInstancesRequest\x1a\x1a.gim.v1.ListInstancesReply\x12=\n\tListPools\x12\x18.gim.v1.ListPoolsRequest\x1a\x16.gim.v1.ListPoolsReply\x12\x46\n\x0cListReadings\x12\x1b.gim.v1.ListReadingsRequest\x1a\x19.gim.v1.ListReadingsReply\x12O\n\x0fRequestCapacity\x12\x1e.gim.v1.RequestCapacityRequest\x1a\x1c.gim.v1.RequestCapacityReply\x12\x42\n\nWatchNodes\x12\x19.gim.v1.WatchNodesRequest\x1a\x17.gim.v1.WatchNodesReply0\x01\x12N\n\x0eWatchInstances\x12\x1d.gim.v1.WatchInstancesRequest\x1a\x1b.gim.v1.WatchInstancesReply0\x01\x12\x35\n\nCordonNode\x12\x19.gim.v1.CordonNodeRequest\x1a\x0c.gim.v1.Node\x12\x33\n\tDrainNode\x12\x18.gim.v1.DrainNodeRequest\x1a\x0c.gim.v1.Node\x12@\n\nRemoveNode\x12\x19.gim.v1.RemoveNodeRequest\x1a\x17.gim.v1.RemoveNodeReply\x12\x31\n\x08\x43learGpu\x12\x17.gim.v1.ClearGpuRequest\x1a\x0c.gim.v1.Node\x12\x34\n\x06Resume\x12\x15.gim.v1.ResumeRequest\x1a\x13.gim.v1.ResumeReplyB\x0eZ\x0cgim/v1;gimv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,50 +39,52 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_NODESTATUS_RESERVATIONSENTRY']._serialized_end=609
   _globals['_LISTNODESREPLY']._serialized_start=611
   _globals['_LISTNODESREPLY']._serialized_end=704
-  _globals['_LISTREADINGSREQUEST']._serialized_start=706
-  _globals['_LISTREADINGSREQUEST']._serialized_end=833
-  _globals['_PARTREADINGS']._serialized_start=836
-  _globals['_PARTREADINGS']._serialized_end=1164
-  _globals['_LISTREADINGSREPLY']._serialized_start=1166
-  _globals['_LISTREADINGSREPLY']._serialized_end=1247
-  _globals['_LISTINSTANCESREQUEST']._serialized_start=1249
-  _globals['_LISTINSTANCESREQUEST']._serialized_end=1330
-  _globals['_LISTINSTANCESREPLY']._serialized_start=1332
-  _globals['_LISTINSTANCESREPLY']._serialized_end=1431
-  _globals['_LISTPOOLSREQUEST']._serialized_start=1433
-  _globals['_LISTPOOLSREQUEST']._serialized_end=1451
-  _globals['_LISTPOOLSREPLY']._serialized_start=1453
-  _globals['_LISTPOOLSREPLY']._serialized_end=1542
-  _globals['_REQUESTCAPACITYREQUEST']._serialized_start=1544
-  _globals['_REQUESTCAPACITYREQUEST']._serialized_end=1600
-  _globals['_REQUESTCAPACITYREPLY']._serialized_start=1602
-  _globals['_REQUESTCAPACITYREPLY']._serialized_end=1624
-  _globals['_WATCHNODESREQUEST']._serialized_start=1626
-  _globals['_WATCHNODESREQUEST']._serialized_end=1691
-  _globals['_WATCHNODESREPLY']._serialized_start=1694
-  _globals['_WATCHNODESREPLY']._serialized_end=1860
-  _globals['_WATCHNODESREPLY_EVENT']._serialized_start=1777
-  _globals['_WATCHNODESREPLY_EVENT']._serialized_end=1860
-  _globals['_WATCHINSTANCESREQUEST']._serialized_start=1862
-  _globals['_WATCHINSTANCESREQUEST']._serialized_end=1951
-  _globals['_WATCHINSTANCESREPLY']._serialized_start=1954
-  _globals['_WATCHINSTANCESREPLY']._serialized_end=2143
-  _globals['_WATCHINSTANCESREPLY_EVENT']._serialized_start=2045
-  _globals['_WATCHINSTANCESREPLY_EVENT']._serialized_end=2143
-  _globals['_CORDONNODEREQUEST']._serialized_start=2145
-  _globals['_CORDONNODEREQUEST']._serialized_end=2212
-  _globals['_DRAINNODEREQUEST']._serialized_start=2214
-  _globals['_DRAINNODEREQUEST']._serialized_end=2314
-  _globals['_REMOVENODEREQUEST']._serialized_start=2316
-  _globals['_REMOVENODEREQUEST']._serialized_end=2365
-  _globals['_REMOVENODEREPLY']._serialized_start=2367
-  _globals['_REMOVENODEREPLY']._serialized_end=2384
-  _globals['_CLEARGPUREQUEST']._serialized_start=2386
-  _globals['_CLEARGPUREQUEST']._serialized_end=2417
-  _globals['_RESUMEREQUEST']._serialized_start=2419
-  _globals['_RESUMEREQUEST']._serialized_end=2434
-  _globals['_RESUMEREPLY']._serialized_start=2436
-  _globals['_RESUMEREPLY']._serialized_end=2469
-  _globals['_FLEETSERVICE']._serialized_start=2472
-  _globals['_FLEETSERVICE']._serialized_end=3267
+  _globals['_LISTREADINGSREQUEST']._serialized_start=707
+  _globals['_LISTREADINGSREQUEST']._serialized_end=852
+  _globals['_PARTREADINGS']._serialized_start=855
+  _globals['_PARTREADINGS']._serialized_end=1183
+  _globals['_LISTREADINGSREPLY']._serialized_start=1186
+  _globals['_LISTREADINGSREPLY']._serialized_end=1399
+  _globals['_LISTREADINGSREPLY_TOTALS']._serialized_start=1319
+  _globals['_LISTREADINGSREPLY_TOTALS']._serialized_end=1399
+  _globals['_LISTINSTANCESREQUEST']._serialized_start=1401
+  _globals['_LISTINSTANCESREQUEST']._serialized_end=1482
+  _globals['_LISTINSTANCESREPLY']._serialized_start=1484
+  _globals['_LISTINSTANCESREPLY']._serialized_end=1583
+  _globals['_LISTPOOLSREQUEST']._serialized_start=1585
+  _globals['_LISTPOOLSREQUEST']._serialized_end=1603
+  _globals['_LISTPOOLSREPLY']._serialized_start=1605
+  _globals['_LISTPOOLSREPLY']._serialized_end=1694
+  _globals['_REQUESTCAPACITYREQUEST']._serialized_start=1696
+  _globals['_REQUESTCAPACITYREQUEST']._serialized_end=1752
+  _globals['_REQUESTCAPACITYREPLY']._serialized_start=1754
+  _globals['_REQUESTCAPACITYREPLY']._serialized_end=1776
+  _globals['_WATCHNODESREQUEST']._serialized_start=1778
+  _globals['_WATCHNODESREQUEST']._serialized_end=1843
+  _globals['_WATCHNODESREPLY']._serialized_start=1846
+  _globals['_WATCHNODESREPLY']._serialized_end=2012
+  _globals['_WATCHNODESREPLY_EVENT']._serialized_start=1929
+  _globals['_WATCHNODESREPLY_EVENT']._serialized_end=2012
+  _globals['_WATCHINSTANCESREQUEST']._serialized_start=2014
+  _globals['_WATCHINSTANCESREQUEST']._serialized_end=2103
+  _globals['_WATCHINSTANCESREPLY']._serialized_start=2106
+  _globals['_WATCHINSTANCESREPLY']._serialized_end=2295
+  _globals['_WATCHINSTANCESREPLY_EVENT']._serialized_start=2197
+  _globals['_WATCHINSTANCESREPLY_EVENT']._serialized_end=2295
+  _globals['_CORDONNODEREQUEST']._serialized_start=2297
+  _globals['_CORDONNODEREQUEST']._serialized_end=2364
+  _globals['_DRAINNODEREQUEST']._serialized_start=2366
+  _globals['_DRAINNODEREQUEST']._serialized_end=2466
+  _globals['_REMOVENODEREQUEST']._serialized_start=2468
+  _globals['_REMOVENODEREQUEST']._serialized_end=2517
+  _globals['_REMOVENODEREPLY']._serialized_start=2519
+  _globals['_REMOVENODEREPLY']._serialized_end=2536
+  _globals['_CLEARGPUREQUEST']._serialized_start=2538
+  _globals['_CLEARGPUREQUEST']._serialized_end=2569
+  _globals['_RESUMEREQUEST']._serialized_start=2571
+  _globals['_RESUMEREQUEST']._serialized_end=2586
+  _globals['_RESUMEREPLY']._serialized_start=2588
+  _globals['_RESUMEREPLY']._serialized_end=2621
+  _globals['_FLEETSERVICE']._serialized_start=2624
+  _globals['_FLEETSERVICE']._serialized_end=3419
 # @@protoc_insertion_point(module_scope)

@@ -140,6 +140,7 @@ class ListReadingsRequest(google.protobuf.message.Message):
     HISTORY_FIELD_NUMBER: builtins.int
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    FIRST_BY_FIELD_NUMBER: builtins.int
     workload: builtins.str
     """An id or a name. Empty means all running work."""
     owner: builtins.str
@@ -150,6 +151,11 @@ class ListReadingsRequest(google.protobuf.message.Message):
     """
     page_size: builtins.int
     page_token: builtins.str
+    first_by: builtins.str
+    """Give only the `page_size` parts that come first by this field, with `totals` and no further
+    page. For a figure of Reading, or "gpu_idle_seconds", those are the greatest, and unknown comes
+    last. It may also be "owner" or "workload_id". Not with `history`.
+    """
     def __init__(
         self,
         *,
@@ -159,8 +165,9 @@ class ListReadingsRequest(google.protobuf.message.Message):
         history: builtins.bool = ...,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        first_by: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["history", b"history", "owner", b"owner", "page_size", b"page_size", "page_token", b"page_token", "project", b"project", "workload", b"workload"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["first_by", b"first_by", "history", b"history", "owner", b"owner", "page_size", b"page_size", "page_token", b"page_token", "project", b"project", "workload", b"workload"]) -> None: ...
 
 global___ListReadingsRequest = ListReadingsRequest
 
@@ -186,6 +193,7 @@ class PartReadings(google.protobuf.message.Message):
     ENDED_FIELD_NUMBER: builtins.int
     workload_id: builtins.str
     name: builtins.str
+    """The workload's name, or else its program."""
     owner: builtins.str
     attempt_id: builtins.str
     index: builtins.int
@@ -236,18 +244,47 @@ global___PartReadings = PartReadings
 class ListReadingsReply(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class Totals(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        PARTS_FIELD_NUMBER: builtins.int
+        WORKLOADS_FIELD_NUMBER: builtins.int
+        IDLE_WORKLOADS_FIELD_NUMBER: builtins.int
+        GPUS_FIELD_NUMBER: builtins.int
+        parts: builtins.int
+        workloads: builtins.int
+        idle_workloads: builtins.int
+        gpus: builtins.int
+        def __init__(
+            self,
+            *,
+            parts: builtins.int = ...,
+            workloads: builtins.int = ...,
+            idle_workloads: builtins.int = ...,
+            gpus: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["gpus", b"gpus", "idle_workloads", b"idle_workloads", "parts", b"parts", "workloads", b"workloads"]) -> None: ...
+
     PARTS_FIELD_NUMBER: builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    TOTALS_FIELD_NUMBER: builtins.int
     next_page_token: builtins.str
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PartReadings]: ...
+    @property
+    def totals(self) -> global___ListReadingsReply.Totals:
+        """With `first_by`: of all that the request matches."""
+
     def __init__(
         self,
         *,
         parts: collections.abc.Iterable[global___PartReadings] | None = ...,
         next_page_token: builtins.str = ...,
+        totals: global___ListReadingsReply.Totals | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "parts", b"parts"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["totals", b"totals"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "parts", b"parts", "totals", b"totals"]) -> None: ...
 
 global___ListReadingsReply = ListReadingsReply
 

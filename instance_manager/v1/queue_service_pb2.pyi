@@ -351,7 +351,9 @@ class ListHistoryReply(google.protobuf.message.Message):
     WORKLOADS_FIELD_NUMBER: builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
     next_page_token: builtins.str
-    """Set if the reply is full, so that there may be more."""
+    """Set if the reply is full, so that there may be more. With `states`, it is also set on a short
+    or empty reply whose search stopped after 10,000 records.
+    """
     @property
     def workloads(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[instance_manager.v1.workload_pb2.Workload]: ...
     def __init__(

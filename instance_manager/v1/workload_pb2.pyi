@@ -1359,6 +1359,22 @@ class Workload(google.protobuf.message.Message):
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     @typing.final
+    class MemberStatesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
     class VictimsEntry(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1412,6 +1428,7 @@ class Workload(google.protobuf.message.Message):
     ARRAY_INDEX_FIELD_NUMBER: builtins.int
     ARRAY_LIMIT_FIELD_NUMBER: builtins.int
     MEMBERS_FIELD_NUMBER: builtins.int
+    MEMBER_STATES_FIELD_NUMBER: builtins.int
     PROMISED_NODES_FIELD_NUMBER: builtins.int
     VICTIMS_FIELD_NUMBER: builtins.int
     SUBMIT_KEY_FIELD_NUMBER: builtins.int
@@ -1482,6 +1499,10 @@ class Workload(google.protobuf.message.Message):
     @property
     def members(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Set only in the summary that stands for a whole array."""
+
+    @property
+    def member_states(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """With `members`: how many are in each state, by the state's name in lower case."""
 
     @property
     def promised_nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -1564,6 +1585,7 @@ class Workload(google.protobuf.message.Message):
         array_index: builtins.int = ...,
         array_limit: builtins.int = ...,
         members: collections.abc.Iterable[builtins.str] | None = ...,
+        member_states: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         promised_nodes: collections.abc.Iterable[builtins.str] | None = ...,
         victims: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         submit_key: builtins.str = ...,
@@ -1582,7 +1604,7 @@ class Workload(google.protobuf.message.Message):
         gpus_idle_announced: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "exit_code", b"exit_code", "former_labels", b"former_labels", "last_scaling", b"last_scaling", "outcome", b"outcome", "revisions", b"revisions", "spec", b"spec", "traffic", b"traffic"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "array_id", b"array_id", "array_index", b"array_index", "array_limit", b"array_limit", "awaits_dependencies", b"awaits_dependencies", "earlier", b"earlier", "earlier_specs", b"earlier_specs", "ended", b"ended", "endpoints", b"endpoints", "exit_code", b"exit_code", "failed_nodes", b"failed_nodes", "finished_at", b"finished_at", "former_labels", b"former_labels", "gpus_idle_announced", b"gpus_idle_announced", "gpus_idle_since", b"gpus_idle_since", "held", b"held", "id", b"id", "kept", b"kept", "last_scaling", b"last_scaling", "members", b"members", "outcome", b"outcome", "owed", b"owed", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "promised_nodes", b"promised_nodes", "ready_replicas", b"ready_replicas", "reason", b"reason", "replicas", b"replicas", "requeue_keys", b"requeue_keys", "restart_revision", b"restart_revision", "revision", b"revision", "revisions", b"revisions", "spec", b"spec", "state", b"state", "submit_key", b"submit_key", "submitted_at", b"submitted_at", "traffic", b"traffic", "victims", b"victims", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "array_id", b"array_id", "array_index", b"array_index", "array_limit", b"array_limit", "awaits_dependencies", b"awaits_dependencies", "earlier", b"earlier", "earlier_specs", b"earlier_specs", "ended", b"ended", "endpoints", b"endpoints", "exit_code", b"exit_code", "failed_nodes", b"failed_nodes", "finished_at", b"finished_at", "former_labels", b"former_labels", "gpus_idle_announced", b"gpus_idle_announced", "gpus_idle_since", b"gpus_idle_since", "held", b"held", "id", b"id", "kept", b"kept", "last_scaling", b"last_scaling", "member_states", b"member_states", "members", b"members", "outcome", b"outcome", "owed", b"owed", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "promised_nodes", b"promised_nodes", "ready_replicas", b"ready_replicas", "reason", b"reason", "replicas", b"replicas", "requeue_keys", b"requeue_keys", "restart_revision", b"restart_revision", "revision", b"revision", "revisions", b"revisions", "spec", b"spec", "state", b"state", "submit_key", b"submit_key", "submitted_at", b"submitted_at", "traffic", b"traffic", "victims", b"victims", "warnings", b"warnings"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload

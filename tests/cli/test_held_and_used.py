@@ -1,7 +1,7 @@
 import pytest
 
 from instance_manager.cli.output.held_and_used import oversized_claims, print_held_and_used
-from instance_manager.cli.output.top import ORDERS, top_lines
+from instance_manager.cli.output.top import in_order, top_lines
 from instance_manager.common.units import GIB
 from instance_manager.v1.fleet_service_pb2 import PartReadings
 from instance_manager.v1.workload_pb2 import Claim, Part, Workload, WorkloadSpec
@@ -85,6 +85,22 @@ def test_top_puts_unknown_after_zero_and_escapes_names():
         PartReadings(workload_id=str(n), name="a\x1b[2J", claim=CLAIM, readings=readings)
         for n, readings in enumerate([[], [{"gpu_percent": 0}], [{"gpu_percent": 80}]])
     ]
-    rows = [line.split() for line in top_lines(sorted(parts, key=ORDERS["gpu"]))[1:]]
+    rows = [line.split() for line in top_lines(in_order(parts, "gpu_percent"))[1:]]
     assert [(row[0], row[4]) for row in rows] == [("2", "80%"), ("1", "0%"), ("0", "?")]
     assert rows[0][2] == r"a\x1b[2J"
+
+
+@pytest.mark.parametrize(("size", "text"), [(0, "0"), (1, "1K"), (300_000, "293K"), (2**21, "2M")])
+def test_top_shows_only_nothing_at_all_as_zero(size, text):
+    part = PartReadings(workload_id="1", readings=[{"memory_bytes": size}], node="a")
+    assert top_lines([part])[1].split()[-3] == text
+
+
+def test_top_leaves_out_whole_columns_to_fit_and_keeps_gpu_use():
+    readings = [{"gpu_percent": 70, "gpu_memory_bytes": 2**33, "memory_bytes": 2**33}]
+    names = dict.fromkeys(("name", "owner", "node"), "x" * 30)
+    parts = [PartReadings(workload_id="1234_56", claim=CLAIM, readings=readings, **names)]
+    for width in (200, 100, 80, 40):
+        header, row = top_lines(parts, width)
+        assert max(len(header), len(row)) <= width
+        assert ("70%" in row, "IDLE" in header, "NODE" in header) == (True, True, width == 200)

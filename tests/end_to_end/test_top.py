@@ -76,7 +76,7 @@ def test_the_live_view_outlasts_a_resize_and_its_server(site, server):
     with reporting(site, 42), contextlib.closing(Terminal(site, "top")) as terminal:
         terminal.expect("train +\\S+ +1 +42%")
         terminal.resize(5, 16)
-        terminal.expect(r"\[K1   0.0   train \r\n")
+        terminal.expect(r"\[K1   train  42%  \r\n")
         terminal.resize(24, 100)
         server.crash()
         terminal.expect("old, waiting for the server")

@@ -1,8 +1,11 @@
 """Commands that list workloads, their readings, nodes, GPUs, pools and instances."""
 
+import functools
+import math
+import shutil
 import sys
 import time
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -10,9 +13,6 @@ from instance_manager.cli.commands.arguments import OneWorkload, look_up, parse_
 from instance_manager.cli.connect import connect
 from instance_manager.cli.output.render import AsJson, print_result, say
 from instance_manager.common.errors import InvalidInput, NotFound
-
-if TYPE_CHECKING:
-    from instance_manager.v1.fleet_service_pb2 import PartReadings
 
 app = typer.Typer()
 
@@ -74,20 +74,24 @@ def top(
     as_json: AsJson = False,
 ) -> None:
     """Watch what running work uses, against what it holds."""
-    from instance_manager.cli.output.top import ORDERS, top_lines, top_totals
+    from instance_manager.cli.output.top import ORDERS, in_order, top_lines, top_title
     from instance_manager.cli.streams.live_view import Screenful, show_live
 
     if sort not in ORDERS:
         raise InvalidInput(f"--sort {sort!r} is not a key; use {', '.join(ORDERS)}")
     with connect() as client:
 
-        def fetch() -> "list[PartReadings]":
-            return sorted(client.readings(workload, user=user, project=project), key=ORDERS[sort])
+        def fetch(rows: int) -> Screenful:
+            reply = client.top(ORDERS[sort], rows, workload, user=user, project=project)
+            table = functools.partial(top_lines, reply.parts)
+            return Screenful(top_title(reply.totals), table, reply.totals.parts)
 
         if once or as_json or not (sys.stdin.isatty() and sys.stdout.isatty()):
-            print_result(fetch(), as_json, lambda parts: print("\n".join(top_lines(parts))))
+            parts = in_order(client.readings(workload, user=user, project=project), ORDERS[sort])
+            width = shutil.get_terminal_size().columns if sys.stdout.isatty() else math.inf
+            print_result(parts, as_json, lambda _: print("\n".join(top_lines(parts, width))))
         else:
-            show_live(lambda: Screenful(top_totals(parts := fetch()), top_lines(parts)))
+            show_live(fetch)
 
 
 @app.command()

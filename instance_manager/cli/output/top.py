@@ -1,55 +1,77 @@
 """The table of `gim top`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Final
 
 from instance_manager.cli.output import formatting
 from instance_manager.cli.output.render import table_lines
 from instance_manager.common.units import GIB, MIB, format_duration
-from instance_manager.v1.fleet_service_pb2 import PartReadings
+from instance_manager.v1.fleet_service_pb2 import ListReadingsReply, PartReadings
 from instance_manager.v1.readings_pb2 import Reading
 
 _HEADER: Final = (
     *("ID", "PART", "NAME", "OWNER", "GPUS", "GPU USE", "GPU MEMORY"),
     *("CPUS", "MEMORY", "IDLE", "NODE"),
 )
+_NAMES: Final = ("NAME", "OWNER")
+_LONG_NAME, _SHORT_NAME = 20, 12
+_DROPPED_FIRST: Final = ("NODE", "PART", "CPUS", "MEMORY", "GPU MEMORY", "GPUS", "OWNER")
 
 
 def _current(part: PartReadings) -> Reading:
     return part.readings[-1] if part.readings else Reading()
 
 
-def _most(field: str) -> Callable[[PartReadings], float]:
-    """The greatest comes first, and what is unknown last."""
-
-    def key(part: PartReadings) -> float:
-        reading = _current(part)
-        return -getattr(reading, field) if formatting.has_figure(reading, field) else 1
-
-    return key
-
-
-# By the value of --sort. Ties keep the server's order, which is by id.
-ORDERS: Final[Mapping[str, Callable[[PartReadings], float | str]]] = {
-    "gpu": _most("gpu_percent"),
-    "gpu-memory": _most("gpu_memory_bytes"),
-    "cpu": _most("cpu_milli"),
-    "memory": _most("memory_bytes"),
-    "idle": lambda part: -part.gpu_idle_seconds,
-    "user": lambda part: part.owner,
-    "id": lambda part: 0,
+# By the value of --sort: the field that `ListReadingsRequest.first_by` names.
+ORDERS: Final = {
+    "gpu": "gpu_percent",
+    "gpu-memory": "gpu_memory_bytes",
+    "cpu": "cpu_milli",
+    "memory": "memory_bytes",
+    "idle": "gpu_idle_seconds",
+    "user": "owner",
+    "id": "workload_id",
 }
 
 
-def top_lines(parts: Iterable[PartReadings]) -> list[str]:
-    return table_lines(_HEADER, map(_row, parts))
+def in_order(parts: Iterable[PartReadings], field: str) -> list[PartReadings]:
+    """As `first_by` orders them. They must come in the order of their ids, which settles ties."""
+
+    def standing(part: PartReadings) -> float | str:
+        if field in Reading.DESCRIPTOR.fields_by_name:
+            now = _current(part)
+            return -getattr(now, field) if formatting.has_figure(now, field) else 1
+        if field == "gpu_idle_seconds":
+            return -part.gpu_idle_seconds
+        return part.owner if field == "owner" else 0
+
+    return sorted(parts, key=standing)
 
 
-def top_totals(parts: Sequence[PartReadings]) -> str:
-    gpus = {gpu.uuid for part in parts for gpu in part.claim.gpus}
-    flagged = {part.workload_id for part in parts if part.gpus_idle_since}
-    workloads = {part.workload_id for part in parts}
-    return f"workloads: {len(workloads):,}, flagged idle: {len(flagged):,}, GPUs: {len(gpus):,}"
+def top_lines(parts: Iterable[PartReadings], width: float = math.inf) -> list[str]:
+    """To fit the width, names are shortened and then whole columns are left out."""
+    rows = [dict(zip(_HEADER, _row(part), strict=True)) for part in parts]
+
+    def lines(name_length: int, dropped: Sequence[str]) -> list[str]:
+        header = [name for name in _HEADER if name not in dropped]
+        for row in rows:
+            row |= {key: formatting.shortened(str(row[key]), name_length) for key in _NAMES}
+        return table_lines(header, ([row[name] for name in header] for row in rows))
+
+    table = lines(_LONG_NAME, ())
+    for count in range(len(_DROPPED_FIRST) + 1):
+        if max(map(len, table)) <= width:
+            break
+        table = lines(_SHORT_NAME, _DROPPED_FIRST[:count])
+    return table
+
+
+def top_title(totals: ListReadingsReply.Totals) -> str:
+    return (
+        f"workloads: {totals.workloads:,}, flagged idle: {totals.idle_workloads:,}, "
+        f"GPUs: {totals.gpus:,}"
+    )
 
 
 def _row(part: PartReadings) -> tuple[object, ...]:
@@ -66,8 +88,8 @@ def _row(part: PartReadings) -> tuple[object, ...]:
     return (
         part.workload_id,
         f"{part.index}.{part.rank}",
-        formatting.shortened(part.name, 20) or "-",
-        formatting.shortened(part.owner, 20),
+        part.name or "-",
+        part.owner,
         *(gpu_cells if claim.gpus else "---"),
         against("cpu_milli", claim.cpu_milli, formatting.cpus),
         against("memory_bytes", claim.memory_bytes, _short_size),
@@ -83,4 +105,9 @@ def _idle(part: PartReadings) -> str:
 
 
 def _short_size(size: int) -> str:
-    return f"{size / MIB:.0f}M" if size < GIB else f"{round(size / GIB, 1):g}G"
+    """Only nothing at all reads as 0."""
+    if size >= GIB:
+        return f"{round(size / GIB, 1):g}G"
+    if size >= MIB:
+        return f"{size / MIB:.0f}M"
+    return f"{math.ceil(size / 1024)}K" if size else "0"

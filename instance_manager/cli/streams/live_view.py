@@ -1,5 +1,6 @@
 """A full-screen view that keeps itself up to date until the user quits."""
 
+import functools
 import os
 import queue
 import select
@@ -28,7 +29,10 @@ class Screenful(NamedTuple):
     """What a live view shows: one line about the whole, and a table with its header."""
 
     title: str
-    table: Sequence[str]
+    # Gives the table's lines for a terminal of so many columns.
+    table: Callable[[int], Sequence[str]]
+    # How many rows there are, counting those that were not fetched.
+    total: int
 
 
 class _Fetched(NamedTuple):
@@ -38,11 +42,17 @@ class _Fetched(NamedTuple):
     late_at: float
 
 
-def show_live(fetch: Callable[[], Screenful]) -> None:
+def show_live(fetch_rows: Callable[[int], Screenful]) -> None:
     """While no server answers, the last table stays, with its age. Other errors are raised.
 
-    `fetch` runs in a thread, so that keys work while it waits. Its first call must succeed.
+    `fetch_rows` is told how many rows fit. It runs in a thread, so that keys work while it waits.
+    Its first call must succeed.
     """
+
+    def fetch() -> Screenful:
+        shown = fetch_rows(terminal.size().rows)
+        return shown._replace(table=functools.cache(shown.table))
+
     began, shown = time.monotonic(), fetch()
     latest = _fetched(shown, took := time.monotonic() - began)
     results: queue.SimpleQueue[_Fetched | Exception] = queue.SimpleQueue()
@@ -108,9 +118,10 @@ def _frame(latest: _Fetched, now: float, rows: int, columns: int) -> str:
     shown, age = latest.shown, now - latest.at
     why = ", waiting for the server" * (now >= latest.late_at)
     old = f"{format_duration(age)} old{why}; " * (age >= _REFRESH_SECONDS + _LATE_SECONDS)
-    lines = [printable(f"{old}{shown.title}; q quits"), *shown.table[:rows]]
-    if len(lines) > rows > 2:
-        lines[rows - 1 :] = [f"and {len(shown.table) - rows + 2:,} more; --once prints them all"]
+    lines = [printable(f"{old}{shown.title}; q quits"), *shown.table(columns)]
+    if shown.total + 2 > min(rows, len(lines)) and rows > 2:
+        del lines[rows - 1 :]
+        lines.append(f"and {shown.total + 2 - len(lines):,} more; --once prints them all")
     return (
         "\x1b[H"
         + "\r\n".join(f"\x1b[K{line[:columns]}" for line in lines[:rows])

@@ -63,6 +63,21 @@ class FleetCalls(Calls):
         pages = await self._pages(_rpc("ListReadings"), request)
         return [part for page in pages for part in page.parts]
 
+    async def top(
+        self, by: str, count: int, workload: Reference = "", *, user: str = "", project: str = ""
+    ) -> api.ListReadingsReply:
+        """The first `count` of `readings` by a field such as "gpu_percent", with totals of them
+        all. On a large fleet it costs the server far less."""
+        request = api.ListReadingsRequest(
+            workload=as_text(workload),
+            owner=as_text(user),
+            project=as_text(project),
+            first_by=as_text(by),
+            page_size=count,
+        )
+        reply: api.ListReadingsReply = await self._call(_rpc("ListReadings"), request)
+        return reply
+
     async def request_capacity(self, pool: str, machines: int) -> None:
         """Keep at least this many machines in the pool, until asked again. 0 withdraws it."""
         request = api.RequestCapacityRequest(pool=as_text(pool), machines=machines)

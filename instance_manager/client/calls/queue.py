@@ -66,7 +66,12 @@ class QueueCalls(Calls):
                 "succeeded, failed or cancelled, or list the queue"
             )
         if limit is not None:
-            return list((await self._call(_rpc("ListHistory"), request)).workloads)
+            reply = await self._call(_rpc("ListHistory"), request)
+            found = list(reply.workloads)
+            while request.states and reply.next_page_token and len(found) < limit:
+                request.page_token, request.limit = reply.next_page_token, limit - len(found)
+                found += (reply := await self._call(_rpc("ListHistory"), request)).workloads
+            return found
         # An older server would give one page, as if that were all.
         await self._connection.check_capabilities(api.ListHistoryRequest(since=1))
         pages = await self._pages(_rpc("ListHistory"), request)

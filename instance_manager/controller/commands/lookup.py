@@ -87,6 +87,7 @@ def summary(members: list[Workload]) -> Workload:
     whole = Workload(id=first.array_id, spec=first.spec, members=[member.id for member in members])
     whole.owner, whole.owner_is_admin = first.owner, first.owner_is_admin
     whole.submitted_at, whole.array_limit = first.submitted_at, first.array_limit
+    whole.member_states.update({Workload.State.Name(s).lower(): n for s, n in states.items()})
     failed = [member.id for member in members if member.state == Workload.FAILED]
     which = {Workload.FAILED: f" ({' '.join(failed[:10])}{' ...' * (len(failed) > 10)})"}
     whole.reason = ", ".join(

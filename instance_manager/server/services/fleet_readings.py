@@ -8,8 +8,10 @@ from instance_manager.common.errors import InvalidInput
 from instance_manager.controller.commands.auth import Caller
 from instance_manager.controller.commands.lookup import find
 from instance_manager.controller.loop import ControlLoop
+from instance_manager.controller.readings.ranking import STANDINGS, first_claims
 from instance_manager.controller.readings.series import reading_of
-from instance_manager.server.transport.pagination import Pager, workload_order
+from instance_manager.server.queries.titles import title
+from instance_manager.server.transport.pagination import MAX_PAGE_SIZE, Pager, workload_order
 from instance_manager.state.snapshot import Snapshot, claims_on
 from instance_manager.v1.fleet_service_pb2 import (
     ListReadingsReply,
@@ -23,6 +25,11 @@ class _Listed(NamedTuple):
     workload: Workload
     replica: Replica
     rank: int
+
+    @property
+    def place(self) -> tuple[str, str]:
+        """Its node and its attempt's id, by which its readings are kept."""
+        return self.replica.parts[self.rank].node, self.replica.attempt_id
 
 
 class _PartKeys(Collection[str]):
@@ -60,6 +67,8 @@ class ReadingsListing:
         if request.history and not request.workload:
             raise InvalidInput("`history` is for one workload or array; name it in `workload`")
         snapshot = self._cluster.snapshots.get()
+        if request.first_by:
+            return self._first(snapshot, request, caller)
         scope, keys = self._keys(snapshot, request, caller)
         chosen = self._pager.choose(request, keys, snapshot.version, scope=scope)
         sizes = functools.cache(functools.partial(_gpu_sizes, snapshot))
@@ -67,6 +76,40 @@ class ReadingsListing:
             lambda key: (found := keys.get(key)) and self._describe(found, sizes, request.history)
         )
         return ListReadingsReply(parts=parts, next_page_token=token)
+
+    def _first(
+        self, snapshot: Snapshot, request: ListReadingsRequest, caller: Caller
+    ) -> ListReadingsReply:
+        if request.history or request.first_by not in STANDINGS:
+            raise InvalidInput(f"`first_by` is one of {', '.join(STANDINGS)}, without `history`")
+        held = [(node, c) for node in sorted(snapshot.nodes) for c in claims_on(snapshot, node)]
+        ids = {claim.workload_id for _, claim in held}
+        if request.workload:
+            named = find(self._cluster.storage, snapshot, request.workload, caller).records
+            ids &= {record.value.id for record in named}
+        workloads = {key: snapshot.workloads[key].value for key in ids}
+        workloads = {key: each for key, each in workloads.items() if _is_wanted(each, request)}
+        held = [each for each in held if each[1].workload_id in workloads]
+        held.sort(key=lambda each: workload_order(each[1].workload_id))
+        count = min(request.page_size or MAX_PAGE_SIZE, MAX_PAGE_SIZE)
+        first = first_claims(held, workloads, self._readings, request.first_by, count)
+        standings = {(node, claim.attempt_id): standing for standing, node, claim in first}
+        shown = {
+            (standings[listed.place], _part_order(key)): listed
+            for workload_id in {claim.workload_id for *_, claim in first}
+            for key, listed in self._parts(workloads[workload_id], request).items()
+            if listed.place in standings
+        }
+        sizes = functools.cache(functools.partial(_gpu_sizes, snapshot))
+        return ListReadingsReply(
+            parts=[self._describe(shown[key], sizes, with_history=False) for key in sorted(shown)],
+            totals=ListReadingsReply.Totals(
+                parts=len(held),
+                workloads=len(workloads),
+                idle_workloads=sum(bool(each.gpus_idle_since) for each in workloads.values()),
+                gpus=len({uuid for _, claim in held for uuid, _ in claim.gpus}),
+            ),
+        )
 
     def _keys(
         self, snapshot: Snapshot, request: ListReadingsRequest, caller: Caller
@@ -87,8 +130,7 @@ class ReadingsListing:
         )
 
     def _parts(self, workload: Workload, request: ListReadingsRequest) -> dict[str, _Listed]:
-        project = workload.spec.project
-        if request.owner not in ("", workload.owner) or request.project not in ("", project):
+        if not _is_wanted(workload, request):
             return {}
         attempts = workload.replicas[:] + (workload.ended[:] if request.history else [])
         return {
@@ -106,11 +148,11 @@ class ReadingsListing:
     ) -> PartReadings:
         workload, replica, rank = listed
         part = replica.parts[rank]
-        key, sizes = (part.node, replica.attempt_id), sizes_on(part.node)
+        key, sizes = listed.place, sizes_on(part.node)
         held = (gpu.memory_bytes or sizes.get(gpu.uuid, 0) for gpu in part.claim.gpus[:])
         shown = PartReadings(
             workload_id=workload.id,
-            name=workload.spec.name,
+            name=title(workload),
             owner=workload.owner,
             attempt_id=replica.attempt_id,
             index=replica.index,
@@ -129,6 +171,12 @@ class ReadingsListing:
         elif use:
             shown.readings.append(reading_of(use.latest))
         return shown
+
+
+def _is_wanted(workload: Workload, request: ListReadingsRequest) -> bool:
+    if request.owner and request.owner != workload.owner:
+        return False
+    return not request.project or request.project == workload.spec.project
 
 
 def _gpu_sizes(snapshot: Snapshot, node: str) -> dict[str, int]:

@@ -18,6 +18,8 @@ from instance_manager.v1 import queue_service_pb2 as api
 from instance_manager.v1.queue_pb2 import Reservation
 from instance_manager.v1.workload_pb2 import Workload
 
+# The history has no index of states, so a search for a rare one reads records in stretches.
+MAX_SEARCHED: Final = 10_000
 _TELLING_STATES: Final = {
     Workload.QUEUED: 0,
     Workload.HELD: 0,
@@ -74,7 +76,14 @@ class QueueService:
         def read() -> api.ListHistoryReply:
             now, reply, size = self._cluster.clock.time(), api.ListHistoryReply(), 0
             limit = min(request.limit or DEFAULT_LIMIT, MAX_PAGE_SIZE)
-            for one, token in search_finished(self._cluster.storage, now, request):
+            found = search_finished(self._cluster.storage, now, request)
+            for count, (one, token) in enumerate(found, 1):
+                if one is None:
+                    # Released clients, which send no states, take a short page to be the last.
+                    if request.states and count >= MAX_SEARCHED:
+                        reply.next_page_token = token
+                        return reply
+                    continue
                 if (size := size + one.ByteSize()) > PAGE_BYTES and reply.workloads:
                     return reply
                 reply.workloads.append(one)

@@ -410,7 +410,7 @@ _FLEET: Final[_Limits] = {
     fleet.ListInstancesRequest: {**_PAGE, "cluster_id": _KEY},
     fleet.ListReadingsRequest: {
         **_PAGE,
-        **dict.fromkeys(("workload", "owner", "project"), _REFERENCE),
+        **dict.fromkeys(("workload", "owner", "project", "first_by"), _REFERENCE),
         "history": FLAG,
     },
     fleet.RequestCapacityRequest: {

@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+from instance_manager.cli.output.top import ORDERS, in_order
 from instance_manager.common.errors import InvalidInput, NotFound
 from instance_manager.common.units import GIB
 from instance_manager.controller.agent_connections import AgentConnection, AgentConnections
@@ -146,6 +147,7 @@ def test_a_listing_is_filtered_and_paged_in_the_order_of_ids(world):
         request.page_token = reply.next_page_token
     assert seen == [("1", 0), ("1", 1), ("2_8", 0), ("2_9", 0), ("2_10", 0)]
     assert not request.page_token
+    assert reply.parts[0].name == world.get("2_10").spec.command[0]
     filters = {"owner": "eve"}, {"project": "p"}, {"workload": "2"}, {"workload": "2_9"}
     pages = [listing.page(ListReadingsRequest(**each), ADMIN) for each in filters]
     assert [len(page.parts) for page in pages] == [2, 3, 3, 1]
@@ -153,6 +155,25 @@ def test_a_listing_is_filtered_and_paged_in_the_order_of_ids(world):
         listed(world, workload="7")
     with pytest.raises(InvalidInput, match="history"):
         listed(world, history=True)
+
+
+def test_the_first_few_parts_are_those_that_sorting_them_all_gives(world):
+    eve = Caller("eve", False)
+    jobs = [world.submit(gpus=1, nodes=2), *(world.submit(gpus=0.25, caller=eve) for _ in range(3))]
+    world.submit(array="8-10", project="p")
+    beat(world, jobs[0], gpu_percent=0, cpu_milli=900, idle=2 * HALF_HOUR)
+    beat(world, jobs[2], gpu_percent=70, memory_bytes=GIB)
+    beat(world, jobs[3], gpu_percent=90, gpu_memory_bytes=GIB, cpu_milli=0)
+    for field in ORDERS.values():
+        for wanted in ({}, {"owner": "eve"}, {"project": "p"}, {"workload": "5"}):
+            expected = in_order(listed(world, **wanted), field)[:4]
+            assert list(listed(world, first_by=field, page_size=4, **wanted)) == expected
+
+    request = ListReadingsRequest(first_by="owner", page_size=1)
+    totals = ReadingsListing(world.loop).page(request, ADMIN).totals
+    assert (totals.parts, totals.workloads, totals.idle_workloads, totals.gpus) == (8, 7, 1, 3)
+    with pytest.raises(InvalidInput, match="gpu_percent"):
+        listed(world, first_by="at")
 
 
 def test_gauges_name_few_owners_and_leave_out_what_is_unknown(world, monkeypatch):

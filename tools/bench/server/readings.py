@@ -17,7 +17,7 @@ from tools.bench.server.swarm import GPUS, Swarm
 from tools.bench.sites import cpu_seconds, scratch_site, wait_until_idle
 
 AGENTS = int(os.environ.get("READINGS_AGENTS", "5000"))
-ARRAY = 1_000
+ARRAY, SCREEN_ROWS = 1_000, 50
 
 
 def measure(quick: bool) -> list[Row]:
@@ -47,11 +47,14 @@ def measure(quick: bool) -> list[Row]:
             before = cpu_seconds(server)
             known = sum(bool(part.readings) for part in client.readings())
             listing = cpu_seconds(server) - before
+            client.top("gpu_percent", SCREEN_ROWS)
+            screen = cpu_seconds(server) - before - listing
     if known < 0.95 * attempts:
         sys.exit(f"the server had readings of only {known:,} of {attempts:,} attempts")
     without, with_them = (sum(each) / len(each) for each in percent.values())
     print(f"CPU, as % of a core: {without:.1f} without, {with_them:.1f} with", file=sys.stderr)
     print(f"Listing them all took {listing:.2f} s of the server's CPU", file=sys.stderr)
+    print(f"A screenful of `gim top` took {screen:.2f} s of it", file=sys.stderr)
     name = f"Readings of {attempts:,} attempts on {AGENTS:,} agents: added CPU"
     return [
         at_most(name, with_them - without, "limit", 10, "% of a core"),

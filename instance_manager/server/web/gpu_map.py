@@ -96,4 +96,5 @@ def _gpu(snapshot: Snapshot, node: Node, gpu: Gpu, claims: list[_Claim], reserva
 
 def _claim(snapshot: Snapshot, size: int, workload_id: str) -> Row:
     workload = snapshot.workloads[workload_id].value
-    return {"id": workload_id, "name": title(workload), "owner": workload.owner, "bytes": size}
+    row: Row = {"id": workload_id, "name": title(workload), "owner": workload.owner, "bytes": size}
+    return row | {"project": project} if (project := workload.spec.project) else row

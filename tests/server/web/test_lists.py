@@ -10,8 +10,9 @@ from instance_manager.common.errors import InvalidInput
 from instance_manager.controller.commands.auth import Caller
 from instance_manager.server.queries.pools import PoolQueries
 from instance_manager.server.queries.queue import QueueQueries
-from instance_manager.server.web.lists import finished, pages
+from instance_manager.server.web.lists import finished, hours, pages
 from instance_manager.server.web.lists.workload_lists import ListQuery, WorkloadLists
+from instance_manager.state.tables import finished_in
 from instance_manager.v1.node_pb2 import GpuFault
 from instance_manager.v1.workload_pb2 import Environment, WorkloadSpec
 from tests.support.slow import seeds
@@ -107,6 +108,27 @@ def test_the_page_and_pressure_count_each_cause(lab):
     # The service that lacks some replicas is running, by the rules of `pressure`.
     expected = {"Resources": 9, "JobArrayTaskLimit": 9, **others}
     assert lab.lists.queries.pressure().blocked_reasons == expected
+
+
+@pytest.mark.parametrize(("limit", "running"), [(1, 0), (3, 0), (3, 1)])
+def test_only_as_many_members_wait_for_room_as_their_limit_allows(world, limit, running):
+    world.add_node("a", 1)
+    if not running:
+        world.submit(gpus=1)
+    array, behind = world.submit(gpus=1, array=f"0-9%{limit}"), world.submit(gpus=1)
+    lists, allowed = Lists(world), limit - running
+    rows = lists.rows("waiting")
+    assert [(row["id"], row["more"], row["cause"], row["position"]) for row in rows] == [
+        (f"{array}_{running}", allowed - 1, "room", 1),
+        (behind, 0, "room", allowed + 1),
+        (f"{array}_{limit}", 9 - limit, "array-limit", 0),
+    ]
+    assert [lists.why(row["id"]).position for row in rows] == [1, allowed + 1, 0]
+    assert len(lists.why(behind).ahead) == allowed
+    assert rows[2]["reason"].startswith(f"over the limit of array {array}: {running} of {limit}")
+    assert lists.summary()["waiting"] == {"room": allowed + 1, "array-limit": 10 - limit}
+    expected = {"Resources": allowed + 1, "JobArrayTaskLimit": 10 - limit}
+    assert lists.queries.pressure().blocked_reasons == expected
 
 
 def test_every_workload_is_in_a_list(lab):
@@ -287,6 +309,25 @@ def test_a_search_of_finished_work_stops_at_its_bound_and_goes_on_from_there(wor
         assert lists.ids("finished", query) == [wanted]
     assert len(set(everything := lists.ids("finished"))) == len(everything) == 21
     assert lists.page("finished", wanted)["total"] == 1
+
+
+def test_a_busy_hour_is_read_whole_only_once_and_then_followed(world, monkeypatch):
+    def get_all(table):
+        tables.append(table)
+        return real(table)
+
+    tables, real, lists = [], world.storage.get_all, Lists(world)
+    jobs = [cancelled(world) for _ in range(9)]
+    hour = finished_in(int(world.clock.now // 3600))
+    monkeypatch.setattr(hours, "KEPT_FROM", 5)
+    monkeypatch.setattr(finished, "_LISTED_AT_ONCE", 2)
+    monkeypatch.setattr(world.storage, "get_all", get_all)
+    assert lists.ids("finished") == jobs[::-1]
+
+    jobs.append(cancelled(world))
+    world.storage.commit([hour.delete(jobs.pop(3))])
+    assert lists.ids("finished") == jobs[::-1]
+    assert tables.count(hour.name) == 1
 
 
 def test_the_map_is_given_every_running_id_that_matches_unfolded_and_unpaged(lab):

@@ -165,6 +165,8 @@ def test_a_job_that_holds_idle_gpus_is_flagged_and_counted(page):
         ("is:failed", ["broken"], 0),
         (TWINS[1], TWINS[1:], 1),
         ("project:maps", ["notebook"], 1),
+        ("map", ["notebook"], 1),  # Part of a project.
+        ("is:cordoned", TWINS, 2),
         ("label:team=geo", ["notebook"], 1),
         ("is:service", ["chat"], 8),
         ("model:l40s OWNER:" + LONG_OWNER, 2, 2),
@@ -211,6 +213,7 @@ def test_rows_holders_and_events_lead_to_their_workloads(page):
     page.wait_for("#details", "sweep (6_1)")
     page.click("#details a[href$='/6_1']")
     page.wait_for("#view", "sweep")
+    assert page.run("return document.activeElement.id") == "view"
     page.back()
     page.wait_for("#details", "sweep (6_1)")
 

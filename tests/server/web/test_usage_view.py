@@ -126,3 +126,18 @@ def test_a_period_is_chosen_from_the_list_or_by_its_days(page):
     assert page.texts(".figures") == []
     page.run(enter, "from", str(FIRST_DAY))
     wait_until(lambda: page.texts(".figures dd")[:2] == ["14.0", "6.0"])
+
+
+@pytest.mark.slow
+def test_the_period_and_the_user_are_in_the_address(page):
+    page.go(f"#/usage?from={FIRST_DAY}&to={FIRST_DAY}&user=ada")
+    wait_until(lambda: page.texts(".figures dd")[:2] == ["8.0", "6.0"])
+    page.click("[name=period] option:nth-child(5)")
+    page.click("[name=user] [value=old]")
+    assert page.address() == "#/usage?period=last-90-days&user=old"
+    page.reload()
+    wait_until(lambda: page.texts(".figures dd")[:2] == ["6.0", "unknown"])
+    assert page.run("return document.querySelector('[name=period]').value") == "Last 90 days"
+
+    page.go("#/usage?from=soon&period=never")
+    page.wait_for(".usage [role=alert]", "Choose a first day")

@@ -9,13 +9,14 @@ import time
 import pytest
 
 from instance_manager.common.credentials import load_credentials
+from instance_manager.common.paths import default_store
 from instance_manager.v1.agent_pb2 import AttemptStatus, Heartbeat, Report
 from instance_manager.v1.node_pb2 import GpuFault
 from instance_manager.v1.readings_pb2 import AttemptReadings, Reading, UsageSummary
 from instance_manager.v1.workload_pb2 import Exit, Part, Workload
 from tests.support.agents import HandAgent
 from tests.support.browser import DESKTOP, PHONE, url_of
-from tests.support.processes import Site
+from tests.support.processes import Site, address_of, health
 from tests.support.redis import free_port
 from tests.support.waiting import wait_until
 from tests.support.world import GIB, inventory
@@ -165,6 +166,38 @@ def test_the_log_goes_on_without_gap_or_repeat_after_the_server_restarts(
         fleet.daemon = fleet.server(*fleet.flags)
         browser.wait_for(".output", "after")
     assert browser.texts(".output div") == ["before", "half é", "after"]
+
+
+def test_the_log_goes_on_without_gap_or_repeat_after_a_freeze_and_after_failovers(
+    browser, fleet, visit, tmp_path
+):
+    command, output = relay(tmp_path)
+    with output:
+        job = fleet.ada.submit(command)
+        visit(job)
+        output.write(b"before\n")
+        browser.wait_for(".output", "before")
+        fleet.daemon.freeze()
+        try:
+            output.write(b"while frozen\n")
+            browser.wait_for("#pulse", "Not live")
+        finally:
+            fleet.daemon.thaw()
+        browser.wait_for(".output", "while frozen")
+
+        second = fleet.standby("--store", default_store(fleet.data))
+        fleet.daemon.freeze()
+        try:
+            wait_until(lambda: health(address_of(fleet.folder / "standby")), timeout=60)
+            output.write(b"under another leader\n")
+        finally:
+            fleet.daemon.thaw()
+        browser.wait_for("#notice", "This server is a standby")
+        second.crash()
+        output.write(b"after\n")
+        browser.wait_for(".output", "after")
+    expected = ["before", "while frozen", "under another leader", "after"]
+    assert browser.texts(".output div") == expected
 
 
 def test_a_hidden_tab_lets_go_of_its_stream_and_catches_up(browser, fleet, visit, tmp_path):

@@ -10,8 +10,9 @@ from instance_manager.common.cancellation import check_cancelled
 from instance_manager.common.errors import InvalidInput
 from instance_manager.server.web.lists.entries import entry_of
 from instance_manager.server.web.lists.filter import ListFilter
+from instance_manager.server.web.lists.hours import FinishedHours
 from instance_manager.server.web.lists.pages import BAD_TOKEN, PAGE_ROWS, Listed, ListPage
-from instance_manager.state.history import finished_by_hour, owner_and_project, read_finished
+from instance_manager.state.history import hours_from, owner_and_project, read_finished
 from instance_manager.state.limits.fields import MAX_NAME_LENGTH
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.tables import ARRAYS
@@ -23,13 +24,14 @@ _HOUR_COST: Final = 300
 _LISTED_COST: Final = 4
 _RECORD_COST: Final = 80
 _BYTES_TO_A_UNIT: Final = 10
+_LISTED_AT_ONCE: Final = 1_000
 
 # The cost of a step, the token that resumes after it, and the record that it read, if it did.
 _Step = tuple[int, str, Workload | None]
 
 
 def finished_page(
-    storage: Storage, snapshot: Snapshot, now: float, wanted: ListFilter, token: str
+    hours: FinishedHours, snapshot: Snapshot, now: float, wanted: ListFilter, token: str
 ) -> tuple[ListPage, dict[str, Workload]]:
     """The latest first, with their records by id.
 
@@ -37,9 +39,9 @@ def finished_page(
     ended alike share a row within a page.
     """
     if wanted.id:
-        steps = _steps_by_id(storage, snapshot, wanted.id, token)
+        steps = _steps_by_id(hours.storage, snapshot, wanted.id, token)
     else:
-        steps = _steps_by_hour(storage, now, wanted, token)
+        steps = _steps_by_hour(hours, now, wanted, token)
     firsts: dict[tuple[str, int], Workload] = {}
     counts, spent, resume = Counter[tuple[str, int]](), 0, token
     for cost, after, workload in steps:
@@ -60,15 +62,21 @@ def finished_page(
     return page, {workload.id: workload for workload in firsts.values()}
 
 
-def _steps_by_hour(storage: Storage, now: float, wanted: ListFilter, token: str) -> Iterator[_Step]:
-    """An hour's list of ids comes whole. It is paid for at its end, so every page gets further."""
-    for hour, listed in finished_by_hour(storage, now, token):
-        ids = (key for key, entry in listed if wanted.may_match(*owner_and_project(entry)))
-        for key, workload in read_finished(storage, ids):
-            yield _cost_of(workload), f"{hour}:{key}", workload
-        if listed or not token.startswith(f"{hour}:"):
-            last = listed[-1][0] if listed else "none"
-            yield _HOUR_COST + _LISTED_COST * len(listed), f"{hour}:{last}", None
+def _steps_by_hour(
+    hours: FinishedHours, now: float, wanted: ListFilter, token: str
+) -> Iterator[_Step]:
+    """A stretch of ids is paid for at its end, so every page gets further."""
+    remaining, after = hours_from(hours.storage, now, token)
+    for hour in remaining:
+        listed, last = hours.latest_first(hour, after), ""
+        while stretch := list(itertools.islice(listed, _LISTED_AT_ONCE)):
+            ids = (key for key, entry in stretch if wanted.may_match(*owner_and_project(entry)))
+            for key, workload in read_finished(hours.storage, ids):
+                yield _cost_of(workload), f"{hour}:{key}", workload
+            last = stretch[-1][0]
+            yield _LISTED_COST * len(stretch), f"{hour}:{last}", None
+        if last or not token.startswith(f"{hour}:"):
+            yield _HOUR_COST, f"{hour}:{last or 'none'}", None
 
 
 def _steps_by_id(storage: Storage, snapshot: Snapshot, named: str, token: str) -> Iterator[_Step]:

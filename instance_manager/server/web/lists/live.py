@@ -57,7 +57,7 @@ class LiveLists:
 
     def waiting(self, order: QueueOrder) -> list[Tier]:
         groups: defaultdict[tuple[Rank, Wait | None], list[_Members]] = defaultdict(list)
-        for members in self._waiting.values():
+        for members in (part for one in self._waiting.values() for part in _split(one, order)):
             standing = order.standing_of(next(iter(members)))
             if isinstance(standing, Wait):
                 groups[(_SECTIONS[standing], 0, 0, 0), standing].append(members)
@@ -84,3 +84,11 @@ class LiveLists:
             self._running[key] = entry
         else:
             self._running.pop(key, None)
+
+
+def _split(members: _Members, order: QueueOrder) -> Iterable[_Members]:
+    """Parts an array's members that its limit would let start from those behind them."""
+    if not (allowed := order.next_of_array(next(iter(members)))):
+        return [members]
+    rest = dict(members)
+    return filter(None, [{key: rest.pop(key) for key in allowed if key in rest}, rest])

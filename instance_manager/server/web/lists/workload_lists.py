@@ -17,6 +17,7 @@ from instance_manager.server.web.formatting import Row
 from instance_manager.server.web.lists.entries import EntryIndex
 from instance_manager.server.web.lists.filter import ListFilter
 from instance_manager.server.web.lists.finished import finished_page
+from instance_manager.server.web.lists.hours import FinishedHours
 from instance_manager.server.web.lists.live import LiveLists
 from instance_manager.server.web.lists.pages import Listed, Selection
 from instance_manager.server.web.lists.rows import row_of
@@ -48,6 +49,7 @@ class WorkloadLists:
     def __init__(self, cluster: Cluster, queue_queries: QueueQueries) -> None:
         self._cluster, self._queue_queries = cluster, queue_queries
         self._index, self._live, self._lock = EntryIndex(), LiveLists(), FairLock()
+        self._hours, self._hours_lock = FinishedHours(cluster.storage), FairLock()
 
     def page(self, query: ListQuery) -> Row:
         if query.view == "ids":  # For the map, which knows only the names and owners of holders.
@@ -57,7 +59,8 @@ class WorkloadLists:
         wanted, cluster = ListFilter(query.q, query.array), self._cluster
         if query.view == "finished":
             snapshot, now = cluster.snapshots.get(), cluster.clock.time()
-            page, found = finished_page(cluster.storage, snapshot, now, wanted, query.page)
+            with self._hours_lock:
+                page, found = finished_page(self._hours, snapshot, now, wanted, query.page)
             rows = [row_of(snapshot, found[one.id], one, now) for one in page.rows]
         else:
             with self._caught_up() as (snapshot, order):

@@ -5,7 +5,7 @@ import { signOut, token } from "./session.js";
 
 const POLL_MS = 1000;
 const PATIENCE_MS = 15000;
-const NO_ANSWER = "the server does not answer";
+export const NO_ANSWER = "the server does not answer";
 
 let identity = null;
 let clockOffset = 0;
@@ -25,7 +25,7 @@ export function me() {
   return identity;
 }
 
-const failure = (status, text) => Object.assign(new Error(text.trim()), { status });
+export const failure = (status, text) => Object.assign(new Error(text.trim()), { status });
 
 // An abort by the caller stays an AbortError.
 async function reaching(promise) {

@@ -1,7 +1,7 @@
 // The columns of the lists of running, waiting and finished work.
 
 import { serverNow } from "./api.js";
-import { element, link, userName, userText } from "./dom.js";
+import { badge, element, link, userName, userText } from "./dom.js";
 import { age, minute, number, size } from "./formatting.js";
 import { named } from "./owners.js";
 import { workloadAddress } from "./router.js";
@@ -25,8 +25,8 @@ function gpus({ gpus, gpuBytes, models, parts }) {
 function state(row) {
   const isLiveService = row.kind === "service" && !row.finishedAt;
   return [
-    element("span", `badge is-${row.state}`, row.state),
-    row.idleSince && element("span", "badge is-flagged", `GPUs idle ${since(row.idleSince)}`),
+    badge(row.state),
+    row.idleSince && badge("flagged", `GPUs idle ${since(row.idleSince)}`),
     isLiveService && aside(`${number(row.readyReplicas)} of ${number(row.replicas)} ready`),
     row.finishedAt && row.exitCode && aside(`exit code ${row.exitCode}`),
   ];

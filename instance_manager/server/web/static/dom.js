@@ -30,6 +30,8 @@ export function userName(name) {
 
 export const link = (href, ...children) => Object.assign(element("a", "", ...children), { href });
 
+export const badge = (state, text = state) => element("span", `badge is-${state}`, text);
+
 export function setText(target, text) {
   const shown = visible(String(text));
   if (target.textContent !== shown) target.textContent = shown;

@@ -5,6 +5,7 @@ const clock = new Intl.DateTimeFormat("sv", { dateStyle: "short", timeStyle: "me
 
 export const number = (value) => numbers.format(value);
 export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const percent = (value) => `${Math.round(value)}%`;
 export const listed = (...parts) => parts.filter(Boolean).join(" · ");
 export const naturally = new Intl.Collator("en", { numeric: true }).compare;
 

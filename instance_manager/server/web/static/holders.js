@@ -1,5 +1,5 @@
-// The words of the filter that the map cannot judge, as it knows only a holder's id, name and
-// owner. The server says which running workloads fit them.
+// The words of the filter that the map cannot judge, as it knows only a holder's id, name, owner
+// and project. The server says which running workloads fit them.
 
 import { getJson, poll } from "./api.js";
 import { wordsOf } from "./filter.js";
@@ -11,7 +11,7 @@ const MAP_STATES = [
 ];
 
 const needsServer = (word) =>
-  /^(project|label|is):./.test(word) && !MAP_STATES.includes(word.replace(/^is:/, ""));
+  /^(label|is):./.test(word) && !MAP_STATES.includes(word.replace(/^is:/, ""));
 
 const serverWords = (query) => wordsOf(query).filter(needsServer).join(" ");
 export const mapWords = (query) => wordsOf(query).filter((word) => !needsServer(word)).join(" ");

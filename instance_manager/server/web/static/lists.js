@@ -32,7 +32,7 @@ const CAUSES = {
 
 const [section, previous, next] = [byId("work"), byId("previous"), byId("next")];
 const tabs = [...byId("tabs").children];
-const tables = Object.fromEntries(VIEWS.map((view) => [view, newTable(COLUMNS[view])]));
+const tables = Object.fromEntries(VIEWS.map((view) => [view, newTable()]));
 let asked = {}; // The list, filter and pages that `request` is for.
 let request = new AbortController();
 let restsUntil = 0;

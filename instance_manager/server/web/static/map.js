@@ -16,8 +16,9 @@ function findable(node, gpu, claim) {
   const states = [...node.states, ...(gpu ? kindsOf(gpu) : [])];
   const tags = [`node:${node.name}`, `pool:${node.pool}`, ...states.map((state) => `is:${state}`)];
   if (gpu) tags.push(...modelTags(gpu.model));
-  if (claim) tags.push(`owner:${claim.owner}`);
-  const texts = [node.name, node.pool, gpu?.model, gpu?.trouble, claim?.owner, claim?.name];
+  if (claim) tags.push(`owner:${claim.owner}`, `project:${claim.project ?? ""}`);
+  const texts = [node.name, node.pool, gpu?.model, gpu?.trouble];
+  if (claim) texts.push(claim.owner, claim.name, claim.project);
   return { holder: claim?.id, ...searchable({ tags, ids: claim ? [claim.id] : [], texts }) };
 }
 

@@ -1,6 +1,6 @@
 // Whether what is shown is live, and the notice that says why not.
 
-import { getJson, server } from "./api.js";
+import { NO_ANSWER, getJson, server } from "./api.js";
 import { byId, setText } from "./dom.js";
 import { moment, sentence } from "./formatting.js";
 
@@ -16,7 +16,7 @@ let isProbing = false;
 let [failure, warning, shownAt] = ["", "", 0];
 
 function show() {
-  const trouble = silentTicks >= TICKS_TO_GIVE_UP ? "the server does not answer" : failure;
+  const trouble = silentTicks >= TICKS_TO_GIVE_UP ? NO_ANSWER : failure;
   const since = shownAt ? ` What is shown is from ${moment(shownAt)}.` : "";
   setText(byId("pulse"), trouble ? "Not live" : shownAt ? "Live" : "");
   document.body.classList.toggle("stale", Boolean(trouble));

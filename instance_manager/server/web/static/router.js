@@ -1,4 +1,5 @@
-// Addresses: `#/?q=…&view=…&node=…` for the fleet, `#/workloads/ID` and `#/usage`.
+// Addresses: `#/?q=…&view=…&node=…` for the fleet, `#/workloads/ID` and
+// `#/usage?period=…&from=…&to=…&user=…`.
 
 import { byId, element } from "./dom.js";
 
@@ -8,19 +9,24 @@ export const addresses = new EventTarget();
 export const workloadAddress = (id) => `#/workloads/${encodeURIComponent(id)}`;
 export const isOnFleet = () => !byId("fleet").hidden;
 
+export const parameters = () => new URLSearchParams(location.hash.replace(/^[^?]*/, ""));
+
+// Empty values are left out.
+export function address(path, values) {
+  const given = Object.entries(values).filter(([, value]) => value);
+  const query = String(new URLSearchParams(given)).replaceAll("%3A", ":");
+  return query ? `#${path}?${query}` : `#${path}`;
+}
+
 // What the fleet's address says: the filter, the list, and the node whose dialog is open. `pages`
 // are the tokens of the list's pages so far. They outlast a reload, but are not worth sharing.
 export function place() {
-  const query = new URLSearchParams(isOnFleet() ? location.hash.replace(/^[^?]*/, "") : "");
+  const query = isOnFleet() ? parameters() : new URLSearchParams();
   const [q, view, node] = ["q", "view", "node"].map((key) => query.get(key) ?? "");
   return { q, view, node, pages: history.state?.pages ?? [] };
 }
 
-export function fleetAddress({ q, view, node }) {
-  const given = Object.entries({ q, view, node }).filter(([, value]) => value);
-  const query = String(new URLSearchParams(given)).replaceAll("%3A", ":");
-  return query ? `#/?${query}` : "#/";
-}
+export const fleetAddress = ({ q, view, node }) => address("/", { q, view, node });
 
 function announce() {
   // The way back to the fleet leads to the filter and list that were left.
@@ -48,7 +54,6 @@ function showView(show, ...captured) {
   byId("view").replaceChildren(container);
   [byId("view").hidden, byId("fleet").hidden] = [false, true];
   scrollTo(0, 0);
-  byId("view").focus({ preventScroll: true });
   show(container, ...captured, visit.signal);
 }
 
@@ -76,6 +81,8 @@ export function startRouter(routes) {
     byId("to-fleet").ariaCurrent = show ? null : "page";
     byId("to-usage").ariaCurrent = path === "/usage" ? "page" : null;
     announce();
+    // Only now, as nothing can take the focus from a node's dialog until that has closed.
+    if (show) byId("view").focus({ preventScroll: true });
   }
   history.scrollRestoration = "manual";
   // Unlike "hashchange", it also comes when only the list's page differs.

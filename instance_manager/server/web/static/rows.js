@@ -1,13 +1,13 @@
-// A table whose rows change in place. On a narrow screen, rows.css turns each row into a card.
+// A table whose rows change in place. On a narrow screen, each row becomes a card.
 
 import { element, redraw, sync } from "./dom.js";
 
-// A column is a heading, a function from a row to what its cell holds, and perhaps classes.
-export function newTable(columns) {
-  const headings = columns.map(([name, , kind]) => element("th", kind, name));
-  const head = element("thead", "", element("tr", "", ...headings));
-  return element("table", "rows", head, element("tbody"));
+export function newTable(className = "rows") {
+  const head = element("thead", "", element("tr"));
+  return element("table", className, head, element("tbody"));
 }
+
+const nameOf = ([name]) => name;
 
 function newCell([name, , kind]) {
   const cell = element("td", kind);
@@ -15,10 +15,13 @@ function newCell([name, , kind]) {
   return cell;
 }
 
+// A column is a heading, a function from a row to what its cell holds, and perhaps classes.
 export function fillTable(table, columns, rows, keyOf) {
-  const draw = () => element("tr", "", ...columns.map(newCell));
-  const update = ({ cells }, row) =>
-    columns.forEach(([, content], at) => redraw(cells[at], ...[content(row)].flat()));
-  sync(table.tBodies[0], rows, keyOf, draw, update);
+  const fillRow = (line, row) => {
+    const fillCell = (cell, [, content]) => redraw(cell, ...[content(row)].flat());
+    sync(line, columns, nameOf, newCell, fillCell);
+  };
+  sync(table.tHead.firstChild, columns, nameOf, ([name, , kind]) => element("th", kind, name));
+  sync(table.tBodies[0], rows, keyOf, () => element("tr"), fillRow);
   table.hidden = !rows.length;
 }

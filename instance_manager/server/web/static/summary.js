@@ -4,7 +4,7 @@ import { byId, element, setText, sync, userName } from "./dom.js";
 import { claimsOf, kindsOf, partOf } from "./gpus.js";
 import { openList } from "./lists.js";
 import { swatch } from "./owners.js";
-import { listed, naturally, number, plural } from "./formatting.js";
+import { listed, naturally, number, percent, plural } from "./formatting.js";
 
 const MAX_OWNERS = 16;
 const GPU_KINDS = {
@@ -57,11 +57,11 @@ function fillTotal(card, { value, note = "", isWarning }) {
 
 function showTotals(view, of) {
   const used = of("claimed") + of("shared");
-  const percent = of("all") && `${Math.round((100 * used) / of("all"))}%`;
+  const share = of("all") && percent((100 * used) / of("all"));
   const waiting = Object.values(view.waiting).reduce((sum, count) => sum + count, 0);
   const wanted = view.requestedGpus ? `for ${plural(view.requestedGpus, "GPU")}` : "";
   const totals = [
-    { name: "GPUs claimed", value: used, note: listed(`of ${number(of("all"))}`, percent) },
+    { name: "GPUs claimed", value: used, note: listed(`of ${number(of("all"))}`, share) },
     { name: "GPUs free", value: of("free") },
     { name: "GPUs faulty", value: of("quarantined") + of("unavailable"), isWarning: true },
     { name: "Nodes open", value: of("open"), note: `of ${number(view.nodes.length)}` },

@@ -91,10 +91,10 @@ export function showTables(overview, query) {
   for (const id of Object.keys(TABLES)) showTable(id, overview[id], matcher(query));
 }
 
-for (const [id, { title, columns }] of Object.entries(TABLES)) {
+for (const [id, { title }] of Object.entries(TABLES)) {
   byId(id).append(
     element("div", "heading", element("h2", "", title)),
-    element("div", "scroll", newTable(columns)),
+    element("div", "scroll", newTable()),
     element("p", "quiet"),
   );
 }

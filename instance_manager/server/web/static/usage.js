@@ -2,7 +2,8 @@
 
 import { poll, rpc, serverNow } from "./api.js";
 import { element, setText } from "./dom.js";
-import { moment, naturally, sentence } from "./formatting.js";
+import { moment, naturally, percent, sentence } from "./formatting.js";
+import { address, parameters } from "./router.js";
 import { PERIODS, dayCount, dayOf, daysOf, midnight } from "./views/periods.js";
 import { SPLITS, usageChart } from "./views/usage_chart.js";
 import { gpuHours, hours, machineHours, mostHeldFirst, totalsBy } from "./views/usage_sums.js";
@@ -20,14 +21,13 @@ import {
 
 const REFRESH_SECONDS = 60;
 const MAX_DAYS = 366;
-const OTHER_PERIOD = "Other";
+const [USUAL_PERIOD, OTHER_PERIOD] = ["Last 30 days", "Other"];
 const GROUPS = { User: "user", Day: "day", Project: "project", Model: "model" };
 
 const { timeZone } = Intl.DateTimeFormat().resolvedOptions();
 const amounts = new Intl.NumberFormat("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 });
 const money = ({ cost, isAllPriced }) =>
   cost === null ? "unknown" : (isAllPriced ? "" : "at least ") + amounts.format(cost);
-const percent = (fraction) => `${Math.round(100 * fraction)}%`;
 // Of the time that was measured, so that an old agent makes nobody look idle.
 const busyShare = ({ busy, measured }) => (busy === null || !measured ? null : busy / measured);
 
@@ -37,7 +37,7 @@ function gpuColumns(group) {
     (row) => group() === heading && (row.name || "(none)"),
     "words",
   ];
-  const share = (fraction) => (fraction === null ? "unknown" : meter(fraction, percent(fraction)));
+  const share = (part) => (part === null ? "unknown" : meter(part, percent(100 * part)));
   return [
     ...Object.keys(GROUPS).map(named),
     ["Held", (row) => hours(row.held), "figure"],
@@ -58,7 +58,7 @@ function totals(gpus, machines) {
   return {
     "GPU-hours held": hours(all.held),
     "GPU-hours busy": hours(all.held ? all.busy : 0),
-    "Busy, of measured": busyShare(all) !== null && percent(busyShare(all)),
+    "Busy, of measured": busyShare(all) !== null && percent(100 * busyShare(all)),
     "Cost of machines": machines.length && money(machineHours(machines)),
   };
 }
@@ -70,7 +70,10 @@ function footnote({ completeSince }, first) {
   return `The figures are complete from ${moment(completeSince)}.${missing} ${zone}`;
 }
 
-function periodPicker(onChange) {
+const slug = (name) => name.toLowerCase().replaceAll(" ", "-");
+
+// It starts from `given`, the parameters of the address.
+function periodPicker(given, onChange) {
   const names = [...Object.keys(PERIODS), OTHER_PERIOD];
   const preset = control("select", { name: "period" }, ...names.map((name) => new Option(name)));
   const [from, to] = ["from", "to"].map((name) => control("input", { type: "date", name }));
@@ -84,7 +87,13 @@ function periodPicker(onChange) {
     if (count > MAX_DAYS) throw new Error(`choose at most ${MAX_DAYS} days, or use “gim usage”`);
     return daysOf(from.value, to.value);
   }
-  preset.value = "Last 30 days";
+  function chosen() {
+    if (preset.value === OTHER_PERIOD) return { from: from.value, to: to.value };
+    return { period: preset.value !== USUAL_PERIOD && slug(preset.value) };
+  }
+  [from.value, to.value] = [given.get("from"), given.get("to")];
+  const named = Object.keys(PERIODS).find((name) => slug(name) === given.get("period"));
+  preset.value = named ?? (given.has("from") || given.has("to") ? OTHER_PERIOD : USUAL_PERIOD);
   preset.addEventListener("change", onChange);
   for (const input of [from, to]) {
     input.addEventListener("input", () => {
@@ -92,12 +101,13 @@ function periodPicker(onChange) {
       onChange();
     });
   }
-  return { fields, days };
+  return { fields, days, chosen };
 }
 
 export function showUsage(container, signal) {
   let [report, days, dueAt, latest] = [{}, [], 0, 0];
-  const [period, user] = [periodPicker(load), control("select", { name: "user" })];
+  const period = periodPicker(parameters(), () => remember(load));
+  const user = control("select", { name: "user" });
   const [split, group] = [choice(Object.keys(SPLITS), draw), choice(Object.keys(GROUPS), draw)];
   const [figures, chart] = [element("dl", "figures"), usageChart(signal)];
   const [note, empty] = [element("p", "quiet"), element("p", "quiet nothing")];
@@ -113,9 +123,15 @@ export function showUsage(container, signal) {
   const machineCard = card("Launched machines", "machines", [], machineTable.node);
   const results = element("div", "results", figures, empty, ...gpuCards, machineCard);
   const top = element("section", "card overview", heading, problem, note);
-  results.hidden = user.parentElement.hidden = true;
+  setOptions(user, [["", parameters().get("user") ?? ""]]);
+  results.hidden = true;
   container.replaceChildren(element("div", "usage", top, results));
-  user.addEventListener("change", draw);
+  user.addEventListener("change", () => remember(draw));
+
+  function remember(then) {
+    history.replaceState(null, "", address("/usage", { ...period.chosen(), user: user.value }));
+    then();
+  }
 
   async function draw() {
     const gpus = (report.gpus ?? []).filter((row) => !user.value || row.user === user.value);

@@ -8,7 +8,7 @@ import { attemptsPanel, replicasPanel } from "./views/attempts.js";
 import { explanationPanel } from "./views/explanation.js";
 import { headline, requestPanel, servicePanel } from "./views/facts.js";
 import { logPanel } from "./views/log.js";
-import { memberCounts, membersPanel } from "./views/members.js";
+import { membersPanel } from "./views/members.js";
 import { readingsPanel } from "./views/readings.js";
 import { duration, kindOf, stateOf, titleOf } from "./views/records.js";
 import { control, setFacts, setValues, status } from "./views/widgets.js";
@@ -25,7 +25,7 @@ const rowOf = (workload) => ({
   state: stateOf(workload),
   replicas: workload.spec.replicas ?? 0,
   members: workload.members?.length,
-  memberStates: Object.keys(memberCounts(workload)),
+  memberStates: Object.keys(workload.memberStates ?? {}),
 });
 
 function idleWarning({ gpusIdleSince: since }, now) {

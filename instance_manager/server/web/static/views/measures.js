@@ -1,13 +1,12 @@
 // One measure of a part, such as its GPU memory: held against used, and its plot over time.
 
 import { element, setText, sync } from "../dom.js";
-import { listed, moment, plural, size } from "../formatting.js";
+import { listed, moment, percent, plural, size } from "../formatting.js";
 import { axis, colour, plot } from "./plot.js";
 import { cpus } from "./records.js";
 import { drawMeter } from "./widgets.js";
 
 const HEIGHT = 130;
-const percent = (value) => `${Math.round(value)}%`;
 const steps = (unit, count) => Array.from({ length: count }, (_, power) => unit * 2 ** power);
 const MEMORY = { format: size, steps: steps(2 ** 20, 30) };
 

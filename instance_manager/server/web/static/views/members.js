@@ -22,12 +22,6 @@ const COLUMNS = [
   ["Reason", (row) => row.reason, "words"],
 ];
 
-// An array's reason counts its members by state: "2 running, 1 failed (7_3)".
-export function memberCounts({ members, reason = "" }) {
-  const found = members ? [...reason.matchAll(/(?:^|, )(\d+) ([a-z]+)/g)] : [];
-  return Object.fromEntries(found.map(([, count, state]) => [state, Number(count)]));
-}
-
 export function membersPanel(signal) {
   // `tokens` leads from the first page to the one that is shown.
   let [id, tokens, next, latest] = ["", [""], "", 0];
@@ -62,7 +56,7 @@ export function membersPanel(signal) {
   async function show(workload) {
     node.hidden = !workload.members;
     if (node.hidden) return;
-    const counts = memberCounts(workload);
+    const counts = workload.memberStates;
     const count = (name) => VIEWS[name].reduce((sum, state) => sum + (counts[state] ?? 0), 0);
     for (const tab of view.node.children) setText(tab, `${number(count(tab.value))} ${tab.value}`);
     if (!id) view.set(Object.keys(VIEWS).find(count));

@@ -1,5 +1,6 @@
 // Plots, drawn by uPlot in the page's colours. The library is fetched when the first is shown.
 
+import { NO_ANSWER, failure } from "../api.js";
 import { control } from "./widgets.js";
 
 const FONT = '12px system-ui, "Liberation Sans", sans-serif';
@@ -14,7 +15,7 @@ function library() {
     () => import("../uplot/uPlot.esm.js"),
     () => {
       loading = null;
-      throw Object.assign(new Error("the server does not answer"), { status: 0 });
+      throw failure(0, NO_ANSWER);
     },
   );
   return loading;

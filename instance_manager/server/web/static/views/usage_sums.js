@@ -40,5 +40,5 @@ const [coarse, fine] = [
 
 export function hours(value) {
   if (value === null) return "unknown";
-  return (value && value < 0.1 ? fine : coarse).format(value);
+  return (value && value < 1 ? fine : coarse).format(value);
 }

@@ -1,9 +1,10 @@
 // The pieces that the views are built of. Each is made once and then updated, and an update
 // touches only what has changed, so the focus and a selection outlast a poll.
 
-import { element, link as anchor, sync, userText, visible } from "../dom.js";
+import { badge, element, link as anchor, sync, userText, visible } from "../dom.js";
 import { named } from "../owners.js";
 import { workloadAddress } from "../router.js";
+import { fillTable, newTable } from "../rows.js";
 
 export function control(tag, properties, ...children) {
   return Object.assign(element(tag, "", ...children), properties);
@@ -55,7 +56,7 @@ export function drawValue(value) {
   if (typeof value === "string") return userText(value);
   if ("id" in value) return anchor(workloadAddress(value.id), value.id);
   if ("owner" in value) return named(value.owner);
-  if ("state" in value) return element("span", `badge is-${value.state}`, value.state);
+  if ("state" in value) return badge(value.state);
   return element("span", "metered", value.text, drawMeter(value.fraction));
 }
 
@@ -82,24 +83,15 @@ export function setOptions(select, options) {
   select.parentElement.hidden = options.length < 2;
 }
 
-// A column is a heading, its value for a row, and perhaps a class. A column with no values is left
-// out. On a phone, each row becomes a block of labelled values.
+// As in rows.js, but a cell holds one of the values above, and a column with none is left out.
 export function table(columns, keyOf) {
-  const [head, body] = [element("tr"), element("tbody")];
-  const node = element("table", "records", element("thead", "", head), body);
+  const node = newTable("records");
+  const drawn = (value) => value && drawValue(value);
   function show(rows) {
-    const used = columns.filter(([, valueOf]) => rows.some((row) => valueOf(row)));
-    const drawCell = ([name, , kind]) => {
-      const cell = element("td", kind);
-      cell.dataset.label = name;
-      return cell;
-    };
-    const nameOf = ([name]) => name;
-    const fillLine = (line, row) =>
-      sync(line, used, nameOf, drawCell, (cell, [, valueOf]) => setValues(cell, [valueOf(row)]));
-    sync(head, used, nameOf, ([name, , kind]) => element("th", kind, name));
-    sync(body, rows, keyOf, () => element("tr"), fillLine);
-    node.hidden = !rows.length;
+    const used = columns
+      .filter(([, valueOf]) => rows.some((row) => valueOf(row)))
+      .map(([name, valueOf, kind]) => [name, (row) => drawn(valueOf(row)), kind]);
+    fillTable(node, used, rows, keyOf);
   }
   return { node, show };
 }

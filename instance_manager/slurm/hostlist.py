@@ -1,7 +1,6 @@
 """Slurm's short forms of lists: `gpu[01-03,07],login` for nodes, and `4(x2),3` for counts."""
 
 import itertools
-import math
 import re
 from collections.abc import Iterable
 from typing import Final
@@ -9,6 +8,7 @@ from typing import Final
 from instance_manager import InvalidInput
 
 _MAX_NAMES: Final = 65_536
+_MAX_LENGTH: Final = 255
 
 
 def expand(text: str) -> list[str]:
@@ -17,10 +17,15 @@ def expand(text: str) -> list[str]:
         raise InvalidInput(f"Invalid node list '{text}': its brackets do not match")
     names: list[str] = []
     for entry in re.findall(r"(?:[^,\s\[]|\[[^\]]*\])+", text):
-        pieces = re.split(r"\[(.*?)\]", entry)
-        choices = [_numbers(piece) if at % 2 else [piece] for at, piece in enumerate(pieces)]
-        if len(names) + math.prod(map(len, choices)) > _MAX_NAMES:
-            raise InvalidInput(f"a node list may have at most {_MAX_NAMES:,} names")
+        choices, count, length = [], 1, 0
+        for at, piece in enumerate(re.split(r"\[(.*?)\]", entry)):
+            choices.append(choice := _numbers(piece) if at % 2 else [piece])
+            count, length = count * len(choice), length + max(map(len, choice))
+            if len(names) + count > _MAX_NAMES or length > _MAX_LENGTH:
+                raise InvalidInput(
+                    f"a node list may have at most {_MAX_NAMES:,} names, "
+                    f"of {_MAX_LENGTH} characters each"
+                )
         names += map("".join, itertools.product(*choices))
     return names
 

@@ -46,6 +46,7 @@ def test_a_moment_is_the_next_one_that_fits():
         (lambda text: units.moment(text, datetime.now()), [f"now+{10**18}", "0001-01-01"]),
         (lambda text: units.count(text, "nodes"), ["", "0", "\x1c3"]),
         (lambda text: parse_references([text]), ["1_[2", "[" * 500_000]),
+        (hostlist.expand, ["a" * 255 + "[1-2]", "a" + "[1-60000]" * 10_000]),
         (ids.workload_id, ["", "train", "1_", "-1"]),
     ],
 )

@@ -125,3 +125,13 @@ def test_what_a_user_saw_counts_unless_a_failover_lost_the_job():
 
     assert judged(SUCCEEDED) == ["exec-0: wrong"]
     assert judged(None) == []
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("", ""), ("with 4", "with 3"), ("1: 2\n", ""), ("0: 5\n", "0: 5\n0: 5\n")]
+)
+def test_a_step_must_give_each_line_once_and_the_highest_exit_code(tmp_path, old, new):
+    lines = "".join(f"{task}: {second}\n" for second in range(1, 7) for task in (1, 0))
+    (tmp_path / "sbatch-0.out").write_text(f"{lines}srun exited with 4\n".replace(old, new))
+    (session := Session(None, None, tmp_path, "sbatch", 0)).check_step()
+    assert bool(session.problems) == bool(old)

@@ -76,8 +76,8 @@ class Session:
             if is_cancelled:
                 self._scancel()
             else:
-                self._await_end()
-                self._check_step()
+                self._await(lambda _: False)
+                self.check_step()
         finally:
             for task in tasks:
                 (self._folder / f"release-{task}").touch()
@@ -149,7 +149,7 @@ class Session:
         self.tally["sbatch jobs were acknowledged"] += 1
         return True
 
-    def _check_step(self):
+    def check_step(self):
         file = self._folder / f"{self.name}.out"
         lines = file.read_text().splitlines() if file.exists() else []
         in_turn = sorted(lines, key=lambda line: line[0])

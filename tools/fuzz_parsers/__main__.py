@@ -5,10 +5,10 @@ docs/proof.md says what is checked. The exit code is 1 on any finding.
 
 import argparse
 import logging
+import os
 import re
 import resource
 import sys
-import time
 
 from tools.fuzz_parsers import archives, gateway, slurm, values
 from tools.fuzz_parsers.engine import fuzz
@@ -27,8 +27,9 @@ def shortened(text):
 
 
 def for_cpu_seconds(seconds):
-    end = time.process_time() + seconds
-    return lambda _: time.process_time() > end
+    """Those of its child processes count too."""
+    end = sum(os.times()[:4]) + seconds
+    return lambda _: sum(os.times()[:4]) > end
 
 
 def main():

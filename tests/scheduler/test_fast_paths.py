@@ -10,6 +10,7 @@ from instance_manager.common.errors import GimError
 from instance_manager.common.units import GIB
 from instance_manager.controller.commands.auth import Caller
 from instance_manager.controller.commands.reservations import reserve
+from instance_manager.scheduler.cycle import start_estimate
 from instance_manager.scheduler.scheduler import (
     Scheduler,
     scheduler_without_fast_paths,
@@ -197,8 +198,10 @@ def test_plans_are_the_same_without_the_fast_paths(seed):
     assert fleet.scheduler.placed > 5
 
 
-def test_a_gang_that_waits_for_a_silent_node_does_not_preempt_one_job_without_end():
+def test_a_gang_that_waits_for_a_silent_node_does_not_preempt_one_job_without_end(monkeypatch):
     """In this fleet, the gang's nomination leaves its victim's GPU open."""
+    # The random events lead there only if backfill holds a node's first GPUs.
+    monkeypatch.setattr(start_estimate, "only_nearest_gpus", lambda *arguments: arguments[-1])
     fleet = RandomFleet(25)
     for _ in range(50):
         fleet.step()  # This raises if the loop never comes to rest.

@@ -9,6 +9,11 @@ from typing import Final
 
 import numpy as np
 
+from instance_manager.scheduler.cycle.unknown_ends import (
+    free_once_cleared,
+    jobs_in_the_way,
+    only_nearest_gpus,
+)
 from instance_manager.scheduler.placement.filters import NodeFit
 from instance_manager.scheduler.placement.offload import smallest_request
 from instance_manager.scheduler.placement.placer import Placer, subtract_part
@@ -23,7 +28,7 @@ from instance_manager.scheduler.resources.node import (
     held_by,
     smaller_of,
 )
-from instance_manager.scheduler.resources.node_table import Bools, Floats, NodeTable
+from instance_manager.scheduler.resources.node_table import Bools, Floats, Ints, NodeTable
 from instance_manager.scheduler.resources.request import Request
 from instance_manager.state.claims import ClaimEntry
 from instance_manager.state.follower import Follower
@@ -132,6 +137,8 @@ class StartEstimator:
         # When the last job on each GPU, and on each node, will have ended.
         self._gpu_ends: Floats = np.zeros((1, 0))
         self._node_ends: Floats = np.zeros(0)
+        # By column: the claims on GPUs, less one for each part that has any.
+        self._further_gpus: Ints = np.zeros(0, np.int64)
         # Users' scorers and filters may go by more than what is free.
         self._remembers = table.fast_paths and not table.names_holders
         self._trials: dict[Hashable, tuple[Placement, ...]] = {}
@@ -147,7 +154,8 @@ class StartEstimator:
         taken: Collection[int],
         preempted: Mapping[int, Sequence[ClaimEntry]],
     ) -> list[int]:
-        """Enough nodes for the workload: those that time limits free soonest, then the freest.
+        """Enough nodes for the workload: those that time limits free soonest, and then those on
+        which the least work is in its way.
 
         `preempted` has the claims on the nodes where it may stop services, with those ended.
         """
@@ -169,11 +177,14 @@ class StartEstimator:
             return []
         now = NodeFit(self._table, request)
         short = now.arrays.occupancy >= (SHARED if spec.exclusive else TAKEN)
-        for kind, need in request.amounts.items():
-            short |= now.arrays.free[kind] < need
-        for name, need in request.amounts.named:
-            short |= self._table.named.free(name) < need
-        ready, lacking = (short * self._node_ends)[columns], np.zeros(len(columns))
+        # The largest share that is missing of any amount that it needs.
+        missing = np.zeros(len(short))
+        needs = [(now.arrays.free[kind], need) for kind, need in request.amounts.items() if need]
+        needs += [(self._table.named.free(name), need) for name, need in request.amounts.named]
+        for free_amount, need in needs:
+            np.maximum(missing, (need - free_amount) / need, out=missing)
+        ready = ((short | (missing > 0)) * self._node_ends)[columns]
+        in_the_way = lacking = np.zeros(len(columns))
         if request.gpus:
             gpus = gpus.take(columns, 1)
             free = gpus & (now.arrays.gpu_idle if request.whole else now.free_gpus).take(columns, 1)
@@ -182,7 +193,13 @@ class StartEstimator:
             ends.sort(axis=0)
             ready = np.maximum(ready, ends[request.gpus - 1])
             lacking = np.maximum(request.gpus - free.sum(axis=0), 0)
-        order = np.lexsort((now.arrays.uses[columns], lacking, ready))
+            counts = np.where(gpus, now.arrays.gpu_claims.take(columns, 1), math.inf)
+            counts[free] = 0
+            in_the_way = jobs_in_the_way(request.gpus, counts, self._further_gpus[columns])
+        if spec.exclusive:
+            in_the_way = (now.arrays.uses - self._further_gpus)[columns].astype(float)
+        # The jobs on the GPUs that it waits for may free the rest too.
+        order = np.lexsort((missing[columns] * (lacking == 0), lacking, in_the_way, ready))
         chosen: list[int] = columns[order[: pending.diff.at_least * spec.nodes]].tolist()
         return chosen
 
@@ -214,6 +231,13 @@ class StartEstimator:
         if first == len(times):
             return None
         free, placed = tried[times[first]]
+        if times[first] == math.inf:
+            request = smallest_request(pending.request, pending.workload.spec)
+            if 0 < request.gpus < max(len(each.gpu_idle) for each in free.values()):
+                wanted = self._once_drained(request, {})[1]
+                nearest = only_nearest_gpus(table, request, wanted, capped(free, user_reserved))
+                placed = self._trial(pending, nearest) or placed
+            free = free_once_cleared(table, claims, placed)
         reason = f"room is held for workload {pending.workload.id}"
         planned = ReservedCapacity({}, times[first], reason, placed, pending.id)
         planned.caps = free_after_placing(table, free, [planned])
@@ -272,6 +296,7 @@ class StartEstimator:
             if changes.is_reset or drained.generation != generation:
                 self._gpu_ends = np.zeros(drained.arrays.gpu_free.shape)
                 self._node_ends, names = np.zeros(len(drained.names)), drained.names
+                self._further_gpus = np.zeros(len(names), np.int64)
             for name in names:
                 if (column := drained.columns.get(name)) is not None:
                     self._note_ends(column, claims_on(snapshot, name))
@@ -288,3 +313,4 @@ class StartEstimator:
         # A claim that is in the way, but has no recorded end, was placed in this very cycle.
         *gpu_ends, node_end = [_SOME_DAY if e == -math.inf else e for e in (*gpu_ends, node_end)]
         self._gpu_ends[:, column], self._node_ends[column] = gpu_ends, node_end
+        self._further_gpus[column] = sum([len(claim.gpus) - 1 for claim in claims if claim.gpus])

@@ -52,6 +52,7 @@ class Arrays:
         self.is_open: Bools = np.zeros(nodes, bool)
         self.admins_only: Bools = np.zeros(nodes, bool)
         self.mixed_models: Bools = np.zeros(nodes, bool)
+        self.cpu_milli: Ints = np.zeros(nodes, np.int64)  # claimed or not
         # How much of each kind is free.
         self.free: defaultdict[ResourceKind, Ints] = defaultdict(lambda: np.zeros(nodes, np.int64))
         self.uses: Ints = np.zeros(nodes, np.int64)
@@ -76,6 +77,7 @@ class Arrays:
         self.is_open[column] = info.is_open
         self.admins_only[column] = info.node.inventory.admins_only
         self.mixed_models[column] = len(set(info.models)) > 1
+        self.cpu_milli[column] = info.empty.amounts.cpu_milli
         self.gpu_kind[:count, column] = self._codes_of(info)
         self.gpu_size[:count, column] = info.sizes
         if True in info.unified or True in info.sliced:

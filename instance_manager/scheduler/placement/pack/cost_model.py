@@ -28,15 +28,18 @@ _Amount = TypeVar("_Amount", int, Ints)
 PER_GPU: Final = 10**6
 
 # Opening: all else equal, a share goes to a GPU that is already shared.
-_OPENING: Final = 0.005
+_OPENING: Final = 0.02
+_UNSOLD: Final = 2
+# Tightness: of two gaps, a share takes the smaller, so that the emptier GPU may become idle.
+_TIGHTNESS: Final = 0.125
 # Scarcity: per GPU of a model, for each time over that requests bound to it could fill it.
 _SCARCITY: Final = 0.5
 _MAX_PRESSURE: Final = 1.5
 _PRESSURE_STEP: Final = 0.05  # coarse, so that one node more or less seldom changes a price
 # Stranding: hungry requests share nodes with frugal ones, so less than their own appetite will do.
-_APPETITE: Final = 0.9
+_APPETITE: Final = 0.8
 # Room for large requests, per GPU that they could take.
-_LARGE_ROOM: Final = 0.04
+_LARGE_ROOM: Final = 0.02
 # The unseen: a faint belief in hungrier and larger requests than have come. It only breaks ties.
 _UNSEEN_LARGE: Final = 2e-4
 _UNSEEN_HUNGRY: Final = 1e-5
@@ -133,7 +136,8 @@ def gap_worth(mix: Mix, grade: Grade) -> tuple[Floats, Floats]:
     unsold = (gap - market_value(sizes)) / WHOLE
     usable = gap / WHOLE - waste
     scarcity = _SCARCITY * grade.pressure * usable
-    return scarcity + _OPENING * (gap == WHOLE) - waste - unsold, usable
+    opening, split = _OPENING * (gap == WHOLE), gap * (WHOLE - gap) / WHOLE**2
+    return scarcity + opening - waste - _UNSOLD * unsold - _TIGHTNESS * split, usable
 
 
 class NodePrices:

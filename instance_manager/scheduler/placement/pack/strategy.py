@@ -28,6 +28,7 @@ from instance_manager.scheduler.placement.pack.cost_model import (
 from instance_manager.scheduler.placement.pack.cost_table import CostRow, CostTable
 from instance_manager.scheduler.placement.pack.fragmentation import WHOLE
 from instance_manager.scheduler.placement.pack.node_states import Kinds, States
+from instance_manager.scheduler.placement.pack.premiums import Premiums
 from instance_manager.scheduler.resources.gpu_names import GpuKind
 from instance_manager.scheduler.resources.node import TAKEN
 from instance_manager.scheduler.resources.node_table import NO_GPU, Bools, Floats, Ints, NodeTable
@@ -65,12 +66,14 @@ class PackStrategy:
         self._generation, self._capacity = -1, 0
         self._states = States((), 0)
         self._priced_for: object = None
+        self._premiums = Premiums()
 
     def score(self, candidates: CandidateSet) -> Floats:
         """1 for the cheapest place, and a half for one that costs a GPU more."""
         if candidates.request is None:
             return _worth_keeping(candidates)
         costs, _ = self._row(candidates.table, candidates.request)
+        costs = costs + self._premiums.of(candidates.request)
         cost = costs[columns := candidates.columns[:, 0]].astype(float)
         if named := candidates.request.amounts.named:
             # Slack may differ by too little to show in a score, so it is turned into a step.
@@ -97,6 +100,7 @@ class PackStrategy:
         costs, ask = self._row(table, request)
         if not table.names:
             return NoChoice.NO_ROOM
+        costs = costs + self._premiums.of(request)
         if allowed is not None:
             costs = np.where(allowed, costs, np.inf)
         if not request.gpus and not any(request.amounts):  # It would fit where nothing is left.
@@ -137,9 +141,11 @@ class PackStrategy:
         try:
             if table.generation != self._generation or table.mix is not self._record:
                 self._review(table)
-            costs = self._costs
+            costs, premiums = self._costs, self._premiums
+            premiums.follow_records(table)
             while table.moved:
-                costs.move(column := table.moved.pop(), table.free[column])
+                costs.move(column := table.moved.pop(), free := table.free[column])
+                premiums.move(column, free)
             if table.has_slices:
                 request = with_slices(table, request)
             if request.amounts.named:
@@ -155,6 +161,7 @@ class PackStrategy:
             if has_too_many or self._states.size() > self._capacity:
                 self._forget()
                 self._review(table)
+                self._premiums.follow_records(table)
                 row = None
             return row or self._costs.row_of(request)
         except BaseException:

@@ -8,9 +8,13 @@ from instance_manager.common.units import GIB
 from instance_manager.scheduler.placement.pack import strategy as pack_strategy
 from instance_manager.scheduler.placement.pack.cost_model import NodePrices
 from instance_manager.scheduler.placement.pack.fragmentation import expected_waste, market_value
+from instance_manager.scheduler.placement.pack.premiums import Premiums
 from instance_manager.scheduler.placement.scorer import Scorer
 from instance_manager.scheduler.placement.strategies import STRATEGIES
+from instance_manager.scheduler.resources.node_table import NodeTable
+from instance_manager.scheduler.resources.request import request_of
 from instance_manager.scheduler.scheduler import Scheduler, scheduler_with
+from instance_manager.v1.workload_pb2 import WorkloadSpec
 from tests.support.slow import slow
 from tests.support.world import ADMIN, KEY, World, inventory, submission
 
@@ -94,6 +98,43 @@ def test_a_small_job_keeps_a_whole_node_free(world, taught):
     teach(world, taught)
 
     assert world.nodes_of(world.submit(gpus=1)) == ["b"]
+
+
+def test_small_work_spares_the_one_node_that_is_nearest_to_empty(world):
+    for name in "abcdefghij":
+        world.add_node(name, 4)
+        for slot in range(1 if name == "a" else 3):
+            world.queue(gpu_uuids=[f"{name}-{slot}"])
+    world.settle()
+    teach(world, {"gpus": 1, "cpus": 1})
+
+    assert world.nodes_of(world.submit(gpus=0, cpus=1)) == ["b"]
+
+
+def test_work_spares_the_largest_node_before_any_request_has_needed_it(world):
+    for name in "abcd":
+        world.add_node(name, 2, cpus=128 if name == "a" else 96)
+
+    assert world.nodes_of(world.submit(gpus=2, cpus=8)) == ["b"]
+
+
+def test_a_cordoned_node_does_not_count_as_room_for_large_work(world):
+    for name in "abcdefghij":
+        world.add_node(name, 1)
+    for name in "defghij":
+        world.queue(gpu_uuids=[f"{name}-0"])
+    world.settle()
+    table, premiums = NodeTable(), Premiums()
+
+    def premium_of_a():
+        table.sync(world.snapshot, world.snapshot.nodes.keys())
+        premiums.follow_records(table)
+        return premiums.of(request_of(WorkloadSpec(), False))[0]
+
+    assert premium_of_a() == 0
+    for name in "bc":
+        world.loop.fleet.cordon(name, True)
+    assert premium_of_a() > 0
 
 
 @pytest.mark.parametrize(("wanted", "other"), [("T4", "b"), ("H100", "a")])

@@ -3,26 +3,32 @@
 Each seed draws 60 nodes and 4,000 requests from Alibaba's trace, gives the requests synthetic
 times, and replays them under both strategies. A figure is the geometric mean, over the seeds, of
 the mean wait plus one second. GIM_TRACE_DIR names the folder with the trace's CSV files.
+
+Backfill has changed since the first release, so in the main case `fgd` also runs in that release.
 """
 
 import argparse
 import gc
 import hashlib
 import json
+import os
 import random
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from instance_manager.simulation.fleet import scheduler_for
-from instance_manager.simulation.replay import replay, waits_by_size, waits_of
+from instance_manager.simulation.fleet import Spot, scheduler_for
+from instance_manager.simulation.replay import ReplayStart, replay, waits_by_size, waits_of
 from instance_manager.simulation.trace import Arrival, Stay, TraceNode
 from tools.bench.deciding.packing import read_trace, trace_files
 from tools.bench.report import Row, at_most, options, report
+from tools.release import export_release, variables_to_run
 
 SEEDS = range(100, 120)
 QUICK_SEEDS = range(2)
@@ -35,6 +41,20 @@ ROOT = Path(__file__).parents[3]
 # A stored result is used again only while none of these has changed.
 SOURCES = ("common", "controller", "scheduler", "simulation", "state")
 
+RELEASED_FGD = "released-fgd"
+# The release runs this. Its tuples lack the fields that have been added since.
+_REPLAY_IN_RELEASE = """
+import json, sys
+from instance_manager.simulation.fleet import scheduler_for
+from instance_manager.simulation.replay import replay
+from instance_manager.simulation.trace import Arrival, Stay, TraceNode
+nodes, arrivals, stays = json.load(sys.stdin)
+nodes = [TraceNode(*node[:5]) for node in nodes]
+arrivals = [Arrival(*one[:5], tuple(one[5])) for one in arrivals]
+stays = [Stay(*stay[:2]) for stay in stays]
+json.dump(list(replay(nodes, arrivals, stays, scheduler_for("fgd", nodes, arrivals))), sys.stdout)
+"""
+
 
 class Case(NamedTuple):
     """A list of requests, the share of the GPUs that it offers, and the target for all requests."""
@@ -42,12 +62,13 @@ class Case(NamedTuple):
     trace: str
     load: float
     most: float = 1
+    peers: tuple[str, ...] = ("fgd",)
 
 
 CASES = {
     f"{case.trace}-{case.load}": case
     for case in (
-        Case("default", 0.95, most=0.8),
+        Case("default", 0.95, most=0.8, peers=("fgd", RELEASED_FGD)),
         Case("default", 0.85),
         Case("cpu100", 0.95),
         Case("gpushare60", 0.95),
@@ -57,7 +78,7 @@ CASES = {
 }
 QUICK_CASES = ("default-0.95",)
 # The strategies that `pack` is compared with, each with its name in the table.
-PEERS = {"fgd": "our fgd"}
+PEERS = {"fgd": "our fgd", RELEASED_FGD: "our fgd, first release"}
 
 
 class Run(NamedTuple):
@@ -89,11 +110,26 @@ def busy_trace(
     return fleet, [one._replace(name=f"w{row}") for row, one in enumerate(drawn)], stays
 
 
+def replay_in_release(*trace: Sequence[Any]) -> list[ReplayStart]:
+    with tempfile.TemporaryDirectory() as folder:
+        export_release(code := Path(folder) / "released")
+        starts = subprocess.check_output(
+            [sys.executable, "-c", _REPLAY_IN_RELEASE],
+            input=json.dumps(trace).encode(),
+            env=os.environ | variables_to_run(code),
+            cwd=code,
+        )
+    return [ReplayStart(row, at, Spot(*spot)) for row, at, spot in json.loads(starts)]
+
+
 def figures_of(run: Run) -> Figures:
     gc.set_threshold(20_000)  # As the `gim` command does.
     case = CASES[run.case]
     fleet, arrivals, stays = busy_trace(*read_trace(case.trace), run.seed, case.load)
-    starts = list(replay(fleet, arrivals, stays, scheduler_for(run.strategy, fleet, arrivals)))
+    if run.strategy == RELEASED_FGD:
+        starts = replay_in_release(fleet, arrivals, stays)
+    else:
+        starts = list(replay(fleet, arrivals, stays, scheduler_for(run.strategy, fleet, arrivals)))
     waits = {"all": waits_of(stays, starts), **waits_by_size(arrivals, stays, starts)}
     return {size: each._asdict() for size, each in waits.items()}
 
@@ -141,11 +177,11 @@ def rows_of(case: str, seeds: Sequence[int], results: Mapping[Run, Figures]) -> 
         each = (results[Run(case, seed, strategy)][size] for seed in seeds)
         return [waits["mean_wait_seconds"] for waits in each if waits["placed"]]
 
-    trace, load, most = CASES[case]
+    trace, load, most, peers = CASES[case]
     sizes = ("all", "mean wait", most), ("several_gpus", "mean wait for several GPUs", 1)
     return [
-        compared(f"{trace} at {load}, {what}", ours, name, mean_waits(peer, size), target)
-        for peer, name in PEERS.items()
+        compared(f"{trace} at {load}, {what}", ours, PEERS[peer], mean_waits(peer, size), target)
+        for peer in peers
         for size, what, target in sizes
         if (ours := mean_waits("pack", size))
     ]
@@ -163,7 +199,9 @@ def measure(flags: argparse.Namespace) -> list[Row]:
                 "GIM_TRACE_DIR to where it is.",
                 file=sys.stderr,
             )
-    runs = [Run(case, seed, name) for case in cases for seed in seeds for name in ("pack", *PEERS)]
+    runs = [
+        Run(c, seed, name) for c in cases for seed in seeds for name in ("pack", *CASES[c].peers)
+    ]
     results = results_of(runs, flags.results, flags.jobs) if runs else {}
     return [row for case in cases for row in rows_of(case, seeds, results)]
 

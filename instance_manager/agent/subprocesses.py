@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import os
+import signal
 import sys
 import threading
 from asyncio.subprocess import Process
@@ -86,8 +87,10 @@ def start_threads() -> None:
 
 
 async def end(process: Process) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        process.kill()
+    if process.returncode is None:
+        # `process.kill` would reap a child that has just exited, and asyncio would warn of that.
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid, signal.SIGKILL)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_EXIT_SECONDS):
             await process.wait()

@@ -18,13 +18,11 @@ def print_tokens(tokens: Iterable[Token]) -> None:
 
 
 def print_events(events: Iterable[Event]) -> None:
-    rows = ((formatting.timestamp(e.at), e.actor, _subject(e), e.action, e.reason) for e in events)
+    rows = (
+        (formatting.timestamp(e.at), e.actor, f"{e.kind} {e.name}", e.action, e.reason)
+        for e in events
+    )
     print_table(("WHEN", "WHO", "WHAT", "CHANGE", "WHY"), rows)
-
-
-def _subject(event: Event) -> str:
-    title = f" ({formatting.shortened(event.title)})" * bool(event.title)
-    return f"{event.kind} {event.name}{title}"
 
 
 def print_check(reply: CheckReply) -> None:

@@ -5,7 +5,6 @@ import time
 
 import pytest
 
-from instance_manager.cli.output.cluster import print_events
 from instance_manager.cli.output.tables import print_nodes
 from instance_manager.server.queries.titles import add_titles
 from instance_manager.server.web.gpu_map import GpuMap
@@ -73,7 +72,7 @@ def test_a_leader_that_never_heard_an_agent_gives_only_a_bound(world, shown):
     assert shown() == ({"lastHeardBefore": began}, "last heard over 30s ago")
 
 
-def test_events_name_live_finished_and_array_work_and_show_no_argument(world, capsys):
+def test_events_name_live_finished_and_array_work_and_show_no_argument(world):
     world.submit(name="live")
     world.cancel(world.submit(command=["/bin/train", "--key=secret"]))
     world.cancel(world.submit(name="sweep", array="3-5"))
@@ -82,6 +81,4 @@ def test_events_name_live_finished_and_array_work_and_show_no_argument(world, ca
     rows = RecentEvents().table(world.loop.cluster)["rows"]
     assert {row["name"]: row["title"] for row in rows} == titles
     add_titles(world.storage, world.snapshot, events := list(latest_events(world.storage, True)))
-    print_events(events)
-    printed = capsys.readouterr().out
-    assert all(f"workload {key} ({title})" in printed for key, title in titles.items())
+    assert {event.name: event.title for event in events if event.kind == "workload"} == titles

@@ -56,7 +56,7 @@ def _entry(line):
         names = ("mode", "offset", "modified_ns", "continued")
         fields = dict(zip(names, map(int, filter(None, numbers)), strict=False))
         return Chunk.Entry(kind=as_text(kind), path=path, data=data, **fields)
-    except ValueError:
+    except (ValueError, OverflowError):
         return Chunk.Entry(kind=9, path=path, data=data)
 
 
@@ -89,6 +89,9 @@ def _unpack(text):
             for entry in entries:
                 unpacker.add(Chunk(entries=[entry]).SerializeToString())
             unpacker.finish()
+    except OSError as error:  # Only the unpacker's own count as a refusal.
+        raise InvalidInput(error.strerror) from None
+    else:
         if (last := entries[-1]).kind == last.FILE and not os.geteuid():
             assert (_INSIDE / os.fsdecode(last.path)).read_bytes()[last.offset :] == last.data
     finally:
@@ -187,7 +190,7 @@ def _check_image_config(_, config):
 
 
 PARSERS = {
-    "tree": Parser(_unpack, _TREES, errors=(InvalidInput, OSError), longest=2**13),
+    "tree": Parser(_unpack, _TREES, longest=2**13),
     "ignore-file": Parser(_ignored, _IGNORE_FILES, _check_ignored, longest=2**14),
     "backup": Parser(_restore, (_backup_example(),), _check_restored, errors=(StorageError,)),
     "manifest": Parser(_manifest, (_MANIFEST, _INDEX), _check_manifest, errors=(GimError,)),

@@ -32,7 +32,8 @@ _ANY_FOLDERS: Final = "(?:[^/]*+/)*"
 def glob_regex(glob: str) -> str:
     """It matches a whole path, and has no groups. Raises ValueError if the glob is malformed."""
     names: list[list[re.Match[str]]] = [[]]
-    for token in _TOKEN.finditer(glob):
+    # Before an escaped slash, `**` stands for at least one folder.
+    for token in _TOKEN.finditer(re.sub(r"(?<![^/])\*\*++\\/", "**/*/", glob)):
         if token[0] in ("[", "\\"):
             raise ValueError(glob)
         if token[0] in ("/", "\\/"):

@@ -44,7 +44,7 @@ FOLDERS = ("", "out/", "out/deep/", "src/", "src/out/", "src/lib/", "src/lib/bui
         ("src/*\n!src/lib\n/doc/*/\n", "!*.log"),
         ("#h\n\\!b\nsp\\ \nx1   \n [a\n", "\\#h\nsp \n[a\nxa\\\n!\n/\n"),
         ("x[[:digit:]]\n?.txt\nnew?line\n", "x[!0-9]\n??.txt\n[z-a]"),
-        ("x[!z-a]\n[[:punct:]]b\nsrc[/]xa\n", "[[]a\nx[a&&b]\n[]#]h\nlib[!a]x1"),
+        ("x[!z-a]\n[[:punct:]]b\nsrc[/]xa\n**\\/build", "[[]a\nx[a&&b]\n[]#]h\nlib[!a]x1"),
         ("\ufeff*.log\r\n\r\nout/ \r\n", "**\n!**/\n!b*"),
     ],
 )

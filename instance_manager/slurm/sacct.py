@@ -38,6 +38,7 @@ OPTIONS: Final = [
     *refused("B|batch-script env-vars f|file=", "only a job's own nodes may read its script"),
     *refused("json yaml", "use `gim history --json`"),
 ]
+_MAX_COLUMNS: Final = 1_000
 _DEFAULT: Final = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode"
 _LAYOUTS: Final = {
     "brief": "JobID,State,ExitCode",
@@ -149,6 +150,8 @@ def columns_for(options: Mapping[str, str]) -> list[_Field]:
         width = checked_width(found[3] or "") * (-1 if found[2] else 1)
         for field in fields if name == "all" else matches:
             columns.append(field._replace(width=width or field.width))
+        if len(columns) > _MAX_COLUMNS:
+            raise InvalidInput(f"a format may have at most {_MAX_COLUMNS:,} fields")
     return columns
 
 

@@ -6,7 +6,7 @@ from datetime import datetime
 import pytest
 
 from instance_manager import InvalidInput
-from instance_manager.slurm import hostlist, ids, labels, units
+from instance_manager.slurm import hostlist, ids, labels, sacct, units
 from instance_manager.slurm.queries.selection import parse_references
 
 
@@ -47,6 +47,7 @@ def test_a_moment_is_the_next_one_that_fits():
         (lambda text: units.count(text, "nodes"), ["", "0", "\x1c3"]),
         (lambda text: parse_references([text]), ["1_[2", "[" * 500_000]),
         (hostlist.expand, ["a" * 255 + "[1-2]", "a" + "[1-60000]" * 10_000]),
+        (lambda text: sacct.columns_for({"format": text}), ["all," * 1000]),
         (ids.workload_id, ["", "train", "1_", "-1"]),
     ],
 )

@@ -56,8 +56,11 @@ def parse_image(text: str) -> ImageReference:
     has_registry = slash and (first == "localhost" or re.search(r"[.:A-Z]", first))
     registry, path = (first, path) if has_registry else (DOCKER_HUB, name)
     repository, colon, tag = path.partition(":")
-    if len(text) > _MAX_REFERENCE or len(name) - len(colon + tag) > _MAX_NAME:
-        problem = f"its name has over {_MAX_NAME} characters"
+    registry = DOCKER_HUB if registry.lower() in (DOCKER_HUB, f"index.{DOCKER_HUB}") else registry
+    if registry == DOCKER_HUB and "/" not in repository:
+        repository = f"library/{repository}"
+    if len(text) > _MAX_REFERENCE or len(f"{registry}/{repository}") > _MAX_NAME:
+        problem = f"its full name has over {_MAX_NAME} characters"
     elif "://" in rest or rest.startswith(("/", ".", "~")):
         problem = "it must come from a registry, not a file or a URL"
     elif at and not is_digest(digest):
@@ -69,11 +72,8 @@ def parse_image(text: str) -> ImageReference:
     elif colon and not re.fullmatch(r"\w[\w.-]{0,127}", tag, re.ASCII):
         problem = "its tag must be 1 to 128 letters, digits or ._-"
     else:
-        registry = registry.lower()
-        registry = DOCKER_HUB if registry == f"index.{DOCKER_HUB}" else registry
-        if registry == DOCKER_HUB and "/" not in repository:
-            repository = f"library/{repository}"
-        return ImageReference(registry, repository, tag or ("" if digest else "latest"), digest)
+        tag = tag or ("" if digest else "latest")
+        return ImageReference(registry.lower(), repository, tag, digest)
     raise InvalidInput(
         f"that is not an image's name, as {problem}; write [REGISTRY/]NAME[:TAG][@DIGEST]"
     )

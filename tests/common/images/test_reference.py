@@ -37,3 +37,10 @@ def test_a_bad_name_is_refused_without_being_repeated(text):
     with pytest.raises(InvalidInput, match="not an image's name") as refusal:
         parse_image(text)
     assert "hunter2" not in str(refusal.value)
+
+
+def test_the_limit_on_a_name_counts_dockers_defaults():
+    longest = parse_image("a" * (255 - len("docker.io/library/")))
+    assert parse_image(str(longest)) == longest
+    with pytest.raises(InvalidInput, match="255"):
+        parse_image("a" * 255)

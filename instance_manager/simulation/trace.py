@@ -13,7 +13,7 @@ from instance_manager.common.amounts import (
 from instance_manager.common.errors import InvalidInput
 from instance_manager.common.units import MIB
 from instance_manager.simulation.csv_input import CsvRow, read_table
-from instance_manager.state.limits.fields import MAX_AMOUNT, MAX_GPUS_PER_NODE, MAX_SECONDS
+from instance_manager.state.limits.maxima import MAX_AMOUNT, MAX_GPUS_PER_NODE, MAX_SECONDS
 
 WHOLE: Final = 1000  # thousandths of a GPU
 # The trace gives shares and no sizes. With a multiple of 1,000 bytes, no share is rounded.

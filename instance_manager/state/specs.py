@@ -11,7 +11,7 @@ from instance_manager.common.trees.kept_paths import kept_paths
 from instance_manager.common.workloads.output_pattern import check_output_pattern
 from instance_manager.common.workloads.signals import check_signal
 from instance_manager.state.limits.check import within_limits
-from instance_manager.state.limits.fields import (
+from instance_manager.state.limits.maxima import (
     MAX_ENVIRONMENT_BYTES,
     MAX_SPEC_BYTES,
 )

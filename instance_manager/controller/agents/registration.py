@@ -23,7 +23,7 @@ from instance_manager.controller.commands.tokens import digest
 from instance_manager.state.events import SYSTEM, event
 from instance_manager.state.instances.lifecycle import STARTING
 from instance_manager.state.limits.check import within_limits
-from instance_manager.state.limits.fields import MAX_INVENTORY_BYTES, MAX_NAME_LENGTH
+from instance_manager.state.limits.maxima import MAX_INVENTORY_BYTES, MAX_NAME_LENGTH
 from instance_manager.state.node_transactions import save_node
 from instance_manager.state.snapshot import (
     Snapshot,

@@ -14,7 +14,7 @@ from instance_manager.scheduler.queue.turns import by_turns
 from instance_manager.state.claims import is_steady
 from instance_manager.state.kept.owed import begin_owing
 from instance_manager.state.limits.check import within_limits
-from instance_manager.state.limits.fields import MAX_PARTS, MAX_REPORTED_ATTEMPTS
+from instance_manager.state.limits.maxima import MAX_PARTS, MAX_REPORTED_ATTEMPTS
 from instance_manager.state.snapshot import Snapshot, claims_on, guard_of, loaded_at, owed_by
 from instance_manager.state.specs import needs_preparing, spec_at
 from instance_manager.state.tables import LOG_TAILS, Record, copy_of, log_tail_key, version_of

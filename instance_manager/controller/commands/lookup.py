@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gim_storage import Storage
 from instance_manager.common.errors import NotFound, WrongState
 from instance_manager.controller.commands.auth import Caller
-from instance_manager.state.limits.fields import MAX_NAME_LENGTH
+from instance_manager.state.limits.maxima import MAX_NAME_LENGTH
 from instance_manager.state.limits.names import is_workload_id
 from instance_manager.state.snapshot import Snapshot, is_unreadable
 from instance_manager.state.tables import (

@@ -14,7 +14,7 @@ from instance_manager.scheduler.resources.gpu_names import (
     without_whole_cards,
 )
 from instance_manager.state.events import SYSTEM, event
-from instance_manager.state.limits.fields import MAX_SECONDS
+from instance_manager.state.limits.maxima import MAX_SECONDS
 from instance_manager.state.snapshot import Snapshot, claims_on, reservations_of
 from instance_manager.state.tables import COUNTERS, RESERVATIONS, version_of
 from instance_manager.state.transactions import Transaction, bump_guard, merged

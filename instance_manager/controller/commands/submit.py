@@ -17,7 +17,7 @@ from instance_manager.controller.commands.resubmit import inherit_kept_files
 from instance_manager.scheduler.queue.policy import QueuePolicy
 from instance_manager.state.events import event
 from instance_manager.state.formats import format_for_specs
-from instance_manager.state.limits.fields import MAX_SUBMISSIONS
+from instance_manager.state.limits.maxima import MAX_SUBMISSIONS
 from instance_manager.state.limits.records import check_earlier_specs
 from instance_manager.state.request_mix import learn
 from instance_manager.state.revisions import fallback_revision

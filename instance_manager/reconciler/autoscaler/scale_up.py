@@ -14,7 +14,7 @@ from instance_manager.reconciler.instance_counts import InstanceCounts, total
 from instance_manager.reconciler.plan_builder import may_launch, pool_state
 from instance_manager.scheduler.demand import Demand, PendingDemand, WhatIf, pools_that_fit
 from instance_manager.state.instances.lifecycle import STARTING
-from instance_manager.state.limits.fields import MAX_AMOUNT
+from instance_manager.state.limits.maxima import MAX_AMOUNT
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.tables import copy_of
 from instance_manager.v1.instance_pb2 import Instance

@@ -29,7 +29,7 @@ from instance_manager.scheduler.queue.pending import PendingWorkload
 from instance_manager.scheduler.queue.policy import scopes_of
 from instance_manager.scheduler.queue.quota import QuotaChecker
 from instance_manager.scheduler.queue.usage import CycleUsage
-from instance_manager.state.limits.fields import MAX_GPUS_PER_NODE
+from instance_manager.state.limits.maxima import MAX_GPUS_PER_NODE
 from instance_manager.state.limits.records import victims_at_once
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.specs import spec_at

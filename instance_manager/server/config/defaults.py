@@ -6,7 +6,7 @@ from pydantic import Field
 
 from instance_manager.common.documents.models import Duration, Milli, Size, StrictModel
 from instance_manager.scheduler.queue.policy import Terms
-from instance_manager.state.limits.fields import MAX_AMOUNT, MAX_GPUS_PER_NODE, MAX_SECONDS
+from instance_manager.state.limits.maxima import MAX_AMOUNT, MAX_GPUS_PER_NODE, MAX_SECONDS
 from instance_manager.v1.workload_pb2 import SiteSettings
 
 _PerGpu = Field(le=MAX_AMOUNT // MAX_GPUS_PER_NODE)

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 
 from instance_manager.common.documents.models import Duration, Size, StrictModel
 from instance_manager.server.files.store import DEFAULT_MIN_FREE
-from instance_manager.state.limits.fields import MAX_AMOUNT
+from instance_manager.state.limits.maxima import MAX_AMOUNT
 
 _BUCKET_URL: Final = re.compile(r"s3://[\w.-]+(/[\w.-]+)*/?", re.ASCII)
 _Limit = Annotated[Size, Field(le=MAX_AMOUNT)]

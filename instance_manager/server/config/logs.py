@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from instance_manager.common.documents.models import Size, StrictModel
-from instance_manager.state.limits.fields import MAX_AMOUNT
+from instance_manager.state.limits.maxima import MAX_AMOUNT
 
 _Limit = Annotated[Size, Field(le=MAX_AMOUNT)]
 

@@ -14,7 +14,7 @@ from instance_manager.common.fake_gpus import fake_gpus
 from instance_manager.providers.registry import NO_PROVIDERS, make_provider
 from instance_manager.reconciler.config import FleetConfig, Pool, Timeouts
 from instance_manager.server.config.defaults import TermsSection
-from instance_manager.state.limits.fields import MAX_AMOUNT
+from instance_manager.state.limits.maxima import MAX_AMOUNT
 from instance_manager.v1.instance_pb2 import LaunchSettings
 
 MAX_MACHINES = 100_000

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Final
 
 from instance_manager.common.errors import InvalidInput, WrongState
-from instance_manager.state.limits.fields import MAX_PARTS
+from instance_manager.state.limits.maxima import MAX_PARTS
 from instance_manager.v1.workload_pb2 import Replica, Workload, WorkloadSpec
 
 # Nothing below needs doing for a record of this size, however it grows.

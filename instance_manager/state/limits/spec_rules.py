@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Final
 
 from instance_manager.common.errors import InvalidInput
-from instance_manager.state.limits.fields import MAX_GPUS_PER_WORKLOAD, MAX_PARTS, TOO_MANY_PARTS
+from instance_manager.state.limits.maxima import MAX_GPUS_PER_WORKLOAD, MAX_PARTS, TOO_MANY_PARTS
 from instance_manager.state.limits.names import is_token_name, is_workload_id
 from instance_manager.v1.workload_pb2 import WorkloadSpec
 

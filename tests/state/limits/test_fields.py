@@ -31,7 +31,7 @@ RULES = {
 
 
 def test_every_field_of_every_request_has_a_rule_and_every_rule_a_field():
-    assert sorted(FIELDS.keys() - RULES.keys()) == [], "add these to state/limits/fields.py"
+    assert sorted(FIELDS.keys() - RULES.keys()) == [], "add these to state/limits/fields/"
     assert sorted(RULES.keys() - FIELDS.keys()) == []
 
 

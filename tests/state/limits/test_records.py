@@ -9,7 +9,7 @@ from instance_manager.state.events import SYSTEM, latest_events
 from instance_manager.state.instances.lifecycle import HISTORY_LENGTH, apply_event
 from instance_manager.state.limits import records
 from instance_manager.state.limits.check import within_limits
-from instance_manager.state.limits.fields import MAX_GPUS_PER_WORKLOAD, MAX_PARTS
+from instance_manager.state.limits.maxima import MAX_GPUS_PER_WORKLOAD, MAX_PARTS
 from instance_manager.state.tables import WORKLOADS, Record, copy_of
 from instance_manager.state.workload_lifecycle import conclude, save
 from instance_manager.v1.cluster_pb2 import Token

@@ -13,7 +13,7 @@ from instance_manager.server.web.lists.filter import ListFilter
 from instance_manager.server.web.lists.hours import FinishedHours
 from instance_manager.server.web.lists.pages import BAD_TOKEN, PAGE_ROWS, Listed, ListPage
 from instance_manager.state.history import hours_from, owner_and_project, read_finished
-from instance_manager.state.limits.fields import MAX_NAME_LENGTH
+from instance_manager.state.limits.maxima import MAX_NAME_LENGTH
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.tables import ARRAYS
 from instance_manager.v1.workload_pb2 import Workload

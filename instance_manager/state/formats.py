@@ -9,8 +9,9 @@ from instance_manager.common.capabilities import server_capabilities_for
 from instance_manager.v1.workload_pb2 import Workload, WorkloadSpec
 
 _FORMAT_2: Final = (raise_format(2),)
+_FORMAT_3: Final = (raise_format(3),)
 # An earlier server would revoke a member's tokens, and leave their keys.
-FORMAT_FOR_API_KEYS: Final = (raise_format(3),)
+FORMAT_FOR_API_KEYS: Final = _FORMAT_3
 # The capabilities of specs that a server of an earlier format has. All others need the newest.
 _EARLIER_FORMATS: Final = dict.fromkeys(
     ("min-gpu-memory", "named-resources", "node-names", "site-defaults", "workload-labels"), 2
@@ -27,7 +28,7 @@ def format_for_specs(specs: Iterable[WorkloadSpec]) -> tuple[Write, ...]:
 def format_for_edit(workload: Workload) -> tuple[Write, ...]:
     """What must be committed together with a caller's change to this workload."""
     if any(replica.requeued_by for replica in workload.replicas[:]):
-        return (raise_format(NEWEST_FORMAT),)
+        return _FORMAT_3
     is_changed = any(
         replica.killed or replica.HasField("changed_time_limit_seconds")
         for replica in workload.replicas[:]

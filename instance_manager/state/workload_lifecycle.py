@@ -9,6 +9,7 @@ from typing import Final
 
 from gim_storage import Write
 from instance_manager.common.units import format_exit_code
+from instance_manager.common.workloads.attempts import attempts_by_time
 from instance_manager.state.draining import update_draining
 from instance_manager.state.events import SYSTEM, event
 from instance_manager.state.formats import format_for_edit
@@ -82,15 +83,9 @@ def latest_attempts(workload: Workload) -> dict[int, Replica]:
     return {replica.index: replica for replica in attempts}
 
 
-def every_attempt(workload: Workload) -> list[Replica]:
-    """All the attempts that its record still lists, in the order in which they were placed."""
-    attempts = workload.earlier[:] + workload.ended[:] + workload.replicas[:]
-    return sorted(attempts, key=lambda replica: replica.placed_at)
-
-
 def latest_attempts_at(workload: Workload, revision: int) -> dict[int, Replica]:
     """For each index, the attempt of this revision that was placed last."""
-    return {r.index: r for r in every_attempt(workload) if r.revision == revision}
+    return {r.index: r for r in attempts_by_time(workload) if r.revision == revision}
 
 
 def describe_exit(exit: Exit) -> str:

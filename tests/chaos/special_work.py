@@ -1,8 +1,8 @@
 """The rarer kinds of work. Each run has only a few of them."""
 
+from instance_manager.common.workloads.attempts import attempts_by_time
 from instance_manager.controller.commands.requeue import requeue
 from instance_manager.controller.commands.reservations import reserve
-from instance_manager.state.workload_lifecycle import every_attempt
 from instance_manager.v1.queue_service_pb2 import CreateReservationRequest
 from instance_manager.v1.workload_service_pb2 import RequeueWorkloadRequest, UpdateWorkloadRequest
 from tests.chaos.gateway import AUTOSCALED
@@ -38,7 +38,7 @@ class SpecialUsers(Users):
 
         def change(loop):
             job = requeue(loop.cluster, request, ADMIN)
-            if sum(r.stop_cause == r.REQUEUED for r in every_attempt(job)) > 1:
+            if sum(r.stop_cause == r.REQUEUED for r in attempts_by_time(job)) > 1:
                 self._timeline.fail(f"{name} was requeued twice by one call")
 
         self.ask("requeue", name, change)

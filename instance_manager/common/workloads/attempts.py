@@ -5,10 +5,15 @@ import math
 from instance_manager.v1.workload_pb2 import Part, Replica, Workload
 
 
-def all_attempts(workload: Workload) -> list[Replica]:
-    """Every attempt that the record holds, by replica index and then oldest first."""
+def attempts_by_time(workload: Workload) -> list[Replica]:
+    """Every attempt that the record holds, in the order in which they were placed."""
     attempts = workload.earlier[:] + workload.ended[:] + workload.replicas[:]
-    return sorted(attempts, key=lambda replica: (replica.index, replica.placed_at))
+    return sorted(attempts, key=lambda replica: replica.placed_at)
+
+
+def all_attempts(workload: Workload) -> list[Replica]:
+    """The same by replica index, and then oldest first."""
+    return sorted(attempts_by_time(workload), key=lambda replica: replica.index)
 
 
 def attempt_number(replica: Replica) -> int:

@@ -8,9 +8,9 @@ from instance_manager.common.nodes import gpu_trouble
 from instance_manager.common.units import plural
 from instance_manager.controller.cluster import Cluster
 from instance_manager.scheduler.resources.gpu_names import (
-    GpuKind,
     accepts,
     describe_kinds,
+    kind_of,
     without_whole_cards,
 )
 from instance_manager.state.events import SYSTEM, event
@@ -18,7 +18,7 @@ from instance_manager.state.limits.maxima import MAX_SECONDS
 from instance_manager.state.snapshot import Snapshot, claims_on, reservations_of
 from instance_manager.state.tables import COUNTERS, RESERVATIONS, version_of
 from instance_manager.state.transactions import Transaction, bump_guard, merged
-from instance_manager.v1.node_pb2 import Gpu, Node
+from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.queue_pb2 import Reservation
 from instance_manager.v1.queue_service_pb2 import CreateReservationReply, CreateReservationRequest
 
@@ -70,7 +70,7 @@ def _choose(
         uuid for reservation in overlapping for gpus in reservation.gpus for uuid in gpus.uuids
     }
     nodes = [node for name, (node, _) in snapshot.nodes.items() if request.node in ("", name)]
-    kinds = {_kind_of(gpu) for node in nodes for gpu in node.inventory.gpus}
+    kinds = {kind_of(gpu) for node in nodes for gpu in node.inventory.gpus}
     models = tuple(request.gpu_models)
     as_slices = without_whole_cards(models, kinds)
     allowed = {kind for kind in kinds if accepts(kind, models, as_slices=as_slices)}
@@ -92,7 +92,7 @@ def _choose(
         uuids = [
             gpu.uuid
             for gpu in node.inventory.gpus
-            if gpu.uuid not in taken and not gpu_trouble(node, gpu) and _kind_of(gpu) in allowed
+            if gpu.uuid not in taken and not gpu_trouble(node, gpu) and kind_of(gpu) in allowed
         ]
         clear = sum(uuid not in in_the_way for uuid in uuids)
         fit = (clear < request.gpus, abs(clear - request.gpus), node.cordoned, name)
@@ -110,10 +110,6 @@ def _choose(
         reply.reservation.gpus.add(node=name, uuids=uuids)
     reply.overlapping_workloads.extend(sorted({key for *_, holders in chosen for key in holders}))
     return reply
-
-
-def _kind_of(gpu: Gpu) -> GpuKind:
-    return GpuKind(gpu.model, gpu.memory_bytes, bool(gpu.mig_parent))
 
 
 def cancel_reservation(cluster: Cluster, reservation_id: str, actor: str = SYSTEM) -> Reservation:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Final
 
 from instance_manager.controller.readings.recent import CurrentUse, RecentReadings
+from instance_manager.controller.readings.series import MEASURES
 from instance_manager.state.claims import ClaimEntry
 from instance_manager.v1.workload_pb2 import Workload
 
@@ -21,10 +22,9 @@ def _greatest(field: str) -> Callable[[Workload, CurrentUse | None], Standing]:
     return standing
 
 
-_FIGURES: Final = ("gpu_percent", "gpu_memory_bytes", "cpu_milli", "memory_bytes")
 # By the value of `ListReadingsRequest.first_by`.
 STANDINGS: Final[Mapping[str, Callable[[Workload, CurrentUse | None], Standing]]] = {
-    **{field: _greatest(field) for field in _FIGURES},
+    **{field: _greatest(field) for field in MEASURES},
     "gpu_idle_seconds": lambda _, use: -use.idle_seconds if use else 0,
     "owner": lambda workload, _: workload.owner,
     "workload_id": lambda *_: 0,

@@ -21,19 +21,19 @@ class Point(NamedTuple):
     weight: int = 1
 
 
-_MEASURES: Final = Point._fields[1:5]
+MEASURES: Final = Point._fields[1:5]
 _PACKED: Final = struct.Struct("<dffffI")
 
 
 def point_of(reading: Reading, at: float) -> Point:
     known = reading.HasField
-    values = [getattr(reading, name) if known(name) else math.nan for name in _MEASURES]  # type: ignore[arg-type]
+    values = [getattr(reading, name) if known(name) else math.nan for name in MEASURES]  # type: ignore[arg-type]
     return Point(at, *values)  # type: ignore[arg-type]
 
 
 def reading_of(point: Point) -> Reading:
     reading = Reading(at=point.at)
-    for name, value in zip(_MEASURES, point[1:5], strict=True):
+    for name, value in zip(MEASURES, point[1:5], strict=True):
         if not math.isnan(value):
             setattr(reading, name, value if name == "gpu_percent" else round(value))
     return reading

@@ -4,10 +4,11 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Final, NamedTuple
 
+from instance_manager.common.workloads.attempts import attempts_by_time
 from instance_manager.scheduler.queue.restarts import next_start, settles_at, stalls_at
 from instance_manager.state.revisions import fallback_revision, with_present_settings
 from instance_manager.state.tables import copy_of
-from instance_manager.state.workload_lifecycle import every_attempt, is_active
+from instance_manager.state.workload_lifecycle import is_active
 from instance_manager.v1.workload_pb2 import Replica, Workload
 
 # An old replica that has failed more often in a row no longer has its room kept for it.
@@ -41,7 +42,7 @@ def fallback_for(
     nodes."""
     if (stable := fallback_revision(service)) is None:
         return Fallback()
-    attempts = every_attempt(service)
+    attempts = attempts_by_time(service)
     new = {r.index: r for r in attempts if r.revision == service.revision and r.index in indexes}
     by_end = sorted(attempts, key=lambda r: (r.exit.at or math.inf, r.revision == stable))
     old = {r.index: r for r in by_end if stable <= r.revision < service.revision}

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Final, NamedTuple
 
 from instance_manager.common.units import GIB, format_size
+from instance_manager.v1.node_pb2 import Gpu
 
 # The sizes that NVIDIA's cards are sold as, in GiB.
 _LABELS: Final = (
@@ -30,6 +31,10 @@ class GpuKind(NamedTuple):
     model: str
     size: int  # 0 if unknown
     sliced: bool  # a MIG device
+
+
+def kind_of(gpu: Gpu) -> GpuKind:
+    return GpuKind(gpu.model, gpu.memory_bytes, bool(gpu.mig_parent))
 
 
 def nominal_size(size: int) -> int:

@@ -108,9 +108,9 @@ class Sweeper:
 
     def _confirm(self, version: int, should_stop: Callable[[], bool]) -> Callable[[], None]:
         """Commit a heartbeat. Returns a guard that raises once a standby might have taken over."""
-        clock, beat = self._cluster.clock, BEAT
+        clock = self._cluster.clock
         sure_until = clock.monotonic() + _SURE_SECONDS
-        is_confirmed = self._storage.commit([beat], [NoResetSince(version)]).success
+        is_confirmed = self._storage.commit([BEAT], [NoResetSince(version)]).success
 
         def guard() -> None:
             if not is_confirmed or should_stop() or clock.monotonic() > sure_until:

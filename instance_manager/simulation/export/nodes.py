@@ -10,17 +10,14 @@ from instance_manager.common.units import GIB
 from instance_manager.scheduler.resources.gpu_names import (
     GpuKind,
     accepts,
+    kind_of,
     nominal_size,
     without_whole_cards,
 )
 from instance_manager.simulation.export.losses import Loss
 from instance_manager.simulation.trace import TraceNode
-from instance_manager.v1.node_pb2 import Gpu, Node
+from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.workload_pb2 import Resources
-
-
-def kind_of(gpu: Gpu) -> GpuKind:
-    return GpuKind(gpu.model, gpu.memory_bytes, bool(gpu.mig_parent))
 
 
 def model_of(kind: GpuKind) -> str:

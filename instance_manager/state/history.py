@@ -72,14 +72,6 @@ def written_hours(storage: Storage) -> dict[int, int]:
     }
 
 
-def latest_finished(
-    storage: Storage, now: float, owner: str, project: str, labels: Mapping[str, str] | None = None
-) -> Iterator[Workload]:
-    """The latest first. An empty owner or project means any."""
-    request = ListHistoryRequest(owner=owner, project=project, labels=labels)
-    return (workload for workload, _ in search_finished(storage, now, request) if workload)
-
-
 def search_finished(
     storage: Storage, now: float, request: ListHistoryRequest
 ) -> Iterator[tuple[Workload | None, str]]:

@@ -4,12 +4,11 @@ from gim_storage import MAX_WRITES
 from gim_storage.wrapped import WrappedStorage
 from instance_manager import NotFound, Workload
 from instance_manager.controller.commands.reservations import reserve
-from instance_manager.state.history import latest_finished
 from instance_manager.state.snapshot import reservations_of
 from instance_manager.state.tables import FINISHED, FINISHED_HOURS, finished_in
 from instance_manager.v1.queue_service_pb2 import CreateReservationRequest
 from tests.support.clocks import JumpingClock
-from tests.support.world import ADMIN, World
+from tests.support.world import ADMIN, World, latest_finished
 
 HOUR, DAY, YEAR = 3_600, 86_400, 365 * 86_400
 

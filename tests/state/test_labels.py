@@ -2,11 +2,11 @@ import pytest
 
 from instance_manager import InvalidInput
 from instance_manager.state import history
-from tests.support.world import World
+from tests.support.world import World, latest_finished
 
 
 def finished(world, project="", **labels):
-    found = history.latest_finished(world.storage, world.clock.now, "", project, labels)
+    found = latest_finished(world.storage, world.clock.now, "", project, labels)
     return [workload.id for workload in found]
 
 

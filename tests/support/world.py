@@ -16,16 +16,24 @@ from instance_manager.controller.plan_apply import plan_transactions
 from instance_manager.reconciler.autoscaler.scale_up import launchable_nodes
 from instance_manager.scheduler.scheduler import Scheduler, set_launchable, set_policy
 from instance_manager.server.config.schema import Config
+from instance_manager.state.history import search_finished
 from instance_manager.state.snapshot import reservations_of
 from instance_manager.state.specs import spec_at
 from instance_manager.state.transactions import commit_transactions
 from instance_manager.state.workload_lifecycle import is_lease
 from instance_manager.v1.agent_pb2 import Assignment, AttemptStatus, Report
 from instance_manager.v1.node_pb2 import Gpu, Inventory, Node
+from instance_manager.v1.queue_service_pb2 import ListHistoryRequest
 from instance_manager.v1.workload_pb2 import Exit, Part
 
 ADMIN = Caller("root", is_admin=True)
 KEY = "a key of enough length"
+
+
+def latest_finished(storage, now, owner, project, labels=None):
+    """The history, the latest first. An empty owner or project means any."""
+    request = ListHistoryRequest(owner=owner, project=project, labels=labels)
+    return (workload for workload, _ in search_finished(storage, now, request) if workload)
 
 
 class FakeClock:

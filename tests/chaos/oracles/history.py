@@ -5,12 +5,11 @@ import contextlib
 from instance_manager.common.errors import NotFound
 from instance_manager.controller.commands.lookup import find
 from instance_manager.state import tables
-from instance_manager.state.history import latest_finished
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.v1.workload_pb2 import Workload
 from tests.chaos.records import ENDED
 from tests.chaos.timeline import MOST_SKEW, START
-from tests.support.world import ADMIN
+from tests.support.world import ADMIN, latest_finished
 
 _PURGED_TABLES = (
     *(tables.FINISHED, tables.ENVIRONMENTS, tables.LOG_TAILS, tables.IMAGE_PINS),

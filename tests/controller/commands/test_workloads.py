@@ -11,9 +11,8 @@ from instance_manager import (
     WrongState,
 )
 from instance_manager.controller.commands.auth import Caller
-from instance_manager.state.history import latest_finished
 from instance_manager.v1.workload_service_pb2 import UpdateWorkloadRequest
-from tests.support.world import ADMIN, submission
+from tests.support.world import ADMIN, latest_finished, submission
 
 QUEUED, RUNNING = Workload.QUEUED, Workload.RUNNING
 

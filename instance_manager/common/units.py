@@ -16,8 +16,10 @@ _NUMBER: Final = r"(?:\d{1,18}(?:\.\d*)?|\.\d+)"
 # GB is read as GiB, as Slurm, docker and the labels on GPUs read it.
 _SIZE_UNITS: Final = {"": 1, "k": 2**10, "m": MIB, "g": GIB, "t": 2**40}
 _TIME_UNITS: Final = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
+# Weeks are read, but never written.
+_TYPED_TIME_UNITS: Final = {"w": 7 * 86_400, **_TIME_UNITS}
 _TIME_TERM: Final = (
-    rf"({_NUMBER})\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)"
+    rf"({_NUMBER})\s*(w(?:eeks?)?|d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)"
 )
 
 # Linux's signals, in order. A client's own system may number them otherwise.
@@ -46,7 +48,7 @@ def parse_duration(text: str) -> float:
         return float(sum(int(count) * unit for count, unit in counts))
     if re.fullmatch(rf"(?:{_TIME_TERM}\s*)+", typed):
         terms = re.findall(_TIME_TERM, typed)
-        return sum(float(count) * _TIME_UNITS[unit[0]] for count, unit in terms)
+        return sum(float(count) * _TYPED_TIME_UNITS[unit[0]] for count, unit in terms)
     if typed == "0":
         return 0.0
     raise InvalidInput(

@@ -17,7 +17,7 @@ from instance_manager.controller.audit import Listings
 from instance_manager.controller.clouds import Clouds
 from instance_manager.controller.cluster import Cluster
 from instance_manager.controller.commands.tokens import instance_token
-from instance_manager.providers.base import Launch, LaunchRefused, Machine, Provider
+from instance_manager.providers.base import Launch, LaunchRefused, Machine, Provider, ProviderError
 from instance_manager.providers.cloud import Cloud, Throttled, TransientError
 from instance_manager.providers.registry import make_provider
 from instance_manager.reconciler.config import FleetConfig, ProviderAccount, account_of
@@ -239,7 +239,10 @@ class Provisioner:
             credentials=Credentials(tuple(sorted(server.addresses)), token, server.ca).to_yaml(),
             agent_flags=("--name", name, "--pool", instance.instance_type, *labels, *named),
         )
-        return provider.launch(launch).id
+        machine = provider.launch(launch)
+        if not hasattr(machine, "id"):
+            raise ProviderError(f"launch returned a {type(machine).__name__}, not a Machine")
+        return machine.id
 
     def _terminate(self, instance: Instance) -> str:
         self._provider(account_of(instance.launch)).terminate(instance.cloud_instance_id)

@@ -15,7 +15,16 @@ def set_zone():
 
 @pytest.mark.parametrize(
     ("text", "ago"),
-    [("7d", 604_800), ("2 hours ago", 7_200), ("-90m", 5_400), ("now-1h", 3_600), ("+1h", -3_600)],
+    [
+        ("7d", 604_800),
+        ("1w", 604_800),
+        ("2 weeks ago", 1_209_600),
+        ("1w1d", 691_200),
+        ("2 hours ago", 7_200),
+        ("-90m", 5_400),
+        ("now-1h", 3_600),
+        ("+1h", -3_600),
+    ],
 )
 def test_a_duration_counts_back_from_now(text, ago):
     assert parse_past_time(text) == pytest.approx(time.time() - ago, abs=30)

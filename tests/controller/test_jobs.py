@@ -98,7 +98,7 @@ def test_a_name_means_the_callers_own_latest_workload(world):
     world.submit(name="train", caller=ada)
 
     assert world.get("train").id == latest
-    with pytest.raises(NotFound):
+    with pytest.raises(NotFound, match="someone else's job needs its id"):
         world.loop.workloads.find(world.snapshot, "train", Caller("bob", is_admin=False))
 
 

@@ -123,6 +123,13 @@ def test_waiting_for_a_rollout_says_what_it_lacks(site):
     assert done.returncode == 124 and "is waiting: 1 node: 0 GPUs free" in done.stderr
 
 
+def test_waiting_for_a_rollout_with_no_replicas_warns_that_nothing_was_checked(site):
+    site.client().submit(["false"], kind="service", name="asleep", replicas=0)
+
+    done = site.gim("wait", "--rolled-out", "asleep")
+    assert done.returncode == 0 and "this version is unchecked" in done.stderr
+
+
 def test_a_job_has_no_rollout_and_a_wait_can_time_out(site):
     job = running(site)
     assert_one_line_error(site.gim("restart", job.id), "not a live service")

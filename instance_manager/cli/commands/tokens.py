@@ -2,7 +2,7 @@
 
 import enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Final
 
 import typer
 from typer import Argument, Option
@@ -24,6 +24,18 @@ class Role(enum.StrEnum):
     gateway = enum.auto()
 
 
+_HOW_TO_USE: Final = {
+    Role.user: (
+        "{name} sets GIM_CREDENTIALS to its path, and needs a Unix account of that name on each "
+        "node whose agent runs as root"
+    ),
+    Role.viewer: "{name} sets GIM_CREDENTIALS to its path",
+    Role.admin: "{name} sets GIM_CREDENTIALS to its path",
+    Role.agent: "give it to `gim agent --name {name}` as --credentials",
+    Role.gateway: "give it to `gim gateway` as --credentials",
+}
+
+
 @app.command()
 def create(
     name: Annotated[str, Argument(metavar="NAME", help="An account or, for an agent, its node.")],
@@ -41,7 +53,7 @@ def create(
         credentials = client.create_token(name, role=role)
     if output:
         write_private(output, credentials.encode())
-        say(f"wrote {output}; {name} uses it as GIM_CREDENTIALS, or as an agent's --credentials")
+        say(f"wrote {output}; {_HOW_TO_USE[role].format(name=name)}")
     else:
         print(credentials, end="")
 

@@ -143,6 +143,8 @@ def _wait_for(
         except TimeoutError as error:
             say(str(error))
             return TIMED_OUT
+        if is_rollout and ended[-1].state == workload.IDLE:
+            say(f"service {workload.spec.name} has no replicas, so this version is unchecked")
     failed = [one for one in ended if one.state not in (one.SUCCEEDED, one.RUNNING, one.IDLE)]
     for workload in failed:
         say(outcome(workload))

@@ -56,7 +56,10 @@ def find(storage: Storage, snapshot: Snapshot, reference: str, caller: Caller) -
         WORKLOADS.decode(*stored[i]) if i in stored else snapshot.workloads.get(i) for i in ids
     )
     if not (records := list(filter(None, found))):
-        raise NotFound(f"there is no workload {reference[:200]!r}; `gim queue` lists them")
+        advice = "`gim queue` lists them"
+        if not is_workload_id(reference):
+            advice += ", and someone else's job needs its id"
+        raise NotFound(f"there is no workload {reference[:200]!r}; {advice}")
     return LookupResult(key, records)
 
 

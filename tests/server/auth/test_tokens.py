@@ -26,6 +26,15 @@ def refusal_of(call):
     return refused.value.code()
 
 
+@pytest.mark.parametrize(
+    ("role", "advice"), [("user", "Unix account"), ("agent", "`gim agent --name new-agent`")]
+)
+def test_a_new_token_comes_with_advice_for_its_role(shared_site, tmp_path, role, advice):
+    done = shared_site.gim("token", "create", f"new-{role}", "--role", role, "-o", tmp_path / "new")
+
+    assert advice in done.stderr
+
+
 def test_a_token_is_created_listed_used_and_revoked(shared_site):
     file = shared_site.folder / "cli.yaml"
     shared_site.out("token", "create", "cli", "--role", "viewer", "-o", file)

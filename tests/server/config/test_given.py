@@ -48,6 +48,17 @@ def test_a_given_pool_has_machines_until_it_is_left_out_on_purpose(tmp_path, is_
         wait_until(lambda: not hosts)
 
 
+def test_a_launch_that_returns_only_an_id_is_told_what_to_return(tmp_path):
+    class Hasty(Rack):
+        def launch(self, launch):
+            return "host-1"
+
+    server = Server(tmp_path, providers={"rack": Hasty}, pools=[RACK | {"min_machines": 1}])
+
+    with server, Client(server.admin_credentials) as client:
+        wait_until(lambda: "launch returned a str, not a Machine" in str(client.pools()))
+
+
 def test_edits_of_the_file_may_use_a_given_provider_and_leave_the_given_pools(tmp_path):
     (file := tmp_path / "gim.yaml").write_text("pools: [{name: old}]")
     server = Server(tmp_path / "data", config=file, providers={"rack": Rack}, pools=[RACK])

@@ -25,7 +25,7 @@ def test_the_manual_names_every_command_and_every_key_of_a_file(pytestconfig):
 
 def test_every_link_in_the_manual_leads_somewhere(pytestconfig):
     broken = []
-    for page in (pytestconfig.rootpath / "docs").glob("*.md"):
+    for page in (pytestconfig.rootpath / "docs").rglob("*.md"):
         for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", _text(page)):
             target = page.parent / file if file else page
             # The tests also run beside an installed wheel, where the source is missing.

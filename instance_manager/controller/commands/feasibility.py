@@ -106,6 +106,15 @@ class SubmitFeasibility:
                         f"no node or pool that fits it can run its container ({refusal}); ask an "
                         f"operator, or {_WAIT} to wait for a node that can"
                     )
+            if (
+                refusal
+                and not is_admin
+                and not self._check.refusal(snapshot, templates, checked, True)
+            ):
+                raise InvalidInput(
+                    "the nodes that fit it take only admins' work; ask an operator to run their "
+                    f"agents as root or with --allow-users, or {_WAIT}"
+                )
             if refusal:
                 self._check_time_fits(snapshot, templates, checked, is_admin)
         if refusal:

@@ -2,6 +2,7 @@ import pytest
 
 from instance_manager import Controller, InMemoryStorage, InvalidInput, Workload
 from instance_manager.common.units import GIB
+from instance_manager.controller.commands.auth import Caller
 from instance_manager.controller.commands.feasibility import SubmitFeasibility
 from tests.support.cloud import CloudWorld, pool
 from tests.support.world import ADMIN, inventory, submission
@@ -114,3 +115,11 @@ def test_an_unknown_node_is_refused_unless_it_is_awaited_or_excluded(world):
 def test_work_that_its_own_nodes_could_never_hold_is_refused(world, options):
     with pytest.raises(InvalidInput, match="1 GPU installed, 2 needed"):
         world.submit(gpus=2, **options)
+
+
+@pytest.mark.parametrize(("gpus", "advice"), [(8, "ask an operator"), (9, "ask for less")])
+def test_work_that_only_an_admin_could_run_is_sent_to_an_operator(world, gpus, advice):
+    world.add_node("largest", 8, admins_only=True)
+
+    with pytest.raises(InvalidInput, match=advice):
+        world.submit(gpus=gpus, caller=Caller("ada", is_admin=False))

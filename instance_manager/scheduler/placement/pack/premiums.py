@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from instance_manager.scheduler.placement.pack.cost_model import PER_GPU
 from instance_manager.scheduler.resources.node import FreeResources
-from instance_manager.scheduler.resources.node_table import NO_GPU, Floats, Ints, NodeTable
+from instance_manager.scheduler.resources.node_table import NO_GPU, Ints, NodeTable
 from instance_manager.scheduler.resources.request import Request
 
 # Each premium is so many GPUs at most. It is multiplied by the share of the fleet's GPUs that are
@@ -23,9 +23,8 @@ _LARGEST_POWER: Final = 4
 # In GPUs. It is coarse, so that one placement seldom changes the premium of other nodes.
 _STEP: Final = 0.01
 _COST_OF_STEP: Final = round(_STEP * PER_GPU)
-# What other work pays of the premium, and what a share does. In full, it would keep shares out of
-# the gaps that they fit best.
-_RATES: Final = np.array([1, 0.5], np.float32)
+# What a share pays. The full premium would keep shares out of the gaps that they fit best.
+_SHARE_RATE: Final = 0.5
 
 
 class Premiums:
@@ -34,13 +33,14 @@ class Premiums:
     def __init__(self) -> None:
         self._as_of = -1  # the table's `record_changes`
         # By column. A node that takes no work counts as having no GPUs, as it relieves no other.
-        self._sizes = self._gpus = self._idle = np.zeros(0, np.int64)
-        self._for_size: Floats = np.zeros(0)
-        # By a node's count of idle GPUs: the GPUs of all such nodes, and the premium.
-        self._supply: list[int] = []
-        self._for_idle: list[int] = []
+        self._gpus: list[int] = []
+        self._sizes = self._idle = np.zeros(0, np.int64)
+        self._for_size = self._in_full = self._for_shares = np.zeros(0, np.float32)
         self._is_priced = False
-        self._by_node: list[NDArray[np.float32]] = []  # for each of the rates
+        # By a node's count of idle GPUs: the GPUs on the nodes with fewer, and the premium.
+        self._on_fuller: list[int] = []
+        self._for_idle: list[int] = []
+        self._total = 1
 
     def follow_records(self, table: NodeTable) -> None:
         """Catch up with nodes that have come, gone or changed. Call it before `move`."""
@@ -51,49 +51,48 @@ class Premiums:
         sizes = installed * (arrays.cpu_milli.max(initial=0) + 1) + arrays.cpu_milli
         if not np.array_equal(sizes, self._sizes):
             self._sizes, self._for_size = sizes, _for_size(sizes, installed)
-        self._gpus, self._idle = installed * arrays.is_open, arrays.gpu_idle.sum(axis=0)
-        supply = np.bincount(self._idle, self._gpus, len(arrays.gpu_idle) + 1)
-        self._supply, self._for_idle = supply.astype(np.int64).tolist(), []
+        gpus, self._idle = installed * arrays.is_open, arrays.gpu_idle.sum(axis=0)
+        supply = np.bincount(self._idle, gpus, len(arrays.gpu_idle) + 1).astype(np.int64)
+        self._gpus, self._total = gpus.tolist(), max(int(supply.sum()), 1)
+        self._on_fuller = (supply.cumsum() - supply).tolist()
+        self._for_idle = [_for_idle(fuller / self._total) for fuller in self._on_fuller]
+        self._in_full, self._for_shares = np.zeros((2, len(sizes)), np.float32)
         self._is_priced, self._as_of = False, table.record_changes
 
     def move(self, column: int, free: FreeResources) -> None:
+        """This runs for each placement, so it reprices only the counts that the node passes."""
         if (idle := free.gpu_idle.count(True)) == (before := self._idle.item(column)):
             return
-        gpus = self._gpus.item(column)
-        self._supply[before] -= gpus
-        self._supply[idle] += gpus
-        self._idle[column], self._is_priced = idle, False
-        if self._for_idle and self._for_idle[idle] != self._for_idle[before]:
-            premium = self._for_idle[idle] + self._for_size.item(column)
-            for rate, by_node in zip(_RATES, self._by_node, strict=True):
-                by_node[column] = rate * premium
+        self._idle[column] = idle
+        gpus, on_fuller, for_idle = self._gpus[column], self._on_fuller, self._for_idle
+        low, high, change = (idle, before, gpus) if idle < before else (before, idle, -gpus)
+        for count in range(low + 1, high + 1):
+            on_fuller[count] += change
+            if (premium := _for_idle(on_fuller[count] / self._total)) != for_idle[count]:
+                for_idle[count], self._is_priced = premium, False
+        if for_idle[idle] != for_idle[before]:
+            cost = for_idle[idle] + self._for_size.item(column)
+            self._in_full[column], self._for_shares[column] = cost, _SHARE_RATE * cost
 
     def of(self, request: Request) -> NDArray[np.float32]:
         """By column, in PER_GPU units."""
         if not self._is_priced:
-            if (for_idle := _for_idle(self._supply)) != self._for_idle:
-                premiums = (np.take(for_idle, self._idle) + self._for_size).astype(np.float32)
-                self._for_idle, self._by_node = for_idle, [rate * premiums for rate in _RATES]
+            for_idle = np.array(self._for_idle, np.float32).take(self._idle)
+            np.add(for_idle, self._for_size, self._in_full)
+            np.multiply(self._in_full, _SHARE_RATE, self._for_shares)
             self._is_priced = True
-        return self._by_node[not request.whole]
+        return self._in_full if request.whole else self._for_shares
 
 
-def _for_idle(supply: list[int]) -> list[int]:
-    """The premium for each count of idle GPUs, given the GPUs on the nodes with each count."""
-    premiums, total = [0] * len(supply), sum(supply)
-    on_fuller = total
-    for idle in range(len(supply) - 1, 0, -1) if total else ():
-        on_fuller -= supply[idle]
-        if not (steps := round(_EMPTIEST / _STEP * (on_fuller / total) ** _EMPTIEST_POWER)):
-            break
-        premiums[idle] = steps * _COST_OF_STEP
-    return premiums
+def _for_idle(on_fuller: float) -> int:
+    """A node's premium, given the share of the GPUs that are on nodes with fewer idle."""
+    return round(_EMPTIEST / _STEP * on_fuller**_EMPTIEST_POWER) * _COST_OF_STEP
 
 
-def _for_size(sizes: Ints, gpus: Ints) -> Floats:
+def _for_size(sizes: Ints, gpus: Ints) -> NDArray[np.float32]:
     """Each node's premium for being larger than others."""
     order = sizes.argsort()
     on_smaller = np.append(0, gpus[order].cumsum())[sizes[order].searchsorted(sizes)]
     steps = np.rint(_LARGEST / _STEP * (on_smaller / max(gpus.sum(), 1)) ** _LARGEST_POWER)
-    premiums: Floats = steps * _COST_OF_STEP
+    premiums: NDArray[np.float32] = (steps * _COST_OF_STEP).astype(np.float32)
     return premiums

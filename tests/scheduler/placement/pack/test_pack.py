@@ -137,6 +137,25 @@ def test_a_cordoned_node_does_not_count_as_room_for_large_work(world):
     assert premium_of_a() > 0
 
 
+def test_premiums_that_follow_each_move_equal_those_worked_out_afresh(world):
+    for number in range(12):
+        world.add_node(f"n{number}", 2 ** (number % 4))
+    world.loop.fleet.cordon("n3", True)
+    table, following, dice = NodeTable(), Premiums(), random.Random(0)
+    table.sync(world.snapshot, world.snapshot.nodes.keys())
+    following.follow_records(table)
+    whole = request_of(WorkloadSpec(), False)
+
+    for _ in range(200):
+        free = table.free[column := dice.randrange(12)]
+        free = free._replace(gpu_idle=tuple(dice.random() < 0.5 for _ in free.gpu_idle))
+        table.set_free(column, free)
+        following.move(column, free)
+        (afresh := Premiums()).follow_records(table)
+        for request in whole, whole._replace(share=500):
+            assert following.of(request).tolist() == afresh.of(request).tolist()
+
+
 @pytest.mark.parametrize(("wanted", "other"), [("T4", "b"), ("H100", "a")])
 def test_work_that_takes_any_model_spares_the_one_that_others_need(world, wanted, other):
     world.add_node("a", 2, model="T4")

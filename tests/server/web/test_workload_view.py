@@ -40,7 +40,9 @@ def fleet(tmp_path_factory):
         roles = {"ada": "admin", LONG_OWNER: "admin", "eve": "user", "wall": "viewer"}
         site.files = {name: site.token(name, role) for name, role in roles.items()}
         site.ada, site.other = site.client(site.files["ada"]), site.client(site.files[LONG_OWNER])
-        yield site
+        # Work starts in its submitter's folder, and the site ends only what stands in its own.
+        with contextlib.chdir(site.folder):
+            yield site
 
 
 @pytest.fixture

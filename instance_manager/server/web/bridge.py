@@ -79,7 +79,8 @@ async def bridge(election_loop: ElectionLoop, request: web.Request) -> web.Strea
 def _parsed(body: bytes, message: Message) -> Message:
     try:
         json_format.Parse(body or b"{}", message)
-    except (json_format.ParseError, UnicodeError) as error:
+    # Older releases of protobuf let the last two through.
+    except (json_format.ParseError, UnicodeError, TypeError, RecursionError) as error:
         cause = str(error).partition("\n")[0]
         raise InvalidInput(
             f"the body is not a {message.DESCRIPTOR.name} in JSON: {cause}"

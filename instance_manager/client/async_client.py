@@ -9,7 +9,7 @@ from typing import Self, Unpack
 
 # These are slow to load, and would otherwise hold up the event loop at a submit.
 import instance_manager.client.request
-import instance_manager.common.documents.models  # noqa: F401
+import instance_manager.common.yaml_files.models  # noqa: F401
 from instance_manager.client.async_driver import AsyncDriver
 from instance_manager.client.calls.every import AllCalls
 from instance_manager.client.connection import Connection

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Final, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from instance_manager.common.documents.models import Duration, StrictModel, validated
+from instance_manager.common.yaml_files.models import Duration, StrictModel, validated
 from instance_manager.providers import _programs
 from instance_manager.providers._host import file_name, try_lock
 from instance_manager.providers._settings import Words

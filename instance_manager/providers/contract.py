@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any, Final
 
 from instance_manager.common.credentials import Credentials
-from instance_manager.common.documents.reading import as_typed
 from instance_manager.common.errors import InvalidInput
+from instance_manager.common.yaml_files.reading import as_typed
 from instance_manager.providers.base import Launch, Machine, Provider
 from instance_manager.providers.redact import redact
 from instance_manager.providers.registry import ProviderMaker, make_provider

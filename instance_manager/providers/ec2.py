@@ -16,7 +16,7 @@ from botocore.config import Config
 from botocore.exceptions import ClientError, NoCredentialsError, ParamValidationError
 from pydantic import Field, field_validator
 
-from instance_manager.common.documents.models import StrictModel, validated
+from instance_manager.common.yaml_files.models import StrictModel, validated
 from instance_manager.providers._settings import Text, Words
 from instance_manager.providers.base import (
     Launch,

@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import Any, Final
 from urllib.parse import unquote
 
-from instance_manager.common.documents.models import StrictModel, validated
 from instance_manager.common.files import write_private
+from instance_manager.common.yaml_files.models import StrictModel, validated
 from instance_manager.providers._host import file_name, inherited_variables, try_lock
 from instance_manager.providers._marks import MachineMark
 from instance_manager.providers._settings import Words

@@ -2,7 +2,7 @@
 
 import functools
 
-from instance_manager.common.documents.models import validated
+from instance_manager.common.yaml_files.models import validated
 from instance_manager.server.config.schema import Config
 from tests.support.cloud import pool
 

@@ -11,8 +11,8 @@ from unittest import mock
 
 from gim_storage import InMemoryStorage, StorageError
 from gim_storage.wrapped import WrappedStorage
-from instance_manager.common.documents.models import validated
 from instance_manager.common.errors import GimError
+from instance_manager.common.yaml_files.models import validated
 from instance_manager.controller.cluster import Cluster
 from instance_manager.controller.election import LeaderElection
 from instance_manager.controller.loop import ControlLoop

@@ -4,7 +4,7 @@ import pytest
 
 from instance_manager import InvalidInput
 from instance_manager.client.request.fields import WorkloadRequest, read_request
-from instance_manager.common.documents import records
+from instance_manager.common.yaml_files import records
 
 VALUES = [0, 1, -1, 1.0, 1.5, True, "x", "3", "yes", "1h", "4G", "Service", b"x", Path("p")]
 VALUES += [[], ["a"], ("a", 1), {"a"}, {}, {"a": "b"}, {"a": 1}, {"max": 2, "target": 1}]

@@ -3,7 +3,7 @@
 import pytest
 
 from instance_manager import Filter, InvalidInput, Scorer, Server
-from instance_manager.common.documents.models import validated
+from instance_manager.common.yaml_files.models import validated
 from instance_manager.server.config.plugins import Plugins, with_installed
 from instance_manager.server.config.schema import Config
 from tests.support.agents import HandAgent

@@ -9,8 +9,8 @@ from pathlib import Path
 from instance_manager import GimError, Instance, Machine, NoCapacity, Provider
 from instance_manager.common.amounts import parse_resources
 from instance_manager.common.credentials import Credentials
-from instance_manager.common.documents.models import validated
 from instance_manager.common.fake_gpus import fake_gpus
+from instance_manager.common.yaml_files.models import validated
 from instance_manager.controller import provisioner
 from instance_manager.controller.provisioner import Provisioner
 from instance_manager.providers import cloud as remote

@@ -6,8 +6,8 @@ from functools import partial
 
 from gim_storage import InMemoryStorage
 from instance_manager.client.request import submission_of
-from instance_manager.common.documents.models import validated
 from instance_manager.common.units import GIB
+from instance_manager.common.yaml_files.models import validated
 from instance_manager.controller.agents.assignments import assignments_for
 from instance_manager.controller.agents.delivery import STARTING_ATTEMPTS
 from instance_manager.controller.commands.auth import Caller

@@ -7,17 +7,17 @@ from typing import Annotated, Any, Final, Literal, NamedTuple
 
 from instance_manager.client.request import values
 from instance_manager.client.request.values import Array, Gpus
-from instance_manager.common.documents.records import (
+from instance_manager.common.errors import InvalidInput
+from instance_manager.common.images.reference import parse_image
+from instance_manager.common.units import parse_duration, parse_milli, parse_moment, parse_size
+from instance_manager.common.workloads.signals import parse_warn_signal
+from instance_manager.common.yaml_files.records import (
     REQUIRED,
     CheckedBy,
     ParsedBy,
     read_record,
     type_of,
 )
-from instance_manager.common.errors import InvalidInput
-from instance_manager.common.images.reference import parse_image
-from instance_manager.common.units import parse_duration, parse_milli, parse_moment, parse_size
-from instance_manager.common.workloads.signals import parse_warn_signal
 from instance_manager.v1.workload_pb2 import Mount, Readiness, WarnSignal
 
 _INT32_END: Final = 2**31

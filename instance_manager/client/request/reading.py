@@ -14,8 +14,8 @@ from instance_manager.client.request.values import (
     parse_part_resources,
 )
 from instance_manager.client.shell_syntax import unread_syntax
-from instance_manager.common.documents.reading import read_documents
 from instance_manager.common.errors import InvalidInput
+from instance_manager.common.yaml_files.reading import read_documents
 from instance_manager.v1.workload_service_pb2 import Submission
 
 log = logging.getLogger(__name__)

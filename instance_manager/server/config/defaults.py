@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from instance_manager.common.documents.models import Duration, Milli, Size, StrictModel
+from instance_manager.common.yaml_files.models import Duration, Milli, Size, StrictModel
 from instance_manager.scheduler.queue.policy import Terms
 from instance_manager.state.limits.maxima import MAX_AMOUNT, MAX_GPUS_PER_NODE, MAX_SECONDS
 from instance_manager.v1.workload_pb2 import SiteSettings

@@ -6,7 +6,7 @@ from typing import Annotated, Final
 
 from pydantic import Field, field_validator
 
-from instance_manager.common.documents.models import Duration, Size, StrictModel
+from instance_manager.common.yaml_files.models import Duration, Size, StrictModel
 from instance_manager.server.files.store import DEFAULT_MIN_FREE
 from instance_manager.state.limits.maxima import MAX_AMOUNT
 

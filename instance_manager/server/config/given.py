@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Final
 
-from instance_manager.common.documents.reading import as_typed
 from instance_manager.common.errors import InvalidInput
+from instance_manager.common.yaml_files.reading import as_typed
 from instance_manager.providers.registry import GivenProviders
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from instance_manager.common.documents.models import Size, StrictModel
+from instance_manager.common.yaml_files.models import Size, StrictModel
 from instance_manager.state.limits.maxima import MAX_AMOUNT
 
 _Limit = Annotated[Size, Field(le=MAX_AMOUNT)]

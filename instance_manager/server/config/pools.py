@@ -9,8 +9,8 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
 from instance_manager.common.amounts import parse_resources
-from instance_manager.common.documents.models import Duration, Milli, Size, StrictModel
 from instance_manager.common.fake_gpus import fake_gpus
+from instance_manager.common.yaml_files.models import Duration, Milli, Size, StrictModel
 from instance_manager.providers.registry import NO_PROVIDERS, make_provider
 from instance_manager.reconciler.config import FleetConfig, Pool, Timeouts
 from instance_manager.server.config.defaults import TermsSection

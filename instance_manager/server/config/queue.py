@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from instance_manager.common.documents.models import Duration, Milli, StrictModel
+from instance_manager.common.yaml_files.models import Duration, Milli, StrictModel
 from instance_manager.scheduler.queue.policy import QueuePolicy, Quota
 from instance_manager.server.config.defaults import TermsSection
 from instance_manager.server.config.pools import PoolSection

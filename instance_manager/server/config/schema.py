@@ -6,9 +6,9 @@ from typing import Annotated, Any, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from instance_manager.common.channels import split_address
-from instance_manager.common.documents.models import Duration, StrictModel, validated
-from instance_manager.common.documents.reading import read_documents
 from instance_manager.common.errors import InvalidInput
+from instance_manager.common.yaml_files.models import Duration, StrictModel, validated
+from instance_manager.common.yaml_files.reading import read_documents
 from instance_manager.controller.loop import LOST_AFTER_SECONDS, NOT_READY_AFTER_SECONDS
 from instance_manager.reconciler.config import FleetConfig, FleetSize, Timeouts
 from instance_manager.scheduler.placement.scoring import Maxima

@@ -9,9 +9,9 @@ from typing import Final
 
 from gim_storage import InMemoryStorage, Storage
 from gim_storage.backup import restore_backup
-from instance_manager.common.documents.models import validated
 from instance_manager.common.errors import GimError, Unavailable, WrongState
 from instance_manager.common.paths import full_path
+from instance_manager.common.yaml_files.models import validated
 from instance_manager.controller.cluster import IDENTITY_KEY
 from instance_manager.server.config.files import FilesSection
 from instance_manager.server.files.keys import chunk_key, tree_key

@@ -2,8 +2,8 @@ import pytest
 
 from instance_manager import InvalidInput, PermissionDenied, Workload
 from instance_manager.client.request import submission_of
-from instance_manager.common.documents.models import validated
 from instance_manager.common.units import GIB
+from instance_manager.common.yaml_files.models import validated
 from instance_manager.controller.commands.auth import Caller
 from instance_manager.controller.commands.feasibility import SubmitFeasibility
 from instance_manager.server.config.schema import Config

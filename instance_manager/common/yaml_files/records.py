@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal, NamedTuple, get_args, get_origin
 
-from instance_manager.common.documents.keys import check_keys
 from instance_manager.common.errors import InvalidInput
+from instance_manager.common.yaml_files.keys import check_keys
 
 # The default of a field that must be given, which may then follow one that need not be.
 REQUIRED: Final[Any] = object()
@@ -53,7 +53,7 @@ def _read_field(annotation: Any, value: Any, where: str) -> Any:
     if hasattr(kind, "_fields") and not marks:  # It is a nested record.
         return read_record(kind, value, where)
     if (typed := _without_conversion(kind, value)) is None:
-        from instance_manager.common.documents.models import converted
+        from instance_manager.common.yaml_files.models import converted
 
         typed = converted(kind, value, where)
     for checker in (mark for mark in marks if isinstance(mark, CheckedBy)):

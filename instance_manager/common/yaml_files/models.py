@@ -12,9 +12,9 @@ from pydantic import (
     model_validator,
 )
 
-from instance_manager.common.documents.keys import check_keys
 from instance_manager.common.errors import InvalidInput
 from instance_manager.common.units import parse_duration, parse_milli, parse_size
+from instance_manager.common.yaml_files.keys import check_keys
 
 Size = Annotated[int, BeforeValidator(lambda value: parse_size(str(value)))]
 Duration = Annotated[float, BeforeValidator(lambda value: parse_duration(str(value)))]

@@ -420,19 +420,19 @@ def _install(source: Path, target: Path) -> None:
 def usage_is_complete_only_since_the_release_last_led(fleet: Fleet) -> None:
     """`long` runs under both releases in turn, and counts in full."""
 
-    def restart_and_run(code: Path, project: str) -> float:
+    def restart_and_run(code: Path, project: str) -> None:
         fleet.stop("server")
-        began = time.time()
         fleet.start_server(code)
         fleet.gim(code, "run", "--gpus", "A100:1", "--project", project, "true")
-        return began
 
     fleet.client.submit(fleet.work("long"), name="long", gpus="H100:1", project="long")
     fleet.wait_until_running("long")
     for project in ("first", "second"):
         restart_and_run(fleet.released, "missed")
-        upgraded_at = restart_and_run(ROOT, project)
-        assert upgraded_at <= fleet.client.usage_report().complete_since <= time.time()
+        restart_and_run(ROOT, project)
+        # A release that led for less than a heartbeat shows only by the work that it charged.
+        missed_until = fleet.client.history(project="missed")[0].finished_at
+        assert missed_until <= fleet.client.usage_report().complete_since <= time.time()
     complete_since = fleet.client.usage_report().complete_since
     restart_and_run(ROOT, "third")
     fleet.finish("long")

@@ -1,4 +1,4 @@
-"""Small files, durable private files, and the lock on a data folder.
+"""Durable private files, and the lock on a data folder.
 
 Supervisors load this module. After a fork, each page of Python's own objects that a call touches
 has to be copied, so these functions use descriptors, and neither file objects nor `tempfile`.
@@ -9,22 +9,8 @@ import fcntl
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Final
 
 from instance_manager.common.errors import GimError
-
-_READ_BYTES: Final = 2**14
-
-
-def read_small(path: str | Path) -> bytes:
-    """Like `Path.read_bytes`, in half of the system calls."""
-    descriptor, data = os.open(path, os.O_RDONLY), b""
-    try:
-        while more := os.read(descriptor, _READ_BYTES):
-            data += more
-    finally:
-        os.close(descriptor)
-    return data
 
 
 def write_private(path: Path, data: bytes) -> None:

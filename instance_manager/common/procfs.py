@@ -9,10 +9,11 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from instance_manager import syscalls
-from instance_manager.common.files import read_small
+
+_READ_BYTES: Final = 2**14
 
 
 class ProcessId(NamedTuple):
@@ -162,3 +163,14 @@ def signal_with_groups(processes: Collection[ProcessInfo], *signals: int) -> Non
                     signalled.add(process.group)
         if process.group not in signalled:
             send_signals(process.id, *signals)
+
+
+def read_small(path: str | Path) -> bytes:
+    """Like `Path.read_bytes`, in half of the system calls."""
+    descriptor, data = os.open(path, os.O_RDONLY), b""
+    try:
+        while more := os.read(descriptor, _READ_BYTES):
+            data += more
+    finally:
+        os.close(descriptor)
+    return data

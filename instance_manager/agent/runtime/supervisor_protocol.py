@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final, NamedTuple, TypeVar
 
-from instance_manager.common.files import read_small, write_private
+from instance_manager.common.files import write_private
+from instance_manager.common.procfs import read_small
 
 CANNOT_START: Final = 126
 NOT_FOUND: Final = 127

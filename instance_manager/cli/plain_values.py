@@ -26,9 +26,8 @@ def take_short_cuts(command: Any, context: Any) -> None:
 def _process(
     parameter: Any, annotation: Any, in_full: Callable[[Any, Any], Any], context: Any, value: Any
 ) -> Any:
-    is_list = parameter.multiple or parameter.nargs == -1
     if value is None or value == ():
-        plain = _NOT_PLAIN if parameter.required else () if is_list else None
+        plain = _NOT_PLAIN if parameter.required or parameter.default is not None else None
     elif not isinstance(value, str | list | tuple):  # It is a switch, or a default.
         plain = value if type(value) in (bool, int) else _NOT_PLAIN
     else:

@@ -1,7 +1,11 @@
 from pathlib import Path
+from typing import Annotated
 
+import pytest
 import typer
+from typer.core import TyperCommand
 
+from instance_manager.cli.empty_values import RefusesEmptyValues
 from instance_manager.cli.plain_values import take_short_cuts
 from tools.public_api import commands
 
@@ -24,9 +28,10 @@ def outcome(process, *arguments):
         result = process(*arguments)
     except typer.TyperException as error:
         return error.format_message()
-    if isinstance(result, Path):  # Older releases of Typer make the path a step later.
+    # Older releases of Typer make a path, and turn an empty list into None, a step later.
+    if isinstance(result, Path):
         return str(result)
-    return list(result) if isinstance(result, tuple) else result
+    return (list(result) or None) if isinstance(result, tuple | list) else result
 
 
 def values_for(parameter, context, texts):
@@ -53,3 +58,22 @@ def test_the_short_cut_gives_what_typer_would_for_every_flag_of_every_command(tm
                 compared += 1
 
     assert compared > 1000
+
+
+@pytest.mark.parametrize("words", [[], ["a"], ["--tag", "x", "a", "b", "--tag", "y"]])
+def test_a_command_gets_the_same_lists_with_the_short_cut_as_without(words):
+    received = []
+
+    def command(
+        names: Annotated[list[str] | None, typer.Argument()] = None,
+        tag: Annotated[list[str] | None, typer.Option()] = None,
+    ):
+        received.append((names, tag))
+
+    for kind in (TyperCommand, RefusesEmptyValues):
+        app = typer.Typer()
+        app.command(cls=kind)(command)
+        app(words, standalone_mode=False)
+
+    in_full, short = received
+    assert short == in_full

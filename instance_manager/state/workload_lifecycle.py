@@ -68,8 +68,19 @@ def is_active(replica: Replica) -> bool:
     return replica.stop_cause == Replica.NOT_STOPPED
 
 
-def has_succeeded(replica: Replica) -> bool:
-    return is_active(replica) and replica.HasField("exit")
+def succeeded_indexes(workload: Workload) -> set[int]:
+    """Those that need not run again. Nobody waits for a lost part that only held its node."""
+    indexes = {r.index for r in workload.ended[:] if is_active(r) and r.HasField("exit")}
+    if workload.spec.lead_only:
+        lost = (r for r in workload.replicas[:] if r.stop_cause == Replica.NODE_LOST)
+        indexes.update(r.index for r in lost if has_lead_succeeded(workload, r))
+    return indexes
+
+
+def has_lead_succeeded(workload: Workload, replica: Replica) -> bool:
+    """Whether a `lead_only` attempt has done its work, whatever becomes of its other parts."""
+    has_ended = has_lead_ended(workload.spec, replica)
+    return has_ended and _has_finished(workload, replica, [replica.parts[0].exit])
 
 
 def is_storing(workload: Workload) -> bool:
@@ -183,8 +194,7 @@ def settle(workload: Workload, now: float) -> None:
 
 
 def _has_run_cleanly(workload: Workload) -> bool:
-    succeeded = sum(map(has_succeeded, workload.ended[:]))
-    return not is_service(workload) and succeeded == workload.spec.replicas
+    return not is_service(workload) and len(succeeded_indexes(workload)) == workload.spec.replicas
 
 
 def derive_state(workload: Workload, replicas: Sequence[Replica]) -> Workload.State.ValueType:
@@ -282,15 +292,19 @@ def _is_clean(exit: Exit) -> bool:
 
 
 def _finished_before_its_stop(workload: Workload, replica: Replica, exits: list[Exit]) -> bool:
-    """Whether a job's attempt that is due to run again had in fact succeeded already.
+    """Whether a job's attempt that is due to run again had in fact succeeded already."""
+    return replica.stop_cause in _RUN_AGAIN and _has_finished(workload, replica, exits)
+
+
+def _has_finished(workload: Workload, replica: Replica, exits: list[Exit]) -> bool:
+    """Whether these exits show that a job's attempt has done its work, even if it is stopped.
 
     Exit code 0 alone does not show that, as a job may save a checkpoint on SIGTERM and exit 0.
     """
     return (
-        replica.stop_cause in _RUN_AGAIN
-        and not replica.requeued_by
+        not replica.requeued_by
         and workload.spec.kind == WorkloadSpec.JOB
-        and not workload.HasField("outcome")
+        and (not workload.HasField("outcome") or workload.outcome == Workload.SUCCEEDED)
         and all(exit.unprompted and _is_clean(exit) for exit in exits)
         and latest_attempts(workload)[replica.index].attempt_id == replica.attempt_id
         and not any(owed.late and owed.attempt_id == replica.attempt_id for owed in workload.owed)

@@ -2,8 +2,10 @@
 
 import pytest
 
-from instance_manager.v1.workload_pb2 import Workload
+from instance_manager.v1.workload_pb2 import Part, Workload
 from tests.support.world import World
+
+LOST_SECONDS = 125
 
 
 @pytest.fixture
@@ -52,3 +54,53 @@ def test_the_loss_of_another_part_fails_it(world):
     world.exit(job := submit(world), 137, part=1)
 
     assert (world.get(job).state, world.get(job).ended[0].failed_part) == (Workload.FAILED, 1)
+
+
+def lose_the_other_node_as_the_lead_exits(world, job, unprompted=True):
+    lead, other = (part.node for part in world.get(job).replicas[0].parts)
+    world.silent.add(other)
+    (status,) = world.attempts[lead].values()
+    status.state, status.exit.code, status.exit.unprompted = Part.ENDED, 0, unprompted
+    world.advance(LOST_SECONDS)
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+def test_a_lead_that_exits_0_succeeds_though_another_node_is_then_lost(world, retries):
+    job = submit(world, retries=retries)
+    world.add_node("spare", 1)
+
+    lose_the_other_node_as_the_lead_exits(world, job)
+
+    ended = world.get(job)
+    assert (ended.state, ended.exit_code, len(world.starts)) == (Workload.SUCCEEDED, 0, 2)
+    assert ended.replicas[0].parts[1].state == Part.RUNNING  # A silent node keeps its claims.
+
+    world.silent.clear()
+    world.advance(5)
+
+    ended = world.get(job)
+    assert not ended.replicas
+    assert [(each.stop_cause, each.exit.code) for each in ended.ended] == [(0, 0)]
+
+
+def test_a_lead_that_was_told_to_stop_runs_again_after_the_loss(world):
+    job = submit(world, retries=1)
+    world.add_node("spare", 1)
+
+    lose_the_other_node_as_the_lead_exits(world, job, unprompted=False)
+
+    assert (world.get(job).state, len(world.starts)) == (Workload.RUNNING, 4)
+
+
+def test_one_replicas_lead_does_not_end_the_job_for_the_others(world):
+    for name in "cd":
+        world.add_node(name, 1)
+    job = submit(world, replicas=2, retries=1)
+    world.add_node("spare", 1)
+
+    lose_the_other_node_as_the_lead_exits(world, job)
+    assert (world.get(job).state, len(world.starts)) == (Workload.RUNNING, 4)
+
+    world.exit(job, replica=1)
+    world.advance(1)
+    assert world.get(job).state == Workload.SUCCEEDED

@@ -16,11 +16,12 @@ from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.specs import minimum_replicas
 from instance_manager.state.workload_lifecycle import (
     describe_exit,
-    has_succeeded,
+    has_lead_succeeded,
     is_active,
     is_service,
     latest_attempts,
     latest_attempts_at,
+    succeeded_indexes,
 )
 from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.workload_pb2 import Part, Replica, Workload, WorkloadSpec
@@ -97,7 +98,7 @@ def diff_replicas(
     if evicted := [attempt_id for attempt_id, deadline in deadlines.items() if deadline <= now]:
         return ReplicaDiff(stop=tuple((attempt_id, Replica.EVICTED) for attempt_id in evicted))
     present = {replica.index for replica in active}
-    present.update(replica.index for replica in workload.ended if has_succeeded(replica))
+    present |= succeeded_indexes(workload)
     if len(present) > spec.replicas:
         return ReplicaDiff(surplus=len(present) - spec.replicas)
 
@@ -177,7 +178,7 @@ def _is_given_up(snapshot: Snapshot, workload: Workload, replica: Replica) -> bo
     if replica.stop_cause == Replica.NODE_LOST:
         return False
     may_rerun = is_service(workload) or replica.failures < workload.spec.retries
-    return (may_rerun or not is_active(replica)) and any(
+    return (may_rerun or not is_active(replica) or has_lead_succeeded(workload, replica)) and any(
         node.state == Node.LOST for _, node in _live_parts(snapshot, replica)
     )
 

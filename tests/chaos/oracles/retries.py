@@ -48,7 +48,9 @@ class Retries:
         if last.exit.node_fault:
             self._timeline.note("job placed again after its node's fault", job.spec.name)
         # A node that was lost or removed may never have reported how its part ended.
-        is_reported = all(part.exit.HasField("code") for part in last.parts)
+        # Only its kept files can matter, if that part is not the lead.
+        awaited = last.parts[:1] if job.spec.lead_only and not job.spec.keep else last.parts
+        is_reported = all(part.exit.HasField("code") for part in awaited)
         parts = {(last.attempt_id, part.node) for part in last.parts}
         # Results that went with their node have to be made again.
         stored = {(kept.attempt_id, kept.node) for kept in job.kept}

@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from instance_manager.common.errors import InvalidInput
+from instance_manager.common.files import read_small_file
 from instance_manager.common.job_variables import JOB_CREDENTIALS
 from instance_manager.common.paths import data_folder
 
@@ -58,7 +59,7 @@ def load_credentials(
     """Read the given file, else the one that GIM_CREDENTIALS names, else the local server's."""
     path = Path(path or os.environ.get(CREDENTIALS_VARIABLE) or data_folder() / "admin.yaml")
     try:
-        content = yaml.safe_load(path.read_bytes())
+        content = yaml.safe_load(read_small_file(path))
     except OSError as error:
         raise InvalidInput(
             f"cannot read the credentials {path}: {error.strerror}; start a server with `gim up`, "

@@ -1,16 +1,28 @@
-"""Durable private files, and the lock on a data folder.
+"""Reading small files, writing durable private ones, and the lock on a data folder.
 
 Supervisors load this module. After a fork, each page of Python's own objects that a call touches
-has to be copied, so these functions use descriptors, and neither file objects nor `tempfile`.
+has to be copied, so writing uses descriptors, and neither file objects nor `tempfile`.
 """
 
 import contextlib
+import errno
 import fcntl
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from instance_manager.common.errors import GimError
+
+_SMALL_FILE_BYTES = 4 * 2**20
+
+
+def read_small_file(path: Path) -> bytes:
+    """Like `Path.read_bytes`, but a huge file or an endless device also raises OSError."""
+    with path.open("rb") as file:
+        content = file.read(_SMALL_FILE_BYTES + 1)
+    if len(content) > _SMALL_FILE_BYTES:
+        raise OSError(errno.EFBIG, f"it is over {_SMALL_FILE_BYTES >> 20} MiB", str(path))
+    return content
 
 
 def write_private(path: Path, data: bytes) -> None:

@@ -129,8 +129,7 @@ def _words(model: str) -> set[str]:
 def _node_names(options: Mapping[str, str], option: str) -> list[str]:
     text = options.get(option, "")
     if "/" in text:
-        with open(text, errors="replace") as file:  # noqa: PTH123
-            text = file.read()
+        text = hostlist.read(text)
     return list(dict.fromkeys(hostlist.expand(text)))
 
 

@@ -9,12 +9,22 @@ from instance_manager import InvalidInput
 
 _MAX_NAMES: Final = 65_536
 _MAX_LENGTH: Final = 255
+_MAX_FILE_BYTES: Final = 2**20
+
+
+def read(path: str) -> str:
+    """The node list in a file."""
+    with open(path, "rb") as file:  # noqa: PTH123
+        content = file.read(_MAX_FILE_BYTES + 1)
+    if len(content) > _MAX_FILE_BYTES:
+        raise InvalidInput(f"{path} is over {_MAX_FILE_BYTES >> 20} MiB, too large for a node list")
+    return content.decode("utf-8-sig", errors="replace")
 
 
 def expand(text: str) -> list[str]:
     """The names in a node list, in its order."""
     if not re.fullmatch(r"(?:[^\[\]]|\[[^\[\]]+\])*", text):
-        raise InvalidInput(f"Invalid node list '{text}': its brackets do not match")
+        raise InvalidInput(f"Invalid node list '{text[:200]}': its brackets do not match")
     names: list[str] = []
     for entry in re.findall(r"(?:[^,\s\[]|\[[^\]]*\])+", text):
         choices, count, length = [], 1, 0
@@ -36,7 +46,7 @@ def _numbers(ranges: str) -> list[str]:
         ends = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", span)
         each = range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else range(0)
         if not ends or not 0 < len(each) <= _MAX_NAMES - len(numbers):
-            raise InvalidInput(f"Invalid range '{span}' in a node list")
+            raise InvalidInput(f"Invalid range '{span[:200]}' in a node list")
         numbers += (str(number).zfill(len(ends[1])) for number in each)
     return numbers
 

@@ -125,8 +125,7 @@ def _show_hostnames(text: str, _options: _Options) -> int:
 
 def _show_hostlist(text: str, arrange: Callable[[list[str]], list[str]]) -> int:
     if text.startswith("/"):
-        with open(text, errors="replace") as file:  # noqa: PTH123
-            text = file.read()
+        text = hostlist.read(text)
     if not (names := hostlist.expand(text)):
         raise InvalidInput("host list is empty")
     print(shown(hostlist.compress(arrange(names))))

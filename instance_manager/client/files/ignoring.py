@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Final, NamedTuple
 
 from instance_manager.client.files.patterns import IgnoreFile
+from instance_manager.common.files import read_small_file
 
 _LIST_TRACKED: Final = ("git", "ls-files", "-z", "--cached", "--ignored", "--exclude-standard")
 _GIT_SECONDS: Final = 5
@@ -115,5 +116,6 @@ def _git_folder(checkout: Path) -> Path:
     for pointer in ("", "commondir"):
         with contextlib.suppress(OSError, ValueError):
             if (file := folder / pointer).is_file():
-                folder = file.parent / file.read_text().removeprefix("gitdir:").strip()
+                target = os.fsdecode(read_small_file(file))
+                folder = file.parent / target.removeprefix("gitdir:").strip()
     return folder

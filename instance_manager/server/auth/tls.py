@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from instance_manager.common.errors import InvalidInput
+from instance_manager.common.files import read_small_file
 from instance_manager.controller.cluster import Cluster
 from instance_manager.server.config.schema import TlsFiles
 from instance_manager.v1 import cluster_pb2
@@ -34,7 +35,7 @@ def read_identity(files: TlsFiles, folder: Path) -> Identity:
     """Read the operator's files, whatever they hold. Relative paths start at `folder`."""
     paths = (files.certificate, files.key, files.ca)
     try:
-        return Identity(*((folder / p.expanduser()).read_bytes() if p else b"" for p in paths))
+        return Identity(*(read_small_file(folder / p.expanduser()) if p else b"" for p in paths))
     except OSError as error:
         raise InvalidInput(
             f"cannot read {error.filename}: {error.strerror}; correct `tls` in the config file"

@@ -63,11 +63,16 @@ def _readable_path(text: str) -> str:
 
 
 def _secret_in_file(path: str) -> str:
-    return Path(path).read_text(encoding="utf-8-sig").rstrip("\r\n")
+    with Path(path).open(encoding="utf-8-sig") as file:
+        secret = file.read(_MAX_SECRET_LENGTH + 1)
+    if len(secret) > _MAX_SECRET_LENGTH:
+        raise ValueError
+    return secret.rstrip("\r\n")
 
 
+_MAX_SECRET_LENGTH: Final = 2**20
 _FILE: Final[Option] = (_readable_path, "the path of a readable file")
-_SECRET_FILE: Final[Option] = (_secret_in_file, "the path of a readable text file")
+_SECRET_FILE: Final[Option] = (_secret_in_file, "the path of a readable text file of up to 1 MiB")
 _OPTIONS: Final[dict[str, Option]] = {
     **FEED_OPTIONS,
     "prefix": (_prefix, "up to 128 letters, digits and the signs _ . : -"),

@@ -27,6 +27,7 @@ from instance_manager.common.capabilities import server_capabilities_for
 from instance_manager.common.channels import call_metadata
 from instance_manager.common.credentials import Credentials
 from instance_manager.common.errors import Unavailable, WrongState
+from instance_manager.common.units import in_words
 from instance_manager.v1 import cluster_service_pb2 as cluster_api
 
 log = logging.getLogger(__name__)
@@ -179,7 +180,8 @@ class Connection:
                 raise
         if needed:
             raise WrongState(
-                f"the server at {self._where} does not support {' or '.join(sorted(needed))}, so "
+                f"the server at {self._where} does not support "
+                f"{in_words(sorted(needed), 'or')}, so "
                 "nothing was sent; upgrade the server"
             )
 

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import re
 import time
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import Final
 
@@ -11,11 +12,12 @@ from instance_manager.common.errors import InvalidInput
 
 MIB: Final = 2**20
 GIB: Final = 2**30
+HOUR_SECONDS: Final = 3_600
 
 _NUMBER: Final = r"(?:\d{1,18}(?:\.\d*)?|\.\d+)"
 # GB is read as GiB, as Slurm, docker and the labels on GPUs read it.
 _SIZE_UNITS: Final = {"": 1, "k": 2**10, "m": MIB, "g": GIB, "t": 2**40}
-_TIME_UNITS: Final = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
+_TIME_UNITS: Final = {"d": 86_400, "h": HOUR_SECONDS, "m": 60, "s": 1}
 # Weeks are read, but never written.
 _TYPED_TIME_UNITS: Final = {"w": 7 * 86_400, **_TIME_UNITS}
 _TIME_TERM: Final = (
@@ -112,3 +114,9 @@ def format_ending(returncode: int) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def in_words(items: Iterable[str], conjunction: str) -> str:
+    """A list as a sentence has it: "a, b or c"."""
+    *first, last = list(items) or [""]
+    return f"{', '.join(first)} {conjunction} {last}" if first else last

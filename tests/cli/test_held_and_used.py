@@ -104,3 +104,9 @@ def test_top_leaves_out_whole_columns_to_fit_and_keeps_gpu_use():
         header, row = top_lines(parts, width)
         assert max(len(header), len(row)) <= width
         assert ("70%" in row, "IDLE" in header, "NODE" in header) == (True, True, width == 200)
+
+
+@pytest.mark.parametrize("usage", [None, {"sampled_seconds": 1}])
+def test_show_has_no_table_for_work_that_was_never_measured(capsys, usage):
+    print_held_and_used(running(usage))
+    assert capsys.readouterr().out == ""

@@ -10,6 +10,7 @@ from typing import Final
 
 from instance_manager.agent.isolation import cgroup, systemd
 from instance_manager.common.errors import GimError
+from instance_manager.common.units import in_words
 
 # The processes that were in the root move to this group, as the kernel lets a group have either
 # processes or limited children, but not both.
@@ -27,7 +28,7 @@ class CannotIsolate(GimError):
     """This machine cannot deliver what `--isolate` asks for."""
 
     def __init__(self, kinds: Collection[str], cause: str, cure: str) -> None:
-        super().__init__(f"cannot isolate {' and '.join(kinds)}: {cause}; {cure}")
+        super().__init__(f"cannot isolate {in_words(kinds, 'and')}: {cause}; {cure}")
 
 
 def choose_root(kinds: Collection[str], scope: systemd.Scope) -> Path:

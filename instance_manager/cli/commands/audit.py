@@ -6,7 +6,7 @@ import typer
 from typer import Argument, Option
 
 from instance_manager.cli.connect import connect
-from instance_manager.cli.output.render import AsJson, print_result
+from instance_manager.cli.output.render import AsJson, print_listing, print_result
 
 app = typer.Typer()
 
@@ -28,7 +28,8 @@ def events(
 
     with connect() as client:
         found = client.events(name, limit=limit, user=user, kind=kind)
-    print_result(found[::-1], as_json, print_events)
+    if_empty = "no event matches" if name or user or kind else "there are no events"
+    print_listing(found[::-1], as_json, print_events, if_empty)
 
 
 @app.command()

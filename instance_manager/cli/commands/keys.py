@@ -6,7 +6,7 @@ import typer
 from typer import Argument
 
 from instance_manager.cli.connect import connect
-from instance_manager.cli.output.render import AsJson, print_result, say
+from instance_manager.cli.output.render import AsJson, print_listing, say
 
 app = typer.Typer(
     name="key", help="Create, list and revoke API keys for services.", no_args_is_help=False
@@ -30,7 +30,8 @@ def list_keys(as_json: AsJson = False) -> None:
     from instance_manager.cli.output.cluster import print_tokens
 
     with connect() as client:
-        print_result(client.api_keys(), as_json, print_tokens)
+        if_empty = "there are no keys; `gim key create` makes one"
+        print_listing(client.api_keys(), as_json, print_tokens, if_empty)
 
 
 @app.command()

@@ -11,7 +11,7 @@ import typer
 
 from instance_manager.cli.commands.arguments import OneWorkload, look_up, parse_pairs, split_commas
 from instance_manager.cli.connect import connect
-from instance_manager.cli.output.render import AsJson, print_result, say
+from instance_manager.cli.output.render import AsJson, print_listing, print_result, say
 from instance_manager.common.errors import InvalidInput, NotFound
 
 app = typer.Typer()
@@ -25,6 +25,7 @@ Labels = Annotated[
 ]
 
 _WATCH_SECONDS = 1.0
+_NO_NODES = "no node has joined; start one with `gim agent`, or add a pool to the config file"
 
 
 @app.command()
@@ -49,13 +50,15 @@ def queue(
     from instance_manager.cli.output.tables import print_queue
 
     states, wanted = split_commas(state), parse_pairs(labels, "--labels")
+    what = "matching work" if user or project or states or wanted else "work"
+    if_empty = "" if watch else f"no {what} waits or runs; `gim history` lists what has finished"
     shown, on_screen = None, watch and sys.stdout.isatty()
     with connect() as client:
         while True:
             workloads = client.queue(user=user, project=project, states=states, labels=wanted)
             if on_screen or workloads != shown:
                 print("\x1b[H\x1b[J" * on_screen, end="")
-                print_result(shown := workloads, as_json, print_queue)
+                print_listing(shown := workloads, as_json, print_queue, if_empty)
             if not watch:
                 return
             sys.stdout.flush()
@@ -89,7 +92,10 @@ def top(
         if once or as_json or not (sys.stdin.isatty() and sys.stdout.isatty()):
             parts = in_order(client.readings(workload, user=user, project=project), ORDERS[sort])
             width = shutil.get_terminal_size().columns if sys.stdout.isatty() else math.inf
-            print_result(parts, as_json, lambda _: print("\n".join(top_lines(parts, width))))
+            if_empty = "no running work matches; `gim queue` lists what waits"
+            print_listing(
+                parts, as_json, lambda _: print("\n".join(top_lines(parts, width))), if_empty
+            )
         else:
             show_live(fetch)
 
@@ -100,7 +106,7 @@ def nodes(as_json: AsJson = False) -> None:
     from instance_manager.cli.output.tables import print_nodes
 
     with connect() as client:
-        print_result(client.nodes(), as_json, print_nodes)
+        print_listing(client.nodes(), as_json, print_nodes, _NO_NODES)
 
 
 @app.command()
@@ -109,7 +115,9 @@ def gpus(as_json: AsJson = False) -> None:
     from instance_manager.cli.output.gpus import describe_gpus, print_gpus
 
     with connect() as client:
-        print_result(describe_gpus(client.nodes()), as_json, print_gpus)
+        found = client.nodes()
+    if_empty = "no node has a GPU; `gim doctor` on a node says why" if found else _NO_NODES
+    print_listing(describe_gpus(found), as_json, print_gpus, if_empty)
 
 
 @app.command()
@@ -119,7 +127,7 @@ def pools(as_json: AsJson = False) -> None:
 
     with connect() as client:
         reply = client.pools()
-    print_result(reply.pools, as_json, print_pools)
+    print_listing(reply.pools, as_json, print_pools, _NO_NODES)
     if reply.config_error:
         say(f"the latest edit of the config was refused: {reply.config_error}")
     if reply.paused:
@@ -138,7 +146,8 @@ def instances(
     with connect() as client:
         found = client.instances(cluster=cluster)
     if not instance:
-        print_result(found, as_json, print_instances)
+        if_empty = f"cluster {cluster!r} has no instances" if cluster else _NO_NODES
+        print_listing(found, as_json, print_instances, if_empty)
     elif named := [one for one in found if instance in (one.instance_id, one.node_id)]:
         print_result(named, as_json, print_histories)
     else:

@@ -15,7 +15,7 @@ from instance_manager.cli.commands.arguments import (
 )
 from instance_manager.cli.commands.listings import Labels, Owner, Project
 from instance_manager.cli.connect import connect
-from instance_manager.cli.output.render import AsJson, print_result, say
+from instance_manager.cli.output.render import AsJson, print_listing, print_result, say
 from instance_manager.cli.times import local_zone_name, parse_past_time
 from instance_manager.common.errors import InvalidInput
 from instance_manager.common.units import format_size
@@ -110,7 +110,9 @@ def history(
             since=earliest,
             states=split_commas(state),
         )
-    print_result(finished, as_json, print_history)
+    what = "matching work" if any((user, project, wanted, name, since, state)) else "work"
+    if_empty = f"no {what} has finished; `gim queue` lists what waits or runs"
+    print_listing(finished, as_json, print_history, if_empty)
 
 
 @app.command()
@@ -133,7 +135,7 @@ def usage(
 
     if not (since or until or by or as_csv):
         with connect() as client:
-            print_result(client.usage(), as_json, print_usage)
+            print_listing(client.usage(), as_json, print_usage, "no work has held a GPU yet")
         return
     if as_json and as_csv:
         raise InvalidInput("give --json or --csv, but not both")
@@ -183,7 +185,8 @@ def reservations(as_json: AsJson = False) -> None:
     from instance_manager.cli.output.queue import print_reservations
 
     with connect() as client:
-        print_result(client.reservations(), as_json, print_reservations)
+        if_empty = "there are no reservations; `gim reserve` makes one"
+        print_listing(client.reservations(), as_json, print_reservations, if_empty)
 
 
 @app.command()

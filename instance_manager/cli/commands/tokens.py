@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from instance_manager.cli.connect import connect
-from instance_manager.cli.output.render import AsJson, print_result, say
+from instance_manager.cli.output.render import AsJson, print_listing, say
 from instance_manager.common.errors import InvalidInput
 
 app = typer.Typer(name="token", help="Create, list and revoke credentials.", no_args_is_help=False)
@@ -64,7 +64,8 @@ def list_tokens(as_json: AsJson = False) -> None:
     from instance_manager.cli.output.cluster import print_tokens
 
     with connect() as client:
-        print_result(client.tokens(), as_json, print_tokens)
+        if_empty = "there are no tokens; `gim token create` makes one"
+        print_listing(client.tokens(), as_json, print_tokens, if_empty)
 
 
 @app.command()

@@ -43,8 +43,10 @@ def ready_count(workload: Workload) -> str:
 
 def outcome(workload: Workload) -> str:
     kind = WorkloadSpec.Kind.Name(workload.spec.kind).lower()
-    reason = f": {workload.reason}" if workload.reason else ""
-    return f"{kind} {workload.id} {enum_field(workload, 'state')}{reason}"
+    state, reason = enum_field(workload, "state"), workload.reason
+    if reason.startswith(f"{state} "):  # Such as "cancelled by ada".
+        return f"{kind} {workload.id} {reason}"
+    return f"{kind} {workload.id} {state}" + f": {reason}" * bool(reason)
 
 
 def gpus_asked(need: Resources) -> str:

@@ -55,11 +55,11 @@ def idle_note(workload: Workload) -> str:
 
 
 def print_held_and_used(workload: Workload) -> None:
-    """Print nothing for work that has not started."""
-    if not (parts := _latest_parts(workload)):
+    """Print nothing for work of which nothing has been measured."""
+    parts = _latest_parts(workload)
+    if not (used := _combined([part.usage for part in parts])).ListFields():
         return
-    held, used = _held_by(parts), _combined([part.usage for part in parts])
-    figure, cpus = formatting.figure, formatting.cpus
+    held, figure, cpus = _held_by(parts), formatting.figure, formatting.cpus
     gpu_rows = (
         ("GPUs", held.gpus, figure(used, "mean_gpu_percent", formatting.percent), "-"),
         (
@@ -150,8 +150,7 @@ def _combined(summaries: Sequence[UsageSummary]) -> UsageSummary:
 
 
 def _coverage(parts: Sequence[Part]) -> str:
-    if not (times := [part.usage.sampled_seconds for part in parts if part.HasField("usage")]):
-        return "not measured"
+    times = [part.usage.sampled_seconds for part in parts if part.HasField("usage")]
     which = f", on {len(times):,} of {len(parts):,} parts" * (len(times) < len(parts))
     return f"measured for {format_duration(max(times))}{which}"
 

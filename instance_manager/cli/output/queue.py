@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from instance_manager.cli.output import formatting
 from instance_manager.cli.output.attempts import run_time
 from instance_manager.cli.output.render import print_table, printable
-from instance_manager.common.units import plural
+from instance_manager.common.units import HOUR_SECONDS, plural
 from instance_manager.v1.queue_pb2 import Reservation, Usage
 from instance_manager.v1.queue_service_pb2 import Explanation, Pressure
 from instance_manager.v1.workload_pb2 import Replica, Workload
@@ -131,7 +131,7 @@ def print_usage(entries: Iterable[Usage]) -> None:
             (
                 u.user,
                 u.project or "-",
-                *(f"{s / 3600:.3f}" for s in (u.gpu_seconds, u.recent_gpu_seconds)),
+                *(f"{s / HOUR_SECONDS:.3f}" for s in (u.gpu_seconds, u.recent_gpu_seconds)),
             )
             for u in entries
         ),

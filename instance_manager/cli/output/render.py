@@ -43,6 +43,14 @@ def print_result(content: T, as_json: bool, print_text: Callable[[T], None]) -> 
     (print_json if as_json else print_text)(content)
 
 
+def print_listing(items: T, as_json: bool, print_text: Callable[[T], None], if_empty: str) -> None:
+    """Like `print_result`. A table with no rows keeps its header, and gets a remark."""
+    print_result(items, as_json, print_text)
+    if if_empty and not (items or as_json):
+        sys.stdout.flush()
+        say(if_empty)
+
+
 def print_json(content: object) -> None:
     print(json.dumps(_plain(content), indent=2))
 

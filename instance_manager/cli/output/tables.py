@@ -111,10 +111,21 @@ def print_workload(workload: Workload) -> None:
 
 
 def _scratch_folders(workload: Workload) -> str:
-    """Those of the live attempts, or else of the last ones."""
-    parts = (part for replica in workload.replicas or workload.ended for part in replica.parts)
-    folders = [f"{part.scratch_dir} on {part.node}" for part in parts if part.scratch_dir]
-    return ", ".join(folders[:4]) + f" and {len(folders) - 4:,} more" * (len(folders) > 4)
+    """Those of the live attempts, or else what may be left of the last ones."""
+    attempts = workload.replicas or workload.ended
+    stored = {(kept.attempt_id, kept.node) for kept in workload.kept if not kept.detail}
+    folders = [
+        f"{part.scratch_dir} on {part.node}"
+        for replica in attempts
+        for part in replica.parts
+        if part.scratch_dir and (replica.attempt_id, part.node) not in stored  # Such are deleted.
+    ]
+    listed = ", ".join(folders[:4]) + f" and {len(folders) - 4:,} more" * (len(folders) > 4)
+    if not folders or workload.replicas or workload.owed:
+        return listed
+    # Only the node knows whether anything was written.
+    stays = ", which stay for 7 days" * bool(workload.spec.upload)
+    return f"{listed} (deleted, except for files that the work wrote there{stays})"
 
 
 def _image_digest(workload: Workload) -> str:
@@ -197,7 +208,8 @@ def _why_closed(node: Node) -> Iterator[str]:
         yield f"last heard over {formatting.age(node.last_heard_before)} ago"
 
 
-def print_pools(pools: Iterable[PoolStatus]) -> None:
+def print_pools(pools: Collection[PoolStatus]) -> None:
+    any_limit = any(pool.max_time_seconds for pool in pools)
     print_table(
         (
             "NAME",
@@ -209,6 +221,7 @@ def print_pools(pools: Iterable[PoolStatus]) -> None:
             "RUNNING",
             "LEAVING",
             "COST/H",
+            *["MAX TIME"] * any_limit,
             "ERROR",
         ),
         (
@@ -221,6 +234,7 @@ def print_pools(pools: Iterable[PoolStatus]) -> None:
                 pool.running,
                 pool.leaving,
                 f"{pool.cost_per_hour:.2f}",
+                *[format_duration(t) if (t := pool.max_time_seconds) else "-"] * any_limit,
                 pool.error + _next_try(pool.retry_at),
             )
             for pool in pools

@@ -11,11 +11,10 @@ from typing import Any, Final, NamedTuple
 from instance_manager.cli.output.formatting import timestamp
 from instance_manager.cli.output.render import print_json, print_table, printable, say
 from instance_manager.common.spreadsheets import text_cell
+from instance_manager.common.units import HOUR_SECONDS
 from instance_manager.v1.queue_service_pb2 import UsageReport
 
 _Row = dict[str, Any]
-
-_HOUR_SECONDS: Final = 3_600
 
 
 class _Figure(NamedTuple):
@@ -24,7 +23,7 @@ class _Figure(NamedTuple):
     key: str
     heading: str
     field: str
-    unit: int = _HOUR_SECONDS
+    unit: int = HOUR_SECONDS
 
 
 _GPU_FIGURES: Final = (

@@ -22,7 +22,7 @@ from instance_manager.client.rpc import Rpc
 from instance_manager.client.stream import Stream
 from instance_manager.client.watch import Subject, Watch, WatchUpdate
 from instance_manager.common.errors import InvalidInput, Unavailable
-from instance_manager.common.units import parse_duration
+from instance_manager.common.units import in_words, parse_duration
 from instance_manager.v1 import workload_service_pb2 as api
 from instance_manager.v1.workload_pb2 import Workload
 
@@ -56,7 +56,8 @@ class WorkloadCalls(Calls):
         "rolled out" is for a service, and raises WrongState if a new replica fails.
         """
         if until not in _GOALS:
-            raise InvalidInput(f"cannot wait until {until!r}; use {' or '.join(map(repr, _GOALS))}")
+            goals = in_words(map(repr, _GOALS), "or")
+            raise InvalidInput(f"cannot wait until {until!r}; use {goals}")
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         current = workload if isinstance(workload, Workload) else await self.show(workload)
         request, backoff = (

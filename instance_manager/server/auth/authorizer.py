@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Final, TypeVar
 
 from instance_manager.common.errors import GimError, PermissionDenied, Unauthenticated
+from instance_manager.common.units import in_words
 from instance_manager.controller.commands.auth import Caller, beyond_job, caller_of
 from instance_manager.controller.commands.job_tokens import JOB_PREFIX
 from instance_manager.server.auth.roles import Roles
@@ -114,12 +115,10 @@ class Authorizer:
         if token.role not in roles:
             if token.role == Token.JOB:
                 raise beyond_job(token.workload_id)
-            allowed = " or ".join(
-                Token.Role.Name(role).lower() for role in sorted(roles - {Token.JOB})
-            )
+            allowed = (Token.Role.Name(role).lower() for role in sorted(roles - {Token.JOB}))
             raise PermissionDenied(
                 f"this token's role is {Token.Role.Name(token.role).lower()}; "
-                f"use credentials with the role {allowed}"
+                f"use credentials whose role is {in_words(allowed, 'or')}"
             )
         return token
 

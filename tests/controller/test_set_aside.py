@@ -10,6 +10,7 @@ from instance_manager.controller.agents.registration import Join
 from instance_manager.controller.audit import set_aside_findings
 from instance_manager.reconciler import reconciler
 from instance_manager.scheduler import scheduler
+from instance_manager.scheduler.cycle.backfill import Backfill
 from instance_manager.state.tables import ARRAYS, ENVIRONMENTS, USAGE, WORKLOADS
 from instance_manager.state.transactions import Transaction, merged
 from tests.support.world import KEY, inventory
@@ -72,6 +73,14 @@ def test_a_workload_that_cannot_be_placed_takes_no_room_and_recovers(
     monkeypatch.undo()
     world.advance(35)
     assert (world.nodes_of(bad), named(world)) == (["a"], [])
+
+
+def test_a_failure_to_hold_room_for_a_workload_does_not_stop_those_behind_it(world, fail):
+    fail(Backfill, "estimate", lambda backfill, pending: True)
+    world.submit(gpus=1)
+    blocked, behind = world.submit(gpus=2), world.submit(gpus=1)
+
+    assert (named(world), world.nodes_of(behind)) == ([f"workload {blocked}"], ["a"])
 
 
 def test_a_transaction_that_the_store_refuses_holds_up_none_in_its_batch(world, monkeypatch):

@@ -63,7 +63,11 @@ class Backfill:
     start.
     """
 
-    def __init__(self, cache: SchedulerCache, snapshot: Snapshot, now: float) -> None:
+    def __init__(
+        self, cache: SchedulerCache, snapshot: Snapshot, now: float, errors: dict[str, Exception]
+    ) -> None:
+        """`errors` gets, by id, the blocked workloads for which reserving raises."""
+        self._errors = errors
         self._table, self._estimator = cache.table, cache.estimator
         self._preemptible = cache.preemptible
         self._parking = cache.parking
@@ -102,9 +106,15 @@ class Backfill:
             its_key, pending = heapq.heappop(self._blocked)
             owner = pending.scopes[0].name
             is_given_up = self._failures[owner] >= _MAX_FAILURES_PER_OWNER
-            if (is_given_up and not pending.workload.promised_nodes) or not may_reserve(pending):
+            if is_given_up and not pending.workload.promised_nodes:
                 continue
-            if planned := self.estimate(pending):
+            try:
+                if not may_reserve(pending):
+                    continue
+                planned = self.estimate(pending)
+            except Exception as error:  # It is no fault of the later workload that asked.
+                self._errors[pending.id], planned = error, None
+            if planned:
                 self._planned.append((its_key, planned))
             else:
                 self._failures[owner] += 1
@@ -143,7 +153,9 @@ class Backfill:
                     claims[column].append(claim._replace(is_exclusive=whole))
         if not claims:
             return None
-        planned = self._estimator.reserve_for(pending, claims, user_reserved, self._now)
+        planned = self._estimator.reserve_for(
+            self._snapshot, pending, claims, user_reserved, self._now
+        )
         if planned and nominated:
             planned.needed_at = -math.inf
         return planned

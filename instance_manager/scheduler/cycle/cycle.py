@@ -34,14 +34,14 @@ class Cycle:
         self.usage_of = self.usage.recent_gpu_seconds
         fewest_gpus = FewestGpus(cache, snapshot)
         self.quotas = QuotaChecker(self.usage, self.usage_of, fewest_gpus)
-        self.backfill = Backfill(cache, snapshot, now)
+        # By id: the workloads that were passed over because deciding about them raised.
+        self.failures: dict[str, Exception] = {}
+        self.backfill = Backfill(cache, snapshot, now, self.failures)
         self.admitter = Admitter(cache, self.backfill, self.quotas, self.usage_of)
         self.preemptor = Preemptor(
             cache, snapshot, self.usage, self.quotas, self.backfill, self.admitter
         )
         self.decisions: list[Decision] = []
-        # By id: the workloads that were passed over because deciding about them raised.
-        self.failures: dict[str, Exception] = {}
         self._budget: Budget | None = None
 
     def run(self, most_parts: int | None = None) -> None:

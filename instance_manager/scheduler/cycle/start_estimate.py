@@ -205,12 +205,14 @@ class StartEstimator:
 
     def reserve_for(
         self,
+        snapshot: Snapshot,
         pending: PendingWorkload,
         claims: Mapping[int, Sequence[ClaimEntry]],
         user_reserved: Collection[ReservedCapacity],
         now: float,
     ) -> ReservedCapacity | None:
         """A reservation for the workload on these nodes, at the earliest time that it fits."""
+        self._follow(snapshot)
         self._forget_outdated()
         table = self._table
         tried: dict[float, tuple[dict[int, FreeResources], tuple[Placement, ...]]] = {}

@@ -324,6 +324,27 @@ def test_a_hold_does_not_lock_an_owner_out_of_their_reservation(world):
     assert running(world, world.submit(gpus=2, caller=ADA)) == [True]
 
 
+@pytest.mark.parametrize("is_restarted", [False, True])
+def test_a_nominated_job_whose_room_was_lost_waits_for_other_jobs_and_stops_nobody_else(
+    world, is_restarted
+):
+    world.obeys_stop, world.may_shrink = False, True
+    world.add_node("a", 3, cpus=8)
+    world.submit(gpus=1, cpus=2, preemptible=True)
+    steady = world.submit(gpus=1, cpus=4)
+    urgent = world.submit(gpus=2, cpus=4, priority=5)
+    assert list(world.get(urgent).promised_nodes) == ["a"]
+    if is_restarted:
+        world.restart()
+    world.add_node("a", 3, cpus=6)
+    world.add_node("b", 1)
+
+    assert world.nodes_of(world.submit(gpus=1)) == ["b"]
+    world.obeys_stop = True
+    world.exit(steady)
+    assert world.nodes_of(urgent) == ["a"]
+
+
 def test_nothing_is_preempted_for_room_that_is_on_its_way(world):
     for name in "ab":
         world.add_node(name, 4)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Final
 
 from instance_manager.agent.containers.mounts import is_within
-from instance_manager.agent.isolation.shares import JAX_FRACTION, NEWER_JAX_FRACTION
+from instance_manager.agent.runtime.shares import JAX_FRACTION, NEWER_JAX_FRACTION
 from instance_manager.common.errors import InvalidInput
 from instance_manager.common.job_variables import OWN_VARIABLES, listing, users_variables
 

@@ -75,14 +75,6 @@ def attempt_limits(kinds: Collection[str], claim: Claimed, capacity: NodeSize) -
     return limits
 
 
-def oom_score_adj(kinds: Collection[str], memory_bytes: int) -> int | None:
-    """When the whole machine is out of memory, work that claimed none is killed first. No work
-    inherits an agent's protection, which would exempt it from the kill of its group."""
-    if "memory" not in kinds:
-        return None
-    return 0 if memory_bytes else 1000
-
-
 def pool_limits(
     kinds: Collection[str], claims: Collection[Claimed], capacity: NodeSize
 ) -> dict[PurePath, Limits]:

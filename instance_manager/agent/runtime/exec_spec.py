@@ -9,8 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Final
 
-from instance_manager.agent.isolation import limits
-from instance_manager.agent.isolation.shares import jax_variables
+from instance_manager.agent.runtime.shares import jax_variables
 from instance_manager.agent.runtime.state_dir import AttemptRecord
 from instance_manager.agent.runtime.supervisor_protocol import ExecSpec, Interactive, WarnSignal
 from instance_manager.agent.settings import AgentSettings
@@ -108,7 +107,7 @@ def build_exec_spec(
         interactive=interactive_of(assignment.interactive)
         if assignment.HasField("interactive")
         else None,
-        oom_score_adj=limits.oom_score_adj(settings.isolate, record.memory_bytes),
+        oom_score_adj=_oom_score_adj(settings.isolate, record.memory_bytes),
     )
 
 
@@ -231,3 +230,11 @@ def _fallbacks(
         inside = (n for n in _FOLDERS_IN_HOME if inherited.get(n, "").startswith(f"{home}/"))
         fallbacks += [(name, home, "") for name in inside]
     return fallbacks
+
+
+def _oom_score_adj(isolated: Collection[str], memory_bytes: int) -> int | None:
+    """When the whole machine is out of memory, work that claimed none is killed first. No work
+    inherits an agent's protection, which would exempt it from the kill of its group."""
+    if "memory" not in isolated:
+        return None
+    return 0 if memory_bytes else 1000

@@ -19,7 +19,6 @@ from instance_manager import syscalls
 from instance_manager.agent.containers.stopping import ContainerStop
 from instance_manager.agent.isolation import cgroup, verdict
 from instance_manager.agent.runtime import supervisor_protocol
-from instance_manager.agent.runtime.exec import HANDLED_SIGNALS, become_command
 from instance_manager.agent.runtime.output_file import Output
 from instance_manager.agent.runtime.supervisor_protocol import (
     LEAD_TIMER,
@@ -31,6 +30,7 @@ from instance_manager.agent.runtime.supervisor_protocol import (
     Interactive,
     StartRecord,
 )
+from instance_manager.agent.supervision.exec import HANDLED_SIGNALS, become_command
 from instance_manager.agent.supervision.own_task import OwnTask
 from instance_manager.agent.supervision.tasks import Tasks
 from instance_manager.agent.supervision.wiring import Wiring, read_ready

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Final
 
 from instance_manager.agent.isolation import cgroup
-from instance_manager.agent.runtime.exec import become_task
 from instance_manager.agent.runtime.supervisor_protocol import ExecSpec, ExitRecord
 from instance_manager.agent.runtime.task_protocol import Kind, Message, TaskRequest
+from instance_manager.agent.supervision.exec import become_task
 from instance_manager.agent.supervision.link import CHUNK_BYTES
 from instance_manager.agent.supervision.task import OUTPUT_BYTES, AttachableTask, Spool
 from instance_manager.agent.supervision.wiring import Wiring, read_ready

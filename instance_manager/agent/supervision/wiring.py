@@ -7,8 +7,8 @@ import struct
 import termios
 from typing import Final
 
-from instance_manager.agent.runtime.exec import Stdio
 from instance_manager.agent.runtime.supervisor_protocol import Interactive
+from instance_manager.agent.supervision.exec import Stdio
 
 _SIZE: Final = struct.Struct("HHHH")
 _DEFAULT_SIZE: Final = (24, 80)

@@ -7,8 +7,9 @@ from typing import Annotated, Final
 from pydantic import Field, field_validator
 
 from instance_manager.common.yaml_files.models import Duration, Size, StrictModel
-from instance_manager.server.files.store import DEFAULT_MIN_FREE
 from instance_manager.state.limits.maxima import MAX_AMOUNT
+
+DEFAULT_MIN_FREE: Final = 2**30
 
 _BUCKET_URL: Final = re.compile(r"s3://[\w.-]+(/[\w.-]+)*/?", re.ASCII)
 _Limit = Annotated[Size, Field(le=MAX_AMOUNT)]

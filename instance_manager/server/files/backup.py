@@ -14,11 +14,10 @@ from instance_manager.common.paths import full_path
 from instance_manager.common.yaml_files.models import validated
 from instance_manager.controller.cluster import IDENTITY_KEY
 from instance_manager.server.config.files import FilesSection
-from instance_manager.server.files.keys import chunk_key, tree_key
+from instance_manager.server.files.keys import LOGS, chunk_key, tree_key
 from instance_manager.server.files.references import Reference, ReferenceReader, References
 from instance_manager.server.files.store import FileStore, FileStoreFull, make_folder
 from instance_manager.server.files.verifying import read_trees, read_verified
-from instance_manager.server.logs.segments import LOGS
 from instance_manager.state.restore_pause import FILE_STORE, LOCATION
 from instance_manager.state.snapshot import SnapshotCache
 from instance_manager.state.tables import CLUSTER

@@ -1,4 +1,4 @@
-"""Where each owner's trees and chunks are in the file store."""
+"""Where logs, and each owner's trees and chunks, are in the file store."""
 
 import hashlib
 import re
@@ -8,6 +8,7 @@ from instance_manager.v1.workload_pb2 import Workload
 
 TREES: Final = "trees"
 CHUNKS: Final = "chunks"
+LOGS: Final = "logs"
 
 # The part of a key that says whose object it is.
 Owner = NewType("Owner", str)

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Final, NamedTuple, TypeVar
 from instance_manager.common.cancellation import check_cancelled
 from instance_manager.common.errors import Unavailable, WrongState
 from instance_manager.common.files import sync_folder
+from instance_manager.server.config.files import DEFAULT_MIN_FREE
 
 if TYPE_CHECKING:
     from obstore.store import LocalStore, S3Store
@@ -27,7 +28,6 @@ log = logging.getLogger(__name__)
 A = TypeVar("A")
 T = TypeVar("T")
 
-DEFAULT_MIN_FREE: Final = 2**30
 # A folder's objects are written under this prefix, and take their own keys once they are whole.
 _DRAFTS: Final = "drafts"
 _ABANDONED_SECONDS: Final = 30

@@ -7,11 +7,11 @@ from typing import Final, NamedTuple
 
 from instance_manager.common.errors import Unavailable
 from instance_manager.server.config.logs import LogsSection
+from instance_manager.server.files.keys import LOGS
 from instance_manager.server.files.store import FileStore
 from instance_manager.server.logs.segments import (
     DELETED,
     LAST,
-    LOGS,
     Segment,
     in_order,
     segment_of,

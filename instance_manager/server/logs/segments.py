@@ -9,9 +9,9 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Final, NamedTuple
 
+from instance_manager.server.files.keys import LOGS
 from instance_manager.server.files.store import StoredObject
 
-LOGS: Final = "logs"
 # The kind of the segment with which an ended attempt's log ends. It may be empty.
 LAST: Final = ".last"
 # The kind of an empty segment that stands where a log ended when it was deleted to make room.

@@ -15,7 +15,7 @@ from typing import Final, NamedTuple, NoReturn
 
 from instance_manager.agent.containers import entering
 from instance_manager.agent.containers.command import CannotSetUp, become_runtime, make_folder
-from instance_manager.agent.runtime import marks, output_file, start_errors
+from instance_manager.agent.runtime import marks, output_file
 from instance_manager.agent.runtime.supervisor_protocol import (
     CANNOT_START,
     NOT_FOUND,
@@ -24,6 +24,7 @@ from instance_manager.agent.runtime.supervisor_protocol import (
     ExitRecord,
 )
 from instance_manager.agent.runtime.task_protocol import Durable
+from instance_manager.agent.supervision import start_errors
 
 # As the launcher had it. A supervisor with many tasks raises its own.
 _OPEN_FILES: Final = resource.getrlimit(resource.RLIMIT_NOFILE)

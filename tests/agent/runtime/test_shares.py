@@ -1,7 +1,7 @@
 import pytest
 
 from instance_manager.agent.containers.variables import container_variables
-from instance_manager.agent.isolation.shares import jax_variables
+from instance_manager.agent.runtime.shares import jax_variables
 from instance_manager.common.job_variables import OWN_VARIABLES, listing, users_variables
 from instance_manager.common.units import GIB
 

@@ -63,6 +63,12 @@ def test_a_job_that_fails_because_its_lead_has_finished_is_caught(monkeypatch):
     assert_caught("nothing harmed it", acts=["lead_only_job"])
 
 
+def test_a_second_run_of_a_lead_that_has_succeeded_is_caught(monkeypatch):
+    monkeypatch.setattr(workload_lifecycle, "has_lead_succeeded", lambda *_: False)
+
+    assert_caught("had exited 0 by itself", ["partition", "machine_loss"], acts=["lead_only_job"])
+
+
 def test_a_singleton_that_does_not_wait_is_caught(monkeypatch):
     monkeypatch.setattr(singletons, "_name_if_unfinished", lambda workload: None)
 

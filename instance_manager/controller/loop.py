@@ -16,6 +16,7 @@ from instance_manager.common.isolate import INSTANCE, NODE, TASK, WORKLOAD, Isol
 from instance_manager.controller.agents.collecting import CollectDeadlines
 from instance_manager.controller.agents.heartbeats import HeartbeatMonitor
 from instance_manager.controller.agents.image_pins import ImagePins
+from instance_manager.controller.agents.inbox import ReportInbox
 from instance_manager.controller.agents.registration import Join, join_all
 from instance_manager.controller.agents.reports import report_transactions
 from instance_manager.controller.autoscaling.stage import ServiceAutoscaler
@@ -114,8 +115,6 @@ class ControlLoop:
         self._dependencies = Dependencies(storage)
         self._collect_deadlines = CollectDeadlines()
         self._service_timers = ServiceTimers(self.gateways)
-        # Whether each node that has reported to this leader has logs yet to send.
-        self._owes_logs: dict[str, bool] = {}
         self._began_at = clock.time()
         self._housekeeping = Housekeeping(self.cluster)
         self.set_aside = SetAside(clock)
@@ -144,8 +143,7 @@ class ControlLoop:
         self._checked: Snapshot | None = None
         self._woken = threading.Event()
         self._problems: dict[str, frozenset[str]] = {}
-        self._inbox_lock = threading.Lock()
-        self._reports: dict[str, Report] = {}
+        self._inbox = ReportInbox()
 
     def only_schedule(self) -> None:
         """For the simulator: leave out every stage but scheduling."""
@@ -187,9 +185,7 @@ class ControlLoop:
         self.wake()
 
     def report(self, name: str, report: Report) -> None:
-        """Only a node's latest report matters, as each is whole."""
-        with self._inbox_lock:
-            self._reports[name], self._owes_logs[name] = report, report.owes_logs
+        self._inbox.put(name, report)
         self.wake()
 
     def run(
@@ -289,12 +285,10 @@ class ControlLoop:
         return settle_charges(snapshot, now, self.workloads.policy.usage_half_life)
 
     def _take_reports(self, snapshot: Snapshot, now: float, isolate: Isolate) -> list[Transaction]:
-        with self._inbox_lock:
-            reports = dict(self._reports)
-        if not reports:
+        if self._is_sweep:
+            self._inbox.forget_removed_nodes(snapshot)
+        if not (reports := self._inbox.pending()):
             return []
-        # A report stays until a pass finds nothing new in it, so a conflict cannot lose it; nor
-        # can a snapshot that is older than the set which the report answers.
         transactions, with_news = report_transactions(
             snapshot,
             reports,
@@ -303,12 +297,9 @@ class ControlLoop:
             self._pass_size.current,
             ImagePins(self.cluster.storage),
             self._config.timeouts.collect,
+            self._inbox.owes_logs.keys(),
         )
-        with self._inbox_lock:
-            for name, report in reports.items():
-                is_spent = name not in with_news and report.applied_version <= snapshot.version
-                if is_spent and self._reports[name] is report:
-                    del self._reports[name]
+        self._inbox.drop_spent({n: r for n, r in reports.items() if n not in with_news}, snapshot)
         return transactions
 
     def _check_owed_files(
@@ -316,10 +307,6 @@ class ControlLoop:
     ) -> list[Transaction]:
         if not self._is_sweep:
             return []
-        if len(self._owes_logs) > 2 * len(snapshot.nodes):
-            with self._inbox_lock:
-                for name in self._owes_logs.keys() - snapshot.nodes.keys() - self._reports.keys():
-                    del self._owes_logs[name]
         wait = self._config.timeouts.collect
         return self._collect_deadlines.transactions(snapshot, now, wait, isolate)
 
@@ -332,7 +319,7 @@ class ControlLoop:
 
     def _may_owe_logs(self, node: Node) -> bool:
         """What a node told an earlier leader is not known."""
-        return self._owes_logs.get(node.name, node.joined_at < self._began_at)
+        return self._inbox.owes_logs.get(node.name, node.joined_at < self._began_at)
 
     def _autoscale(self, snapshot: Snapshot, now: float, isolate: Isolate) -> list[Transaction]:
         return self.autoscaler.transactions(snapshot, now, isolate, self._is_sweep)

@@ -56,6 +56,40 @@ def test_the_loss_of_another_part_fails_it(world):
     assert (world.get(job).state, world.get(job).ended[0].failed_part) == (Workload.FAILED, 1)
 
 
+def stop_the_other_part_and_lose_that_commit(world, job):
+    """Returns the lead's node, whose agent has yet to reach the new leader."""
+    lead, other = (part.node for part in world.get(job).replicas[0].parts)
+    (status,) = world.attempts[other].values()
+    status.state, status.exit.code = Part.ENDED, 143
+    world.restart()
+    world.silent.add(lead)
+    world.advance(5)
+    world.silent.clear()
+    return lead
+
+
+@pytest.mark.parametrize(("has_exited", "state"), [(1, Workload.SUCCEEDED), (0, Workload.FAILED)])
+def test_a_new_leader_hears_from_the_lead_before_it_blames_another_part(world, has_exited, state):
+    lead = stop_the_other_part_and_lose_that_commit(world, job := submit(world))
+    assert world.get(job).state == Workload.RUNNING
+
+    if has_exited:
+        (status,) = world.attempts[lead].values()
+        status.state, status.exit.code, status.exit.unprompted = Part.ENDED, 0, True
+    world.advance(1)
+
+    assert world.get(job).state == state
+
+
+def test_the_wait_for_the_lead_ends_when_its_node_is_lost(world):
+    lead = stop_the_other_part_and_lose_that_commit(world, job := submit(world))
+    world.silent.add(lead)
+
+    world.advance(2 * LOST_SECONDS)
+
+    assert world.get(job).state == Workload.FAILED
+
+
 def lose_the_other_node_as_the_lead_exits(world, job, unprompted=True):
     lead, other = (part.node for part in world.get(job).replicas[0].parts)
     world.silent.add(other)

@@ -1,7 +1,7 @@
 """From agents' reports to changes of workloads."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import partial
 from typing import Final
 
@@ -19,9 +19,15 @@ from instance_manager.state.snapshot import Snapshot, claims_on, guard_of, loade
 from instance_manager.state.specs import needs_preparing, spec_at
 from instance_manager.state.tables import LOG_TAILS, Record, copy_of, log_tail_key, version_of
 from instance_manager.state.transactions import Transaction, merged
-from instance_manager.state.workload_lifecycle import latest_attempts, save_with_event, take_report
+from instance_manager.state.workload_lifecycle import (
+    is_active,
+    latest_attempts,
+    save_with_event,
+    take_report,
+)
 from instance_manager.v1.agent_pb2 import AttemptStatus, Report
 from instance_manager.v1.cluster_pb2 import LogTail
+from instance_manager.v1.node_pb2 import Node
 from instance_manager.v1.workload_pb2 import Exit, Part, Workload
 
 LOG_TAIL_BYTES: Final = 16 * 2**10
@@ -50,10 +56,12 @@ def report_transactions(
     most: int | None = None,
     pins: ImagePins | None = None,
     collect_seconds: float = Timeouts.collect,
+    heard_from: Container[str] = (),
 ) -> tuple[list[Transaction], set[str]]:
     """A transaction for each workload that the reports change, and the nodes that had news.
 
     At most `most` workloads are changed, with owners taking turns. The rest stays news.
+    `heard_from` holds the nodes that have reported to this leader.
     """
     news: defaultdict[str, dict[tuple[str, str], AttemptStatus]] = defaultdict(dict)
     for node, report in reports.items():
@@ -76,10 +84,10 @@ def report_transactions(
     transactions, nodes = list[Transaction](), set[str]()
     is_too_much = most is not None and len(news) > most
     for key in by_turns(news, lambda k: snapshot.workloads[k].value.owner) if is_too_much else news:
-        statuses, transaction = news[key], None
+        statuses, record, transaction = news[key], snapshot.workloads[key], None
         if len(transactions) != most:
             work = partial(
-                _apply, snapshot, snapshot.workloads[key], statuses, now, pins, collect_seconds
+                _apply, snapshot, record, statuses, now, pins, collect_seconds, heard_from
             )
             transaction = isolate(WORKLOAD, key, work)
         # The reports about a workload that is set aside stay news until they can be applied.
@@ -90,6 +98,28 @@ def report_transactions(
     return transactions, nodes
 
 
+def _awaits_lead(
+    snapshot: Snapshot,
+    workload: Workload,
+    statuses: Mapping[tuple[str, str], AttemptStatus],
+    heard_from: Container[str],
+) -> bool:
+    """Whether another part of a `lead_only` job has ended, and its lead's node has yet to report.
+
+    That part may have been stopped because the lead had exited, in a commit that the store has
+    since lost. Its end would then fail a job that has succeeded.
+    """
+    for replica in filter(is_active, workload.replicas):
+        lead, *others = replica.parts
+        node = snapshot.nodes.get(lead.node)
+        may_report = node and node.value.state != Node.LOST and lead.node not in heard_from
+        if may_report and lead.state != Part.ENDED:
+            reported = (statuses.get((replica.attempt_id, part.node)) for part in others)
+            if any(status and status.state == Part.ENDED for status in reported):
+                return True
+    return False
+
+
 def _apply(
     snapshot: Snapshot,
     record: Record[Workload],
@@ -97,10 +127,13 @@ def _apply(
     now: float,
     pins: ImagePins | None,
     collect_seconds: float,
+    heard_from: Container[str],
 ) -> Transaction | None:
     """`statuses` is by attempt id and node. The transaction is empty if they change nothing, and
     None if they must wait."""
     draft, ended, is_changed = copy_of(record.value), [], False
+    if draft.spec.lead_only and _awaits_lead(snapshot, draft, statuses, heard_from):
+        return None
     if draft.owed:
         is_changed = take_collect_reports(draft, statuses, now, collect_seconds)
     for replica in draft.replicas[:]:

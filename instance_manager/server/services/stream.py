@@ -116,7 +116,8 @@ class StreamService:
                     await self._watcher.after_change(record.value.id, record.version)
                     record = await in_lane(read, record.value.id)
                 return record, place
-        if _is_durable(request) and request.attempt_id:
+        # Even if the client was in this attempt before: the store may have lost its start.
+        if request.attempt_id:
             raise Unavailable("this part of the attempt has yet to start")
         raise streams.not_started(record.value)
 

@@ -12,6 +12,7 @@ from instance_manager.server.agents import stream_relay
 from instance_manager.server.services import stream
 from instance_manager.v1.agent_pb2 import Hello
 from instance_manager.v1.stream_service_pb2 import OpenStream
+from tests.support.processes import wait_until
 from tests.support.world import KEY, inventory
 from tools.fuzz_rpcs.agent import Agent
 from tools.fuzz_rpcs.rig import Rig
@@ -43,6 +44,23 @@ def test_a_node_that_does_not_answer_is_named_and_the_use_is_still_an_event(rig,
     with pytest.raises(Unavailable, match="node mute does not answer"):
         rig.admin.exec(job, ["true"])
     assert (job.id, "exec") in [(event.name, event.action) for event in rig.admin.events()]
+
+
+def test_a_resumed_stream_may_try_again_if_the_store_has_lost_the_attempts_start(rig, monkeypatch):
+    monkeypatch.setattr(stream, "_START_SECONDS", 0)
+    job_on(rig, "slow", STREAMS)
+    monkeypatch.setattr(rig.agents[-1], "_apply", lambda assignments: None)
+    job = rig.admin.submit(["obey"], node=["slow"])
+    (attempt,) = wait_until(lambda: rig.admin.show(job).replicas)
+
+    def enter(**more):
+        request = OpenStream(workload=job.id, task={"task_id": "a"}, **more)
+        finish(StreamCall.open(rig.admin._calls._connection, request))
+
+    with pytest.raises(WrongState, match="does not run yet"):
+        enter()
+    with pytest.raises(Unavailable, match="yet to start"):
+        enter(attempt_id=attempt.attempt_id)
 
 
 @pytest.mark.parametrize("command", [["a" * 2**19], ["a\0"], [""], [], "ls -l"], ids=range(5))

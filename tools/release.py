@@ -4,16 +4,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tools.needs import Missing, need_programs
+
 ROOT = Path(__file__).resolve().parent.parent
 RELEASE = "6a08f06"
 
 
-def export_release(folder: Path) -> None:
-    archive = subprocess.run(
-        ["git", "archive", RELEASE, "instance_manager", "storage"], cwd=ROOT, capture_output=True
-    )
-    if archive.returncode:
-        sys.exit(f"git cannot export {RELEASE}; in a shallow clone, run `git fetch --unshallow`")
+def export_release(folder: Path, *also: str) -> None:
+    """`also` names folders to export besides the product's."""
+    need_programs("git")
+    command = ["git", "archive", RELEASE, "instance_manager", "storage", *also]
+    if (archive := subprocess.run(command, cwd=ROOT, capture_output=True)).returncode:
+        raise Missing(f"Commit {RELEASE} is needed; use a git clone, and `git fetch --unshallow`.")
     folder.mkdir()
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)

@@ -14,7 +14,7 @@ def test_seeds_with_no_wait_or_no_large_request_leave_the_ratio_defined():
         for key, pair in means.items()
     }
 
-    rows = rows_of("default-0.85", [0, 1], results)
+    rows = rows_of("default-0.85", "fgd", [0, 1], results)
 
     assert [(row.ratio, row.met) for row in rows] == [
         (pytest.approx(0.5), True),

@@ -1,11 +1,14 @@
 """The table that every benchmark prints."""
 
 import argparse
+import contextlib
 import json
-import statistics
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from tools.needs import Missing
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,21 @@ class Row:
     ratio: float
     target: str  # What `ratio` must be, in words: "at least 1.5x".
     met: bool
+    # If it could not be measured: how to get what it needs. It then counts as met.
+    skipped: str = ""
+
+
+def skipped(name: str, how_to_get: str) -> Row:
+    return Row(name, 0, "", 0, "", 0, "", True, how_to_get)
+
+
+@contextlib.contextmanager
+def skipping(name: str, rows: list[Row]) -> Iterator[None]:
+    """If the block lacks a trace, a program or the like, a row says so and the run goes on."""
+    try:
+        yield
+    except Missing as missing:
+        rows.append(skipped(name, str(missing)))
 
 
 def faster(name: str, ours_ms: float, rays_ms: float, target: float) -> Row:
@@ -41,12 +59,6 @@ def at_least(
     return Row(name, ours, peer_name, peer, unit, ratio, f"at least {times}x", ratio >= times)
 
 
-def median_rate(name: str, rates: Sequence[float], goal: float, times: float = 1) -> Row:
-    """Each run is shown as well, as a shared machine's speed can change between them."""
-    print(f"{name}:", *(f"{rate:,.0f}" for rate in rates), file=sys.stderr)
-    return at_least(name, statistics.median(rates), "target", goal, "/s", times)
-
-
 def format_table(rows: Sequence[Row]) -> str:
     cells = [("Measure", "Ours", "Peer", "Peer's", "Ratio", "Target", "Met")]
     cells += [
@@ -60,15 +72,21 @@ def format_table(rows: Sequence[Row]) -> str:
             "yes" if row.met else "NO",
         )
         for row in rows
+        if not row.skipped
     ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+    lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
+    skips = [f"{row.name}: skipped. {row.skipped}" for row in rows if row.skipped]
+    return "\n".join((lines if cells[1:] else []) + skips)
 
 
 def main(measure: Callable[[bool], list[Row]]) -> None:
     """Run a benchmark from the command line."""
-    flags = options(sys.modules[measure.__module__].__doc__).parse_args()
-    report(measure(flags.quick), flags.json)
+    module = sys.modules[measure.__module__]
+    flags, rows = options(module.__doc__).parse_args(), list[Row]()
+    with skipping(Path(module.__file__).stem, rows):
+        rows += measure(flags.quick)
+    report(rows, flags.json)
 
 
 def options(description: str | None) -> argparse.ArgumentParser:

@@ -9,6 +9,8 @@ import psutil
 
 from tests.support.processes import Site
 from tests.support.redis import DURABLE, RedisServer
+from tools.bench.reference import Reference
+from tools.needs import need_programs
 
 
 @contextlib.contextmanager
@@ -19,6 +21,7 @@ def scratch_site(store="sqlite"):
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         site = stack.enter_context(contextlib.closing(Site(folder)))
         if store == "redis":
+            need_programs("redis-server")
             site.redis = RedisServer(folder / "redis", *DURABLE)
             stack.callback(site.redis.kill)
             site.env["GIM_STORE"] = site.redis.url
@@ -27,6 +30,14 @@ def scratch_site(store="sqlite"):
 
 def cpu_seconds(process):
     return sum(psutil.Process(process.pid).cpu_times()[:2])
+
+
+def standard_cpu_seconds(process, action):
+    """Its CPU time during the action, at the standard speed; and the action's result."""
+    with Reference().sampling() as reference:
+        before, result = cpu_seconds(process), action()
+        seconds = cpu_seconds(process) - before
+    return reference.standard(seconds), result
 
 
 def is_busy(process, seconds):

@@ -11,7 +11,7 @@ import os
 import random
 import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from instance_manager.simulation.fleet import scheduler_for, shuffled
@@ -23,7 +23,8 @@ from instance_manager.simulation.trace import (
     read_arrivals,
     read_nodes,
 )
-from tools.bench.report import Row, main
+from tools.bench.report import Row, main, skipping
+from tools.needs import Missing
 
 SEEDS = range(42, 52)
 # Percent allocated, at 100% and at 130% arrived.
@@ -38,14 +39,18 @@ PAPER_FGD = {
 
 def trace_files(name: str) -> tuple[Path, Path]:
     folder = Path(os.environ.get("GIM_TRACE_DIR", ""))
-    return folder / "openb_node_list_gpu_node.csv", folder / f"openb_pod_list_{name}.csv"
+    files = folder / "openb_node_list_gpu_node.csv", folder / f"openb_pod_list_{name}.csv"
+    if absent := [file.name for file in files if not file.is_file()]:
+        raise Missing(
+            f"Download {' and '.join(absent)} from the folder cluster-trace-gpu-v2023/csv of "
+            "https://github.com/alibaba/clusterdata, and set GIM_TRACE_DIR to your copy's folder."
+        )
+    return files
 
 
 @functools.cache
 def read_trace(name: str) -> tuple[list[TraceNode], list[Arrival]]:
     files = trace_files(name)
-    if missing := [file.name for file in files if not file.is_file()]:
-        sys.exit(f"Set GIM_TRACE_DIR to a folder that holds {missing[0]}; see docs/simulator.md.")
     return read_nodes(files[0]), read_arrivals(files[1])
 
 
@@ -78,26 +83,34 @@ def mean_figures(name: str, strategy: str, seeds: Sequence[int]) -> dict[str, fl
     return means
 
 
-def measure(quick: bool) -> list[Row]:
-    seeds = SEEDS[:1] if quick else SEEDS
-    packed = {name: mean_figures(name, "pack", seeds) for name in PAPER_FGD}
-    pack, fgd = packed["default"], mean_figures("default", "fgd", seeds)
+def row(name: str, ours: float, peer: str, theirs: float, unit: str, *goal: str | bool) -> Row:
+    return Row(name, ours, peer, theirs, unit, ours / theirs, *goal)
 
-    def row(name: str, ours: float, peer: str, theirs: float, unit: str, *goal: str | bool) -> Row:
-        return Row(name, ours, peer, theirs, unit, ours / theirs, *goal)
 
-    paper, top, check = PAPER_FGD["default"][1], pack["at_130_percent"], fgd["at_130_percent"]
-    rows = [row("default at 130%", top, "FGD, paper", paper, "%", "at least 96.1%", top >= 96.1)]
-    for name, published in PAPER_FGD.items():
-        for level, theirs in zip((100, 130), published, strict=True):
-            ours = packed[name][f"at_{level}_percent"]
-            goal = "0.5 points more", ours >= theirs + 0.5
-            rows.append(row(f"{name} at {level}%", ours, "FGD, paper", theirs, "%", *goal))
+def rows_of(name: str, seeds: Sequence[int]) -> Iterator[Row]:
+    pack = mean_figures(name, "pack", seeds)
+    for level, theirs in zip((100, 130), PAPER_FGD[name], strict=True):
+        ours = pack[f"at_{level}_percent"]
+        goal = "0.5 points more", ours >= theirs + 0.5
+        yield row(f"{name} at {level}%", ours, "FGD, paper", theirs, "%", *goal)
+    if name != "default":
+        return
+    fgd = mean_figures(name, "fgd", seeds)
+    paper, top, check = PAPER_FGD[name][1], pack["at_130_percent"], fgd["at_130_percent"]
+    yield row("default at 130%", top, "FGD, paper", paper, "%", "at least 96.1%", top >= 96.1)
     ours, theirs = pack["multi_gpu_placed"], fgd["multi_gpu_placed"]
     goal = "at least 0.9x", ours >= 0.9 * theirs
-    rows.append(row("default, multi-GPU placed", ours, "our fgd", theirs, "requests", *goal))
+    yield row("default, multi-GPU placed", ours, "our fgd", theirs, "requests", *goal)
     goal = "within 0.2 points", abs(check - paper) <= 0.2
-    return [*rows, row("our fgd, default at 130%", check, "FGD, paper", paper, "%", *goal)]
+    yield row("our fgd, default at 130%", check, "FGD, paper", paper, "%", *goal)
+
+
+def measure(quick: bool) -> list[Row]:
+    rows: list[Row] = []
+    for name in PAPER_FGD:
+        with skipping(f"packing, {name}", rows):
+            rows += rows_of(name, SEEDS[:1] if quick else SEEDS)
+    return rows
 
 
 if __name__ == "__main__":

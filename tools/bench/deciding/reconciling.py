@@ -11,6 +11,7 @@ import time
 from instance_manager import Instance, Machine
 from tests.support.cloud import CloudWorld, pool
 from tools.bench.report import Row, faster, main
+from tools.needs import need_ray
 
 CHANGES = 50
 
@@ -83,6 +84,7 @@ def rays(machines, rounds):
 
 
 def measure(quick: bool) -> list[Row]:
+    need_ray()
     (our_idle, our_busy), (rays_idle, rays_busy) = ours(5_000, 9), rays(5_000, 1 if quick else 3)
     return [
         faster("A pass over 5,000 machines with nothing to do", our_idle, rays_idle, 100),

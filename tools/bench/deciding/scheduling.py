@@ -5,9 +5,11 @@ on ten copies of that, until demand is 90% of the GPUs, so that next to nothing 
 scheduler plans after every BATCH arrivals, and each plan is committed. Counted: every call of
 `plan`, which loads the fleet, reads the new workloads, catches up with its own commits and prices
 each new mix. Not counted: submits, commits and the making of snapshots, which are the store's.
-The figure is the median of five seeds, or with --quick of three.
+The first release, which comes from git, does the same in turns with us, batch by batch. Of five
+seeds, or with --quick three, the one with the median ratio counts.
 
 Named resources: the same, with two of them declared by every node and claimed by every arrival.
+Each rate is divided by the release's beside it before the two are compared.
 
 Against Ray: one plan by a new scheduler for 1,000 requests of 90 shapes on 1,000 free 8-GPU nodes,
 beside Ray's ResourceDemandScheduler, in this process, on the same. Ray takes minutes, so --quick
@@ -22,7 +24,7 @@ import random
 import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from gim_storage import InMemoryStorage
 from instance_manager.common.units import GIB
@@ -33,10 +35,14 @@ from instance_manager.simulation.fleet import SimulatedFleet, scheduler_for, shu
 from instance_manager.simulation.trace import WHOLE, Arrival, TraceNode, capacity_of
 from instance_manager.state.transactions import commit_transactions
 from tools.bench.deciding.packing import arrival_sequence, read_trace
-from tools.bench.report import Row, at_least, faster, main, median_rate
+from tools.bench.deciding.released_pack import SLOW_RATE, ReleasedPack, released_pack
+from tools.bench.report import Row, at_least, faster, main, skipping
+from tools.needs import need_ray
+from tools.release import RELEASE
 
 BATCH = 100
-RATE_GOAL = 8_000
+# Times the release's rate: 8,000 a second, in a slow spell too.
+RATE_GOAL = round(8_000 / SLOW_RATE, 2)
 NAMED_GOAL = 0.7
 RAY_GOAL = 300
 SEED = 42
@@ -67,7 +73,14 @@ def with_named_resources(
     )
 
 
-def placements_per_second(copies: int, batch: int, seed: int = SEED, named: bool = False) -> float:
+def placements_per_second(
+    copies: int,
+    batch: int,
+    seed: int = SEED,
+    named: bool = False,
+    between: Callable[[], None] = lambda: None,
+) -> float:
+    """`between` is called after each plan."""
     nodes, trace = read_trace("default")
     nodes = shuffled(nodes * copies, seed)
     arrivals = arrival_sequence(trace, seed, capacity_of(nodes) * 9 // 10)
@@ -83,6 +96,7 @@ def placements_per_second(copies: int, batch: int, seed: int = SEED, named: bool
             start = time.process_time()
             plan = scheduler.plan(snapshot, 0)
             seconds += time.process_time() - start
+            between()
             placed += commit_transactions(storage, snapshot, plan_transactions(snapshot, plan, 0))
             for refused in submitted - {decision.workload_id for decision in plan.decisions}:
                 fleet.withdraw(refused)
@@ -106,15 +120,13 @@ def our_seconds(strategy: str, requests: Sequence[Arrival]) -> float:
 
 
 def ray_seconds(requests: Sequence[Arrival]) -> float:
-    try:
-        from ray.autoscaler.v2.instance_manager.config import NodeTypeConfig
-        from ray.autoscaler.v2.scheduler import ResourceDemandScheduler, SchedulingRequest
-        from ray.autoscaler.v2.schema import AutoscalerInstance
-        from ray.autoscaler.v2.utils import ResourceRequestUtil
-        from ray.core.generated.autoscaler_pb2 import NodeState, NodeStatus
-        from ray.core.generated.instance_manager_pb2 import Instance
-    except ImportError:
-        sys.exit("Ray is not installed; run `pip install --group ray`.")
+    from ray.autoscaler.v2.instance_manager.config import NodeTypeConfig
+    from ray.autoscaler.v2.scheduler import ResourceDemandScheduler, SchedulingRequest
+    from ray.autoscaler.v2.schema import AutoscalerInstance
+    from ray.autoscaler.v2.utils import ResourceRequestUtil
+    from ray.core.generated.autoscaler_pb2 import NodeState, NodeStatus
+    from ray.core.generated.instance_manager_pb2 import Instance
+
     logging.getLogger("ray").setLevel(logging.ERROR)
 
     def resources(of: Arrival | TraceNode, gpus: float) -> dict[str, float]:
@@ -151,38 +163,57 @@ def ray_seconds(requests: Sequence[Arrival]) -> float:
     return seconds
 
 
-def named_beside_plain(copies: int, seeds: Sequence[int]) -> Row:
-    """The two take turns, so that a change in the machine's speed touches both alike."""
-    plain, named = [], []
+def beside_the_release(
+    release: ReleasedPack, copies: int, seeds: Sequence[int], named: bool = False
+) -> tuple[float, float]:
+    """Our rate and the release's, which never has named resources."""
+    pairs = []
     for seed in seeds:
-        plain.append(placements_per_second(copies, BATCH, seed))
-        named.append(placements_per_second(copies, BATCH, seed + 100, named=True))
-    name = f"pack on {len(read_trace('default')[0]) * copies:,} nodes, two named resources"
-    ours, without = statistics.median(named), statistics.median(plain)
-    return at_least(name, ours, "with none", without, "/s", NAMED_GOAL)
+        release.start(copies, seed)
+        ours = placements_per_second(copies, BATCH, seed, named, release.step)
+        pairs.append((ours, theirs := release.finish()))
+        print(f"Seed {seed}: {ours:,.0f} /s, {ours / theirs:.2f}x the release", file=sys.stderr)
+    return sorted(pairs, key=lambda pair: pair[0] / pair[1])[len(pairs) // 2]
 
 
-def measure(quick: bool) -> list[Row]:
-    rows, turns = [], range(1 if quick else 3)
-    for copies in (1,) if quick else (1, 10):
-        # A seed used twice would find its prices cached.
-        seeds = range(SEED + copies, SEED + copies + (3 if quick else 5))
-        rates = [placements_per_second(copies, BATCH, seed) for seed in seeds]
-        name = f"pack on {len(read_trace('default')[0]) * copies:,} nodes, batches of {BATCH}"
-        rows.append(median_rate(name, rates, RATE_GOAL))
-        rows.append(named_beside_plain(copies, range(seeds.start + 100, seeds.stop + 100)))
+def rate_rows(quick: bool) -> Iterator[Row]:
+    nodes, count = len(read_trace("default")[0]), 3 if quick else 5
+    # A seed used twice would find its prices cached.
+    seeds = itertools.count(SEED + 1)
+    with released_pack() as release:
+        for copies in (1,) if quick else (1, 10):
+            (ours, theirs), (named, theirs_then) = (
+                beside_the_release(release, copies, [*itertools.islice(seeds, count)], is_named)
+                for is_named in (False, True)
+            )
+            name, peer = f"pack on {nodes * copies:,} nodes", f"commit {RELEASE}"
+            yield at_least(f"{name}, batches of {BATCH}", ours, peer, theirs, "/s", RATE_GOAL)
+            named *= theirs / theirs_then
+            yield at_least(
+                "The same with two named resources", named, "none", ours, "/s", NAMED_GOAL
+            )
     singly = placements_per_second(1, 1)
     print(f"With a plan for each arrival, on one fleet: {singly:,.0f} /s", file=sys.stderr)
 
+
+def ray_rows(quick: bool) -> Iterator[Row]:
+    need_ray()
+    turns = range(1 if quick else 3)
     requests = list(itertools.islice(itertools.cycle(SHAPES), 200 if quick else 1000))
     ours = {s: statistics.median(our_seconds(s, requests) for _ in turns) for s in STRATEGIES}
     ray = ray_seconds(requests)
     for strategy, seconds in ours.items():
         name = f"{strategy}, {len(requests):,} requests"
         row = faster(name, seconds * 1000, ray * 1000, RAY_GOAL)
-        rows.append(
-            dataclasses.replace(row, target="none at this size", met=True) if quick else row
-        )
+        yield dataclasses.replace(row, target="none at this size", met=True) if quick else row
+
+
+def measure(quick: bool) -> list[Row]:
+    rows: list[Row] = []
+    with skipping("scheduling, pack's rate", rows):
+        rows += rate_rows(quick)
+    with skipping("scheduling, beside Ray", rows):
+        rows += ray_rows(quick)
     return rows
 
 

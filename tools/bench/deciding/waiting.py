@@ -27,7 +27,7 @@ from instance_manager.simulation.fleet import Spot, scheduler_for
 from instance_manager.simulation.replay import ReplayStart, replay, waits_by_size, waits_of
 from instance_manager.simulation.trace import Arrival, Stay, TraceNode
 from tools.bench.deciding.packing import read_trace, trace_files
-from tools.bench.report import Row, at_most, options, report
+from tools.bench.report import Row, at_most, options, report, skipping
 from tools.release import export_release, variables_to_run
 
 SEEDS = range(100, 120)
@@ -172,16 +172,17 @@ def compared(
     return at_most(name, means[0], peer, means[1], "s", most)
 
 
-def rows_of(case: str, seeds: Sequence[int], results: Mapping[Run, Figures]) -> list[Row]:
+def rows_of(
+    case: str, peer: str, seeds: Sequence[int], results: Mapping[Run, Figures]
+) -> list[Row]:
     def mean_waits(strategy: str, size: str) -> list[float]:
         each = (results[Run(case, seed, strategy)][size] for seed in seeds)
         return [waits["mean_wait_seconds"] for waits in each if waits["placed"]]
 
-    trace, load, most, peers = CASES[case]
+    trace, load, most, _ = CASES[case]
     sizes = ("all", "mean wait", most), ("several_gpus", "mean wait for several GPUs", 1)
     return [
         compared(f"{trace} at {load}, {what}", ours, PEERS[peer], mean_waits(peer, size), target)
-        for peer in peers
         for size, what, target in sizes
         if (ours := mean_waits("pack", size))
     ]
@@ -190,20 +191,13 @@ def rows_of(case: str, seeds: Sequence[int], results: Mapping[Run, Figures]) -> 
 def measure(flags: argparse.Namespace) -> list[Row]:
     cases = dict.fromkeys(flags.case or (QUICK_CASES if flags.quick else CASES))
     seeds = list(dict.fromkeys(flags.seeds or (QUICK_SEEDS if flags.quick else SEEDS)))
-    for case in list(cases):
-        if absent := [file.name for file in trace_files(CASES[case].trace) if not file.is_file()]:
-            del cases[case]
-            print(
-                f"waiting: {case} is skipped. Download {absent[0]} from the folder "
-                "cluster-trace-gpu-v2023/csv of https://github.com/alibaba/clusterdata, and set "
-                "GIM_TRACE_DIR to where it is.",
-                file=sys.stderr,
-            )
-    runs = [
-        Run(c, seed, name) for c in cases for seed in seeds for name in ("pack", *CASES[c].peers)
-    ]
-    results = results_of(runs, flags.results, flags.jobs) if runs else {}
-    return [row for case in cases for row in rows_of(case, seeds, results)]
+    rows: list[Row] = []
+    for case in cases:
+        for peer in CASES[case].peers:
+            with skipping(f"waiting, {case} beside {PEERS[peer]}", rows):
+                runs = [Run(case, seed, name) for seed in seeds for name in ("pack", peer)]
+                rows += rows_of(case, peer, seeds, results_of(runs, flags.results, flags.jobs))
+    return rows
 
 
 if __name__ == "__main__":

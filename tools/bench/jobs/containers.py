@@ -1,7 +1,6 @@
 """How soon a cached image starts, beside Apptainer alone, and what containers leave behind: one
 server, one real agent, and a registry on loopback."""
 
-import shutil
 import statistics
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import psutil
 from tests.support.registry import Registry
 from tools.bench.report import Row, at_most, main
 from tools.bench.sites import scratch_site
+from tools.needs import need_programs
 
 PROGRAMS = ("apptainer", "docker-registry", "busybox")
 # Busybox's `date` has no fractions of a second, so a file's time tells when the command ran.
@@ -65,9 +65,7 @@ def left_behind(client, image, count, temporary):
 
 
 def measure(quick: bool) -> list[Row]:
-    if not all(map(shutil.which, PROGRAMS)):
-        print(f"The container benchmark needs {', '.join(PROGRAMS)}; skipped.", file=sys.stderr)
-        return []
+    need_programs(*PROGRAMS)
     count = 30 if quick else 1000
     with scratch_site() as site, Registry(site.folder / "registry") as registry:
         (temporary := site.folder / "tmp").mkdir()

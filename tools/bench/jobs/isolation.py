@@ -3,7 +3,6 @@ which one isolates. It needs root and cgroup v2, and isolates all that the machi
 
 import contextlib
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -13,6 +12,7 @@ from instance_manager.agent.settings import ISOLATION_KINDS
 from tests.support.cgroups import CAN_ISOLATE, remove_trees
 from tools.bench.report import Row, at_most, main
 from tools.bench.sites import scratch_site
+from tools.needs import Missing
 
 CLAIM = {"gpus": 1, "cpus": 1, "memory": "64M"}
 
@@ -51,10 +51,7 @@ def left_behind(client, count, tree, temporary):
 
 def measure(quick: bool) -> list[Row]:
     if not CAN_ISOLATE:
-        print(
-            "The isolation benchmark was skipped, as it needs root and cgroup v2.", file=sys.stderr
-        )
-        return []
+        raise Missing("Run it as root, on a machine with cgroup v2.")
     kinds, count = ",".join(deliverable()), 100 if quick else 1000
     with scratch_site() as site:
         (temporary := site.folder / "tmp").mkdir()

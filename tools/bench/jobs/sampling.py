@@ -9,6 +9,7 @@ import psutil
 from instance_manager import Workload
 from tests.agent.stand_in import StandIn
 from tests.support.waiting import wait_until
+from tools.bench.reference import STANDARD_LIMIT, Reference
 from tools.bench.report import Row, at_most, main
 from tools.bench.sites import scratch_site
 
@@ -37,10 +38,11 @@ def measure(quick: bool) -> list[Row]:
             for _ in range(count - len(jobs)):
                 jobs.append(client.submit(COMMAND, gpu_memory="1G", working_dir=site.folder))
             wait_until(lambda: is_sampled(client.show(jobs[-1])), timeout=120)
-            percent = cpu_percent(agent, 15 if quick else 60)
+            with Reference().sampling() as reference:
+                percent = cpu_percent(agent, 15 if quick else 60)
             assert all(is_sampled(client.show(job)) for job in jobs)
             name = f"An agent's share of a core, sampling {count} attempts"
-            rows.append(at_most(name, percent, "limit", limit, "%"))
+            rows.append(at_most(name, reference.standard(percent), STANDARD_LIMIT, limit, "%"))
     return rows
 
 

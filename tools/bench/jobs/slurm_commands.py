@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tools.bench.report import Row, at_most, main
+from tools.bench.report import Row, at_most, main, skipped
 from tools.slurm.fleet import gim_fleet
 from tools.slurm.real import missing, real_slurm
 
@@ -68,9 +68,9 @@ def measure(quick: bool) -> list[Row]:
         array, step = figures(site.env, quick)
     step_name = f"srun runs {TASKS} tasks on two nodes, median"
     if reason := missing():
-        print(f"The comparison with Slurm was skipped: {reason}.", file=sys.stderr)
         print(f"gim ran the array of {JOBS} jobs in {array:.1f} s.", file=sys.stderr)
-        return [at_most(step_name, step, "limit", 1, "s")]
+        skip = skipped("slurm_commands, beside Slurm", f"{reason[0].upper()}{reason[1:]}.")
+        return [at_most(step_name, step, "limit", 1, "s"), skip]
     with real_slurm() as env:
         slurms_array, slurms_step = figures(env, quick)
     name, ratio = f"An array of {JOBS} one-GPU jobs from sbatch", array / slurms_array

@@ -8,6 +8,7 @@ import subprocess
 import time
 
 from instance_manager.common.channels import split_address
+from tools.bench.reference import STANDARD_LIMIT, Reference
 from tools.bench.report import Row, at_most, main
 from tools.bench.sites import scratch_site
 from tools.fault_run.relay import Relay
@@ -67,8 +68,9 @@ def one_round(seed):
         first = first_upload_seconds(site, client, folder)
         while any((site.folder / "scratch").iterdir()):
             time.sleep(0.05)
-        again, sent = second_upload(site, folder, rng.choice(files))
-        return tar_seconds(folder, site.folder / "untarred"), first, again, sent
+        with Reference().sampling() as reference:
+            again, sent = second_upload(site, folder, rng.choice(files))
+        return tar_seconds(folder, site.folder / "untarred"), first, reference.standard(again), sent
 
 
 def measure(quick: bool) -> list[Row]:
@@ -79,7 +81,7 @@ def measure(quick: bool) -> list[Row]:
         at_most(
             "First upload of 100 MB, until the job runs", first, "2x tar + 1 s", 2 * tar + 1, "s"
         ),
-        at_most("The same with one file changed, to the answer", again, "limit", 1, "s"),
+        at_most("The same with one file changed, to the answer", again, STANDARD_LIMIT, 1, "s"),
         at_most("What that sends", sent, "limit", 1, "MB"),
     ]
 

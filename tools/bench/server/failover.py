@@ -1,9 +1,7 @@
 """The seconds from a signal to the leader until each kind of caller is served by the standby. Two
 servers share a real Redis, with the default timers. Of several rounds, the longest time counts."""
 
-import shutil
 import signal
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -65,9 +63,6 @@ def one_failover(number):
 
 
 def measure(quick: bool) -> list[Row]:
-    if not shutil.which("redis-server"):
-        print("failover: skipped; install the package redis-server.", file=sys.stderr)
-        return []
     rows = []
     for fate, (number, limit) in SIGNALS.items():
         rounds = [one_failover(number) for _ in range(1 if quick else 5)]

@@ -3,9 +3,9 @@
 A real server on SQLite has 300 simulated agents of eight GPUs. During each heavy call, and until
 the server has dealt with all that the call stored, a second user submits one small job after
 another. Each is timed by the wall clock, from before its submit until it is reported running. Every
-call's worst delay is printed, and the worst of all is the result. A call that is not over within
-180 s counts as a delay of that long, and ends the run. With --quick, the calls are a fifth of the
-size.
+call's worst delay is printed, and the worst of all, at the standard speed of reference.py, is the
+result. A call that is not over within 180 s counts as a delay of that long, and ends the run. With
+--quick, the calls are a fifth of the size.
 
 The last call has a higher priority than the small jobs, which may therefore start only once all of
 its jobs have been given their places. It has a row of its own.
@@ -16,6 +16,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from instance_manager.client.request import submission_of
+from tools.bench.reference import STANDARD_LIMIT, Reference
 from tools.bench.report import Row, at_most, main
 from tools.bench.server.swarm import Swarm
 from tools.bench.sites import cpu_seconds, is_busy, scratch_site
@@ -111,20 +112,22 @@ def measure(quick: bool) -> list[Row]:
         with Swarm(site.data / "agent.yaml", AGENTS) as swarm:
             swarm.wait_for("connected", AGENTS)
             for name, call in heavy_calls(heavy, site.client(), 5 if quick else 1):
-                before = cpu_seconds(server)
-                timing = threads.submit(worst_delay, server, small, threads.submit(call))
-                if not wait([timing], DEADLINE_SECONDS).done:
-                    return [_row(f"not over in time: {name}", DEADLINE_SECONDS)]
-                (delays[name], during), spent = timing.result(), cpu_seconds(server) - before
+                with Reference().sampling() as reference:
+                    before = cpu_seconds(server)
+                    timing = threads.submit(worst_delay, server, small, threads.submit(call))
+                    if not wait([timing], DEADLINE_SECONDS).done:
+                        return [_row(f"not over in time: {name}", DEADLINE_SECONDS)]
+                (delay, during), spent = timing.result(), cpu_seconds(server) - before
+                delays[name] = reference.standard(delay)
                 cpu = f"{during:.2f} s of CPU meanwhile, {spent:.1f} s in all"
-                print(f"{delays[name]:5.2f} s: {name} ({cpu})", file=sys.stderr)
+                print(f"{delay:5.2f} s: {name} ({cpu})", file=sys.stderr)
     behind = delays.pop(AHEAD)
     worst = max(delays, key=delays.get)
     return [_row(worst, delays[worst]), _row(AHEAD, behind)]
 
 
 def _row(call, seconds):
-    return at_most(f"A small job's worst start ({call})", seconds, "limit", 1, "s")
+    return at_most(f"A small job's worst start ({call})", seconds, STANDARD_LIMIT, 1, "s")
 
 
 if __name__ == "__main__":

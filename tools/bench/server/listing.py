@@ -17,10 +17,11 @@ from instance_manager.common.paths import default_store
 from instance_manager.v1.workload_service_pb2 import WatchWorkloadsRequest
 from instance_manager.v1.workload_service_pb2_grpc import WorkloadServiceStub
 from tests.support.world import World
+from tools.bench.reference import STANDARD_LIMIT
 from tools.bench.report import Row, at_most, main
 from tools.bench.server.long_queue import WAITING, fill
 from tools.bench.server.swarm import Swarm
-from tools.bench.sites import cpu_seconds, scratch_site, wait_until_idle
+from tools.bench.sites import scratch_site, standard_cpu_seconds, wait_until_idle
 
 WATCHERS = 1_000
 
@@ -34,16 +35,17 @@ def listing_seconds(waiting):
         server, client = site.server("--config", site.folder / "gim.yaml"), site.client()
         client.pressure()
         wait_until_idle(server)
-        before = cpu_seconds(server)
-        assert len(client.queue()) >= waiting
-        return cpu_seconds(server) - before
+        seconds, queue = standard_cpu_seconds(server, client.queue)
+        assert len(queue) >= waiting
+        return seconds
 
 
 def job_seconds(server, client):
-    before = cpu_seconds(server)
-    client.wait(client.submit(["sleep", "0"], gpus=1))
-    wait_until_idle(server, seconds=1.5)  # Changes are held back from so many watchers for 1 s.
-    return cpu_seconds(server) - before
+    def run():
+        client.wait(client.submit(["sleep", "0"], gpus=1))
+        wait_until_idle(server, seconds=1.5)  # Changes are held back from so many watchers for 1 s.
+
+    return standard_cpu_seconds(server, run)[0]
 
 
 def watched_job_seconds(rounds):
@@ -66,8 +68,10 @@ def measure(quick: bool) -> list[Row]:
     listing, job = listing_seconds(waiting), watched_job_seconds(3 if quick else 9)
     limit = 8 * waiting / WAITING
     return [
-        at_most(f"gim queue of {waiting:,} jobs, server CPU", listing, "limit", limit, "s"),
-        at_most(f"One job beside {WATCHERS:,} idle watchers, server CPU", job, "limit", 0.1, "s"),
+        at_most(f"gim queue of {waiting:,} jobs, server CPU", listing, STANDARD_LIMIT, limit, "s"),
+        at_most(
+            f"One job beside {WATCHERS:,} idle watchers, server CPU", job, STANDARD_LIMIT, 0.1, "s"
+        ),
     ]
 
 

@@ -27,9 +27,10 @@ from tests.support.agents import HandAgent
 from tests.support.browser import url_of
 from tests.support.scrapes import get
 from tests.support.world import KEY, World, inventory
+from tools.bench.reference import STANDARD_LIMIT
 from tools.bench.report import Row, at_most, main
 from tools.bench.server.long_queue import WAITING, fill, median_ms
-from tools.bench.sites import cpu_seconds, scratch_site, wait_until_idle
+from tools.bench.sites import cpu_seconds, scratch_site, standard_cpu_seconds, wait_until_idle
 
 NODES, PAGES = 5_000, 40
 # Each with whether it finds anything.
@@ -52,8 +53,8 @@ def page_of(url, token, view, words):
 
 
 def cpu_ms(server, action):
-    before, result = cpu_seconds(server), action()
-    return 1000 * (cpu_seconds(server) - before), result
+    seconds, result = standard_cpu_seconds(server, action)
+    return 1000 * seconds, result
 
 
 def beside_open_pages(server, url, token, action, seconds):
@@ -69,7 +70,10 @@ def beside_open_pages(server, url, token, action, seconds):
         polls = pool.map(poll, range(PAGES))
         try:
             time.sleep(seconds)  # The first overview, and the burst that is allowed, are over.
-            share = cpu_ms(server, lambda: time.sleep(seconds))[0] / 1000 / seconds
+            # The server caps this share itself, so it does not follow the machine's speed.
+            before = cpu_seconds(server)
+            time.sleep(seconds)
+            share = (cpu_seconds(server) - before) / seconds
             times, end = [], time.monotonic() + seconds
             while time.monotonic() < end:
                 times.append(median_ms(action, 1))
@@ -132,9 +136,11 @@ def measure(quick: bool) -> list[Row]:
 
         why, share = beside_open_pages(server, url, token, submit_and_why, 5 if quick else 15)
     return [
-        at_most(f"A filtered page of {waiting:,} jobs, server CPU", worst, "limit", 200, "ms"),
-        at_most("The same just after a node joins", after_join, "limit", 200, "ms"),
-        at_most("The first page of a term, server CPU", first, "limit", 5_000, "ms"),
+        at_most(
+            f"A filtered page of {waiting:,} jobs, server CPU", worst, STANDARD_LIMIT, 200, "ms"
+        ),
+        at_most("The same just after a node joins", after_join, STANDARD_LIMIT, 200, "ms"),
+        at_most("The first page of a term, server CPU", first, STANDARD_LIMIT, 5_000, "ms"),
         at_most(f"{PAGES} open pages, server CPU", 100 * share, "limit", 50, "%"),
         at_most("A submit and a why beside them, median", why, "limit", 500, "ms"),
     ]

@@ -14,8 +14,9 @@ from pathlib import Path
 
 from instance_manager.controller.autoscaling.rule import History, decide, growth_limit, observe
 from instance_manager.v1.workload_pb2 import Autoscale, WorkloadSpec
-from tools.bench.report import Row, main
+from tools.bench.report import Row, main, skipping
 from tools.bench.serving.serving_model import RayServeRule, Request, Result, replay
+from tools.needs import Missing
 
 # The target and the minimum are Ray Serve's defaults.
 POLICY = Autoscale(min=1, max=32, target=2, idle_after_seconds=600)
@@ -92,17 +93,18 @@ def rows_of(trace: str, requests: Sequence[Request]) -> list[Row]:
     return rows
 
 
+def trace_file(trace: str) -> Path:
+    folder = Path(os.environ.get("GIM_AZURE_TRACE_DIR", ""))
+    if not (files := sorted(folder.glob(f"*{trace}.csv"))):
+        raise Missing(f"Download it from {SOURCE}, and set GIM_AZURE_TRACE_DIR to its folder.")
+    return files[0]
+
+
 def measure(quick: bool) -> list[Row]:
-    folder, rows = Path(os.environ.get("GIM_AZURE_TRACE_DIR", "")), []
+    rows: list[Row] = []
     for trace in ("code", "conv"):
-        if files := sorted(folder.glob(f"*{trace}.csv")):
-            rows += rows_of(trace, read_requests(files[0]))
-        else:
-            print(
-                f"autoscaling: the {trace} trace is skipped. Download it from {SOURCE}, and set "
-                "GIM_AZURE_TRACE_DIR to its folder.",
-                file=sys.stderr,
-            )
+        with skipping(f"autoscaling, the {trace} trace", rows):
+            rows += rows_of(trace, read_requests(trace_file(trace)))
     return rows
 
 

@@ -7,7 +7,6 @@ import http.client
 import json
 import re
 import resource
-import shutil
 import statistics
 import subprocess
 import sys
@@ -17,8 +16,9 @@ from typing import NamedTuple
 import aiohttp
 import psutil
 
-from tools.bench.report import Row, at_least, at_most, main
+from tools.bench.report import Row, at_least, at_most, main, skipping
 from tools.bench.sites import cpu_seconds, scratch_site
+from tools.needs import need_programs
 from tools.serving import harness
 from tools.serving.harness import CHAT, MODEL, bearer, free_address, running
 
@@ -48,12 +48,6 @@ class Way(NamedTuple):
 
     address: str
     process: object = None
-
-
-def is_installed(program, what):
-    if not (found := shutil.which(program)):
-        print(f"gateway: {what} skipped; install the package {program}.", file=sys.stderr)
-    return bool(found)
 
 
 def chat(**fields):
@@ -145,15 +139,17 @@ def memory_rows(proxies, headers):
         yield beside(title, ours, HAPROXY, peers, "MB")
 
 
-def start_peers(stack, site, replica):
+def start_bare_proxy(stack, site, replica):
     address = free_address()
     command = [sys.executable, harness.BARE_PROXY, address.split(":")[1], MODEL, replica]
-    yield BARE, Way(address, stack.enter_context(running(site, address, *command)))
-    if is_installed("haproxy", "the comparisons with HAProxy are"):
-        address, file = free_address(), site.folder / "haproxy.cfg"
-        file.write_text(HAPROXY_CONFIG.format(address=address, model=MODEL, replica=replica))
-        process = stack.enter_context(running(site, address, "haproxy", "-db", "-f", file))
-        yield HAPROXY, Way(address, process)
+    return Way(address, stack.enter_context(running(site, address, *command)))
+
+
+def start_haproxy(stack, site, replica):
+    need_programs("haproxy")
+    address, file = free_address(), site.folder / "haproxy.cfg"
+    file.write_text(HAPROXY_CONFIG.format(address=address, model=MODEL, replica=replica))
+    return Way(address, stack.enter_context(running(site, address, "haproxy", "-db", "-f", file)))
 
 
 def measure(quick: bool) -> list[Row]:
@@ -167,10 +163,14 @@ def measure(quick: bool) -> list[Row]:
         harness.apply(site, "chat", "--wait", serves=[MODEL])
         (replica,) = client.show("chat").endpoints
         process, address = harness.start_gateway(site)
-        proxies = {OURS: Way(address, process), **dict(start_peers(stack, site, replica))}
+        proxies = {OURS: Way(address, process), BARE: start_bare_proxy(stack, site, replica)}
+        rows = []
+        with skipping("gateway, beside HAProxy", rows):
+            proxies[HAPROXY] = start_haproxy(stack, site, replica)
         ways = {DIRECT: Way(replica), **{n: way for n, way in proxies.items() if n != BARE}}
-        rows = list(delay_rows(ways, headers, 20 if quick else 100))
-        if is_installed("wrk", "requests a CPU-second are"):
+        rows += delay_rows(ways, headers, 20 if quick else 100)
+        with skipping("gateway, requests a CPU-second", rows):
+            need_programs("wrk")
             rows += rate_rows(site, proxies, headers, 1 if quick else 3)
         return [*rows, *memory_rows(proxies, headers)]
 

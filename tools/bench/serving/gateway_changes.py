@@ -1,7 +1,6 @@
 """Streams through a gateway during a roll-out, a scale-down and the leader's death, on two servers
 that share Redis."""
 
-import shutil
 import sys
 
 from tests.support.processes import address_of, health
@@ -16,9 +15,6 @@ CALLERS = [(3, 0.04)] * 24 + [(21, 0.2)] * 8
 
 
 def measure(quick: bool) -> list[Row]:
-    if not shutil.which("redis-server"):
-        print("gateway_changes: skipped; install the package redis-server.", file=sys.stderr)
-        return []
     with scratch_site("redis") as site:
         leader = site.server()
         site.standby()

@@ -1,6 +1,7 @@
 """Instance reads, writes and snapshots, beside Ray's InstanceStorage in the same process."""
 
 import contextlib
+import functools
 import itertools
 import multiprocessing
 import random
@@ -12,7 +13,8 @@ from pathlib import Path
 
 from instance_manager import Instance, InstanceStorage, SnapshotCache, open_storage
 from tests.support.redis import DURABLE, RedisServer
-from tools.bench.report import Row, at_most, faster, main
+from tools.bench.report import Row, at_most, faster, main, skipping
+from tools.needs import need_programs, need_ray
 
 FLEET = 10_000
 
@@ -60,16 +62,20 @@ def upserting(instances, message, fleet, count):
 @contextlib.contextmanager
 def store_urls():
     """For each back end, a function that gives the URL of a new, durable store."""
-    with tempfile.TemporaryDirectory() as folder:
-        redis, numbers = RedisServer(Path(folder, "redis"), *DURABLE), itertools.count()
-        try:
-            yield {
-                "memory": lambda: "memory://",
-                "SQLite": lambda: f"sqlite://{folder}/{next(numbers)}.db",
-                "Redis": lambda: f"{redis.url}?prefix=bench{next(numbers)}",
-            }
-        finally:
-            redis.kill()
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        numbers = itertools.count()
+
+        @functools.cache
+        def redis_url():
+            need_programs("redis-server")
+            stack.callback((redis := RedisServer(Path(folder, "redis"), *DURABLE)).kill)
+            return redis.url
+
+        yield {
+            "memory": lambda: "memory://",
+            "SQLite": lambda: f"sqlite://{folder}/{next(numbers)}.db",
+            "Redis": lambda: f"{redis_url()}?prefix=bench{next(numbers)}",
+        }
 
 
 def peak_megabytes(url):
@@ -100,6 +106,7 @@ def back_end_rows(name, new_url, rays, rounds):
 
 
 def measure(quick: bool) -> list[Row]:
+    need_ray()
     from ray.autoscaler.v2.instance_manager import instance_storage, storage
     from ray.core.generated.instance_manager_pb2 import Instance as RayInstance
 
@@ -124,7 +131,8 @@ def measure(quick: bool) -> list[Row]:
     ]
     with store_urls() as urls:
         for name, new_url in urls.items():
-            rows += back_end_rows(name, new_url, rays, rounds)
+            with skipping(f"instances, on {name}", rows):
+                rows += back_end_rows(name, new_url, rays, rounds)
     return rows
 
 

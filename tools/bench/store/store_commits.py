@@ -1,15 +1,13 @@
 """Durable compare-and-set on Redis, beside a bare HSET and an etcd transaction.
 
 One client on loopback writes 400-byte values, and each server flushes every write to the same
-disk. The three take turns, and each figure is the median of its turns. Needs redis-server and
-etcd on PATH; TMPDIR chooses the disk.
+disk. The three take turns of ten writes, so that all meet the disk in the same state, and each
+figure is the median of its turns. Needs redis-server and etcd on PATH; TMPDIR chooses the disk.
 """
 
 import itertools
-import shutil
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -20,41 +18,40 @@ import grpc
 
 from gim_storage import ABSENT, Storage, open_storage
 from tests.support.redis import DURABLE, RedisServer, free_port
-from tools.bench.report import Row, main
+from tools.bench.report import Row, at_least, main, skipping
+from tools.needs import need_programs
 
 VALUE = bytes(range(200)) * 2
-WRITES_PER_TURN = 200
+TURNS, WRITES_PER_TURN = 800, 10
+GOALS = {"bare HSET": 0.6, "etcd transaction": 1.5}
 
 
 def measure(quick: bool) -> list[Row]:
-    for program in ("redis-server", "etcd"):
-        if not shutil.which(program):
-            sys.exit(f"{program} is not on PATH; install Debian's redis-server and etcd-server.")
+    need_programs("redis-server")
+    skips: list[Row] = []
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         server = RedisServer(folder / "redis", *DURABLE)
         stack.callback(server.kill)
         # A short feed fills at once, so commits pay for trimming it as in a long-lived store.
         store = stack.enter_context(open_storage(f"{server.url}?feed_commits=100"))
-        writers = [
-            _store_writer(store),
-            lambda: server.client.hset("bare", "key", VALUE),
-            _etcd_writer(stack.enter_context(_etcd(folder / "etcd"))),
-        ]
-        turns = [[_rate(write) for write in writers] for _ in range(5 if quick else 41)]
-    ours, hset, etcd = map(statistics.median, zip(*turns, strict=True))
-    name = "Durable compare-and-set on Redis"
+        writers = [_store_writer(store), lambda: server.client.hset("bare", "key", VALUE)]
+        with skipping("store_commits, beside etcd", skips):
+            need_programs("etcd")
+            writers.append(_etcd_writer(stack.enter_context(_etcd(folder / "etcd"))))
+        turns = [list(map(_seconds, writers)) for _ in range(TURNS // 8 if quick else TURNS)]
+    ours, *theirs = (WRITES_PER_TURN / statistics.median(s) for s in zip(*turns, strict=True))
     return [
-        Row(name, ours, peer, rate, "/s", ours / rate, f"at least {goal}x", ours / rate >= goal)
-        for peer, rate, goal in (("bare HSET", hset, 0.6), ("etcd transaction", etcd, 1.5))
-    ]
+        at_least("Durable compare-and-set on Redis", ours, peer, rate, "/s", goal)
+        for (peer, goal), rate in zip(GOALS.items(), theirs, strict=False)
+    ] + skips
 
 
-def _rate(write: Callable[[], object]) -> float:
+def _seconds(write: Callable[[], object]) -> float:
     start = time.perf_counter()
     for _ in range(WRITES_PER_TURN):
         write()
-    return WRITES_PER_TURN / (time.perf_counter() - start)
+    return time.perf_counter() - start
 
 
 def _store_writer(store: Storage) -> Callable[[], None]:

@@ -282,7 +282,8 @@ class ControlLoop:
         return old
 
     def _charge(self, snapshot: Snapshot, now: float, _: Isolate) -> list[Transaction]:
-        return settle_charges(snapshot, now, self.workloads.policy.usage_half_life)
+        half_life = self.workloads.policy.usage_half_life
+        return settle_charges(snapshot, now, half_life, not self._is_sweep)
 
     def _take_reports(self, snapshot: Snapshot, now: float, isolate: Isolate) -> list[Transaction]:
         if self._is_sweep:

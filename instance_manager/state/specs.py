@@ -95,6 +95,17 @@ def checked_spec(given: WorkloadSpec) -> WorkloadSpec:
     return spec
 
 
+def distinct_requests(specs: Sequence[WorkloadSpec]) -> Sequence[WorkloadSpec]:
+    """Leaves out each spec that differs from an earlier one only in its command and name, as the
+    jobs of a sweep do."""
+    first: dict[bytes, WorkloadSpec] = {}
+    for spec in specs:
+        (draft := copy_of(spec)).ClearField("command")
+        draft.ClearField("name")
+        first.setdefault(draft.SerializeToString(), spec)
+    return list(first.values())
+
+
 def check_environment(environment: Environment) -> None:
     if environment.ByteSize() > MAX_ENVIRONMENT_BYTES:
         raise InvalidInput(f"the environment is over {MAX_ENVIRONMENT_BYTES >> 20} MiB")

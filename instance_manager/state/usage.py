@@ -9,6 +9,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Final
 
 from instance_manager.state.ledger.charges import LiveSummary, charge_for, spans_of
 from instance_manager.state.ledger.pages import EARLIER_RELEASE, Span, note_gap, post
@@ -24,6 +25,8 @@ from instance_manager.state.transactions import Transaction
 from instance_manager.v1.ledger_pb2 import Charge, UsageAccount
 from instance_manager.v1.queue_pb2 import Usage
 
+_SMALL_GPU_SECONDS: Final = 1.0
+
 
 def faded(usage: UsageAccount, now: float, half_life: float) -> float:
     return usage.recent_gpu_seconds * math.pow(0.5, max(0, now - usage.recent_at) / half_life)
@@ -34,7 +37,14 @@ def has_missed_charges(account: UsageAccount) -> bool:
     return account.gpu_seconds != account.ledger_gpu_seconds
 
 
-def settle_charges(snapshot: Snapshot, now: float, half_life: float) -> list[Transaction]:
+def settle_charges(
+    snapshot: Snapshot, now: float, half_life: float, may_wait: bool = False
+) -> list[Transaction]:
+    """With `may_wait`, the charges of very short jobs are left to share a later commit. Larger
+    ones never wait, as fair share counts only those that are settled."""
+    amounts = (record.value.gpu_seconds for record in charges_of(snapshot).values())
+    if may_wait and all(total < _SMALL_GPU_SECONDS for total in itertools.accumulate(amounts)):
+        return []
     by_account: defaultdict[str, dict[str, Record[Charge]]] = defaultdict(dict)
     # The charges of an account whose record is damaged stay as they are, and hold up no others.
     charges = (

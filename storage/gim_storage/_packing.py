@@ -45,5 +45,7 @@ def unpack(commits: Iterable[tuple[int, bytes]], tables: Collection[str] | None)
             if tables is None or table in tables:
                 data = packed[value_at:end]
                 value = data if kind == BYTES else data.decode() if kind == TEXT else None
-                changes.append(Change(version, table, packed[key_at:value_at].decode(), value))
+                key = packed[key_at:value_at].decode()
+                # This skips the named tuple's own constructor, which is slow.
+                changes.append(tuple.__new__(Change, (version, table, key, value)))
     return changes

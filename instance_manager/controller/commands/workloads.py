@@ -35,7 +35,7 @@ from instance_manager.scheduler.queue.policy import QueuePolicy
 from instance_manager.state.events import event
 from instance_manager.state.limits.records import check_earlier_specs
 from instance_manager.state.snapshot import Snapshot
-from instance_manager.state.specs import checked_spec
+from instance_manager.state.specs import checked_spec, distinct_requests
 from instance_manager.state.tables import Record, copy_of
 from instance_manager.state.transactions import Transaction, merged
 from instance_manager.state.workload_index import WorkloadIndex
@@ -160,7 +160,7 @@ class WorkloadCommands:
             return made
         # All that needs no new id is done first, as other submits wait for the rest.
         self._complete(valid, declined, caller)
-        self.check_feasible([spec for spec, _ in valid], caller.is_admin)
+        self.check_feasible(distinct_requests([spec for spec, _ in valid]), caller.is_admin)
         if with_files := [spec for spec, _ in valid if spec.upload or spec.keep]:
             updated = (self._updated(s, caller) if update_services else None for s in with_files)
             self.check_files(list(zip(with_files, updated, strict=True)), caller)

@@ -123,3 +123,11 @@ def test_work_that_only_an_admin_could_run_is_sent_to_an_operator(world, gpus, a
 
     with pytest.raises(InvalidInput, match=advice):
         world.submit(gpus=gpus, caller=Caller("ada", is_admin=False))
+
+
+def test_one_job_that_fits_nowhere_is_found_among_many_alike(world):
+    sweep = [submission(command=["train", str(n)], name=f"run-{n}", gpus=1) for n in range(20)]
+    sweep[13][0].resources.gpus = 64
+
+    with pytest.raises(InvalidInput, match="no node or pool offers that much"):
+        world.loop.workloads.submit(sweep, ADMIN)

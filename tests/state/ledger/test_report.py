@@ -6,6 +6,7 @@ from gim_storage import Write
 from instance_manager.common.errors import InvalidInput
 from instance_manager.controller.commands.auth import Caller
 from instance_manager.state.ledger.report import usage_report
+from instance_manager.state.snapshot import usage_records
 from instance_manager.state.tables import CHARGES, USAGE, WORKLOADS, copy_of
 from instance_manager.state.transactions import commit_transactions
 from instance_manager.state.usage import settle_charges, usage_so_far
@@ -242,3 +243,17 @@ def test_a_charge_from_an_earlier_release_is_settled_and_leaves_a_gap(world):
 
     assert [u.gpu_seconds for u in usage_so_far(world.snapshot, world.clock.now, DAY)] == [7]
     assert report_of(world).complete_since == settled_at
+
+
+@pytest.mark.parametrize(("gpus", "is_settled_at_once"), [(1, False), (4, True)])
+def test_only_a_charge_too_small_to_sway_fair_share_waits_for_the_sweep(
+    world, gpus, is_settled_at_once
+):
+    job = world.submit(gpus=gpus)
+    world.clock.now += 0.5
+    world.exit(job)
+
+    assert bool(usage_records(world.snapshot)) == is_settled_at_once
+    assert held(world) == {"H100": gpus / 2}
+    world.advance(1)
+    assert [each.value.gpu_seconds for each in usage_records(world.snapshot).values()] == [gpus / 2]

@@ -9,13 +9,12 @@ from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, S
 from dataclasses import dataclass, replace
 from typing import Final
 
-from instance_manager.scheduler.placement.strategies import strategy_name
 from instance_manager.scheduler.placement.user_filters import FilterChain
 from instance_manager.scheduler.queue.fallback import as_stable
 from instance_manager.scheduler.queue.policy import QuotaScope, scopes_of
 from instance_manager.scheduler.queue.replicas import ReplicaDiff
-from instance_manager.scheduler.resources.request import Request, request_of
-from instance_manager.state.specs import longest_run, prefers_cached
+from instance_manager.scheduler.queue.shapes import shape_of
+from instance_manager.scheduler.resources.request import Request
 from instance_manager.v1.workload_pb2 import Workload
 
 # Lower goes first: one that has preempted others, then by priority, then by age.
@@ -58,7 +57,8 @@ def pending_of(workload: Workload, diff: ReplicaDiff, filters: FilterChain) -> P
     if diff.restore:
         return _restoring(workload, diff, filters)
     spec, key = workload.spec, workload.id
-    request, nominated = request_of(spec, workload.owner_is_admin), bool(workload.promised_nodes)
+    request, layout, seconds, simple_strategy = shape_of(spec, workload.owner_is_admin)
+    nominated = bool(workload.promised_nodes)
     if filters.filters:
         request = filters.applied(request, workload)
     # Ids rise with time, so they stand in for age.
@@ -66,13 +66,10 @@ def pending_of(workload: Workload, diff: ReplicaDiff, filters: FilterChain) -> P
     fit_key: Hashable = key
     strategy = ""
     if not nominated and not workload.replicas:
-        nodes, limit, layers = spec.nodes, spec.max_replicas_per_node, spec.layers
-        fit_key = request, nodes, diff.at_least, limit, layers, layers and spec.min_gpu_layers
-        is_one_part = nodes == len(diff.missing) == 1
-        has_preferences = prefers_cached(spec) or workload.failed_nodes
-        if is_one_part and not (limit or layers or has_preferences):
-            strategy = strategy_name(spec)
-    scopes, seconds = scopes_of(workload), longest_run(spec)
+        fit_key = request, diff.at_least, layout
+        if len(diff.missing) == 1 and not workload.failed_nodes:
+            strategy = simple_strategy
+    scopes = scopes_of(workload)
     return PendingWorkload(rank, key, workload, request, diff, fit_key, scopes, seconds, strategy)
 
 

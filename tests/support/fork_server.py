@@ -37,7 +37,10 @@ _PRELOADED = (
     "instance_manager.gateway.daemon",
     "instance_manager.server.server",
     "instance_manager.server.web.site",
+    "encodings.idna",
     "gim_storage._redis",
+    "grpc._channel",
+    "platformdirs",
     "typer.rich_utils",
 )
 _NUMBER = struct.Struct("i")
@@ -96,28 +99,50 @@ def _fork_server():
 
 
 def _serve():
-    """Fork for each request. This returns only in a child, with the request's descriptors."""
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    with socket.socket(fileno=os.dup(0)) as requests:
-        while descriptors := socket.recv_fds(requests, 1, 4)[1]:
-            if not os.fork():
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                return descriptors
-            for descriptor in descriptors:
-                os.close(descriptor)
-    os._exit(0)
+    """Fork for each request, and send the test the child's id and later its exit code.
 
-
-def _fork_and_report(descriptor):
-    """Return the request in a child. The parent sends the test the child's id and exit code."""
-    with socket.socket(fileno=descriptor) as link, link.makefile("rb") as reader:
-        request = pickle.load(reader)
+    This returns only in a child, with the request and the descriptors of its standard streams.
+    """
+    requests, links = socket.socket(fileno=os.dup(0)), {}
+    endings, alarm = socket.socketpair()
+    alarm.setblocking(False)
+    signal.set_wakeup_fd(alarm.fileno())
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    while True:
+        if endings in select.select([requests, endings], [], [])[0]:
+            endings.recv(4096)
+            _report_exits(links)
+            continue
+        if not (descriptors := socket.recv_fds(requests, 1, 4)[1]):
+            os._exit(0)
+        link, standard = socket.socket(fileno=descriptors[0]), descriptors[1:]
         if not (pid := os.fork()):
-            return request
-        with contextlib.suppress(BrokenPipeError):
-            link.sendall(_NUMBER.pack(pid))
-            link.sendall(_NUMBER.pack(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
-    os._exit(0)
+            break
+        links[pid] = link
+        _send_number(link, pid)
+        for descriptor in standard:
+            os.close(descriptor)
+
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for each in (requests, endings, alarm, *links.values()):
+        each.close()
+    with link, link.makefile("rb") as reader:
+        return pickle.load(reader), standard
+
+
+def _report_exits(links):
+    while links:
+        pid, status = os.waitpid(-1, os.WNOHANG)
+        if not pid:
+            return
+        with links.pop(pid) as link:
+            _send_number(link, os.waitstatus_to_exitcode(status))
+
+
+def _send_number(link, number):
+    with contextlib.suppress(ConnectionError):
+        link.sendall(_NUMBER.pack(number))
 
 
 def _preload():
@@ -149,8 +174,7 @@ def _main():
     if os.fork():  # The test's process learns that the imports worked, and has nothing to reap.
         os._exit(0)
 
-    link, *standard = _serve()
-    arguments, env, cwd, server_options = _fork_and_report(link)
+    (arguments, env, cwd, server_options), standard = _serve()
     for number, descriptor in enumerate(standard):
         os.dup2(descriptor, number)
         os.close(descriptor)

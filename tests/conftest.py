@@ -28,6 +28,7 @@ from tests.support.world import World
 
 # These change the machine that they run on.
 GUEST_TESTS = Path(__file__).parent / "isolation"
+MOTO_TESTS = ("tests/providers/test_contract.py", "tests/providers/test_ec2")
 
 
 def pytest_configure(config):
@@ -54,6 +55,18 @@ def pytest_make_collect_report(collector):
         return (yield)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """One worker takes all the files that use moto, as loading its EC2 takes two seconds."""
+    from xdist.scheduler import LoadFileScheduling
+
+    class MotoTogether(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            return "moto" if nodeid.startswith(MOTO_TESTS) else super()._split_scope(nodeid)
+
+    return MotoTogether(config, log) if config.option.dist == "loadfile" else None
+
+
 def pytest_collection_finish():
     gc.freeze()
 
@@ -64,7 +77,7 @@ def pytest_runtest_setup(item):
     if item.path.is_relative_to(GUEST_TESTS) and not os.environ.get("GIM_TEST_GUEST"):
         pytest.skip("tests/isolation needs a virtual machine: run `make test-isolation`")
     if item.get_closest_marker("slow") and "slow" not in item.config.option.markexpr:
-        pytest.skip("a slow test, of containers or of more random cases: run `make test-slow`")
+        pytest.skip("a slow test: run `make test-slow`")
     programs = [name for marker in item.iter_markers("programs") for name in marker.args]
     show_apptainer("apptainer" in programs)
     require_programs(*programs)

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -6,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from tests.support.processes import Site, processes_in
+from tests.support.processes import ForkedDaemon, Site, processes_in
 from tests.support.slow import slow
 from tools import demo
 
@@ -22,8 +23,18 @@ def with_forked_commands(folder, capsys):
         print(done.stdout, done.stderr)
         done.check_returncode()
 
+    @contextlib.contextmanager
+    def daemon(name, *arguments):
+        process = ForkedDaemon(arguments, Path(f"{name}.log"), dict(os.environ), None)
+        try:
+            yield
+        finally:
+            process.terminate()
+            process.wait()
+
     with (
         mock.patch.object(demo, "gim", gim),
+        mock.patch.object(demo, "daemon", daemon),
         mock.patch("tempfile.tempdir", str(folder)),
         mock.patch.dict(os.environ, TMPDIR=str(folder)),
     ):

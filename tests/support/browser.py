@@ -44,6 +44,7 @@ class Browser:
         flags = [
             "--headless",
             "--disable-gpu",
+            "--disable-software-rasterizer",
             "--disable-quic",
             "--no-first-run",
             "--disable-sync",
@@ -57,6 +58,8 @@ class Browser:
         ]
         flags += [f"--user-data-dir={profile}", *["--no-sandbox"] * (os.geteuid() == 0)]
         options = {"binary": shutil.which("chromium"), "args": flags}
+        # It would begin with its page for new tabs, which takes two seconds to load.
+        options["prefs"] = {"session": {"restore_on_startup": 4, "startup_urls": ["about:blank"]}}
         wanted = {"goog:chromeOptions": options, "goog:loggingPrefs": {"browser": "SEVERE"}}
         wanted["acceptInsecureCerts"] = True  # Each test's server has a CA of its own.
         self._url = f"{driver_url}/session"

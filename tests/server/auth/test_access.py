@@ -215,16 +215,18 @@ def assert_admits_only(fleet, allowed_by_way, what):
 
 
 def grpc_refusal(fleet, method, message, token):
-    # On the wire, this is a call of any kind.
-    call = fleet.channel.unary_stream(f"/{method.containing_service.full_name}/{method.name}")
+    path = f"/{method.containing_service.full_name}/{method.name}"
     metadata = [("authorization", f"Bearer {token}")] if token else []
-    replies = call(message.SerializeToString(), metadata=metadata, timeout=60)
+    # On the wire, one request may also be a stream of them.
+    kind = fleet.channel.unary_stream if method.server_streaming else fleet.channel.unary_unary
     try:
-        next(replies, None)
+        reply = kind(path)(message.SerializeToString(), metadata=metadata, timeout=60)
+        if method.server_streaming:
+            next(reply, None)
+            reply.cancel()
     except grpc.RpcError as error:
         assert error.code().name not in ("INTERNAL", "UNIMPLEMENTED", "DEADLINE_EXCEEDED"), error
         return HTTP_STATUSES.get(error.code())
-    replies.cancel()
     return None
 
 
@@ -280,17 +282,17 @@ def test_each_page_admits_only_its_callers(fleet):
         assert_admits_only(fleet, {partial(page_refusal, fleet, path, None): allowed}, path)
 
 
-def test_each_rpc_admits_only_its_callers_by_grpc_and_from_the_page(fleet):
-    for name, allowed, request in RPCS:
-        method = METHODS[name]
-        for names, related in subjects(fleet, request):
-            body = Template(json.dumps(request)).substitute(names)
-            message = json_format.Parse(body, GetMessageClass(method.input_type)())
-            callers = callers_in(allowed, related)
-            ways = {partial(grpc_refusal, fleet, method, message): callers}
-            if name in REQUEST_TYPES:
-                ways[partial(page_refusal, fleet, f"/rpc/{name}", body)] = callers & READERS
-            assert_admits_only(fleet, ways, f"{name} {body}")
+@pytest.mark.parametrize(("name", "allowed", "fields"), RPCS, ids=[row[0] for row in RPCS])
+def test_each_rpc_admits_only_its_callers_by_grpc_and_from_the_page(fleet, name, allowed, fields):
+    method = METHODS[name]
+    for names, related in subjects(fleet, fields):
+        body = Template(json.dumps(fields)).substitute(names)
+        message = json_format.Parse(body, GetMessageClass(method.input_type)())
+        callers = callers_in(allowed, related)
+        ways = {partial(grpc_refusal, fleet, method, message): callers}
+        if name in REQUEST_TYPES:
+            ways[partial(page_refusal, fleet, f"/rpc/{name}", body)] = callers & READERS
+        assert_admits_only(fleet, ways, f"{name} {body}")
 
 
 def test_tokens_are_in_private_files_and_not_in_the_store(fleet):

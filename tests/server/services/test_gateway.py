@@ -103,7 +103,7 @@ def test_a_gateway_learns_of_new_and_revoked_callers(shared_site):
 def test_other_roles_get_no_routes(shared_site, role):
     async def main():
         async with linked(shared_site.token("eve", role)) as (table, link):
-            with pytest.raises(PermissionDenied, match="role admin or gateway"):
+            with pytest.raises(PermissionDenied, match="role is admin or gateway"):
                 await link.failure()
             assert not table.updates
 

@@ -17,6 +17,7 @@ from tests.agent import agent_main
 from tests.agent.harness import is_alive, job, keep, stop
 from tests.agent.small_disk import small_disk
 from tests.support.processes import until_exists
+from tests.support.slow import slow
 from tests.support.waiting import wait_until
 
 # An agent that checks its disk often, and one that finds trouble only by starting an attempt.
@@ -75,7 +76,7 @@ def test_node_stays_closed_while_there_is_only_a_little_room(server, disk, start
     assert_recovers(server)
 
 
-@pytest.mark.parametrize("fault", ["full", "read_only"])
+@pytest.mark.parametrize("fault", ["full", slow("read_only")])
 def test_exit_on_a_bad_disk_is_reported_once_even_across_a_restart(
     server, disk, start_agent, tmp_path, fault
 ):

@@ -7,6 +7,7 @@ from instance_manager.server.files import sweeper
 from tests.chaos.coverage import missing
 from tests.chaos.files import COVERAGE, simulate_files
 from tests.chaos.timeline import Broken
+from tests.support.slow import slow
 
 SEEDS = int(os.environ.get("FILE_SEEDS", "2"))
 
@@ -24,7 +25,7 @@ def test_no_needed_file_is_deleted_and_all_others_are():
     ("name", "bug", "complaint"),
     [
         ("_SURE_SECONDS", 1_000, "had been replaced|before `gim resume`|last needed"),
-        ("_REMEMBERED_SECONDS", -1, "last needed|which is gone"),
+        slow("_REMEMBERED_SECONDS", -1, "last needed|which is gone"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, name, bug, complaint):

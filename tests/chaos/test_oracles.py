@@ -21,6 +21,8 @@ from instance_manager.state.transactions import commit_transactions
 from instance_manager.v1.workload_pb2 import Replica
 from tests.chaos.planting import assert_caught
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def unsteady_clock(monkeypatch):

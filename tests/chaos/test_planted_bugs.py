@@ -1,5 +1,7 @@
 """Each of these bugs breaks a promise, and must be caught for that reason."""
 
+import pytest
+
 from gim_storage.wrapped import WrappedStorage
 from instance_manager.agent.attempts import manager
 from instance_manager.controller import plan_apply
@@ -49,6 +51,7 @@ def test_an_agent_that_forgets_what_it_started_is_caught(monkeypatch):
     assert_caught("with no claim|nothing harmed it", ["agent_crash"])
 
 
+@pytest.mark.slow
 def test_an_agent_that_starts_work_on_held_memory_is_caught(monkeypatch):
     monkeypatch.setattr(manager, "blocker", lambda *_: "")
 
@@ -79,6 +82,7 @@ def test_a_claim_released_before_its_process_has_gone_is_caught(monkeypatch):
     assert_caught("with no claim", ["partition"])
 
 
+@pytest.mark.slow
 def test_a_reconciler_that_writes_off_a_machine_on_its_own_word_is_caught(monkeypatch):
     def may_write_off(view):
         return view.instance.status == Instance.TERMINATING and not view.instance.shutting_down

@@ -4,6 +4,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 from tests.chaos.coverage import COMMON, missing
 from tests.chaos.simulation import simulate
 
@@ -23,6 +25,7 @@ def test_the_promises_hold_under_every_common_fault():
     assert missing(counts, COMMON) == []
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_run_in_another_process():
     """Sets are ordered by the hash seed, and a snapshot's maps differently in each process."""
     replay = subprocess.run(

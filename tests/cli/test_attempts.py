@@ -61,6 +61,7 @@ def test_a_replica_that_was_stopped_for_anothers_failure_is_not_blamed(world, li
     assert first_failure(world.get(job)).endswith(f"`gim logs {job} --replica 1`")
 
 
+@pytest.mark.slow
 def test_a_crash_loop_keeps_only_its_latest_attempts_and_says_so(world, listed):
     world.add_node("a")
     service = world.serve()

@@ -23,6 +23,7 @@ from instance_manager import (
 from instance_manager.server.services import cluster
 from instance_manager.server.services.workload import WorkloadService
 from tests.support.processes import until_exists
+from tests.support.slow import slow
 from tests.support.waiting import wait_until
 
 
@@ -138,6 +139,7 @@ def test_closing_a_client_ends_its_calls(client):
         assert [type(call.exception()) for call in calls] == [ValueError] * 2
 
 
+@pytest.mark.parametrize("connect", ["Client", slow("AsyncClient")], indirect=True)
 def test_calls_and_streams_follow_a_failover(connect, site, redis_url):
     leader, standby = site.server("--store", redis_url), site.standby("--store", redis_url)
     site.agent("a")

@@ -8,10 +8,11 @@ from redis import Redis
 
 from instance_manager import GimError
 from tests.support.processes import until_exists
+from tests.support.slow import slow
 from tests.support.waiting import wait_until
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "redis"])
+@pytest.mark.parametrize("kind", ["sqlite", slow("redis")])
 def test_killing_the_server_loses_no_workload_touches_no_process_and_reuses_no_id(
     site, request, kind
 ):
@@ -96,7 +97,7 @@ def test_the_tail_of_the_log_outlives_the_machine(site):
     assert done.stdout.endswith("99999\n100000\n")
 
 
-@pytest.mark.parametrize("fault", ["crash", "freeze"])
+@pytest.mark.parametrize("fault", ["crash", slow("freeze")])
 def test_following_moves_on_from_a_lost_node_to_the_retry(site, fault):
     (site.folder / "gim.yaml").write_text("{not_ready_after: 1s, lost_after: 1s}")
     site.server("--config", "gim.yaml")
@@ -116,6 +117,7 @@ def test_following_moves_on_from_a_lost_node_to_the_retry(site, fault):
     assert site.out("logs", "1") == "b\n"
 
 
+@pytest.mark.slow
 def test_an_old_copy_of_the_store_is_refused_by_name(site):
     site.server().crash()
     shutil.copytree(site.data, site.folder / "old")

@@ -19,6 +19,7 @@ def example(pytestconfig, tmp_path):
     return start
 
 
+@pytest.mark.slow
 def test_racing_autoscalers_end_with_the_fleet_that_was_asked_for(example, tmp_path):
     store = f"sqlite://{tmp_path}/fleet.db"
 
@@ -27,6 +28,7 @@ def test_racing_autoscalers_end_with_the_fleet_that_was_asked_for(example, tmp_p
         assert [racer.communicate()[0] for racer in racers] == [f"{wanted} machines\n"] * 3
 
 
+@pytest.mark.slow
 def test_the_autoscaler_in_the_manual_runs_a_job_on_a_machine_of_its_own(example, pytestconfig):
     running = example("autoscaler.py")
     output, _ = running.communicate(timeout=60)

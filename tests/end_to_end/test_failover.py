@@ -50,6 +50,7 @@ def test_a_run_and_a_lease_outlast_the_crash_of_the_leader(site, redis_url):
     assert takeovers(client)[-1].endswith("fell silent")
 
 
+@pytest.mark.slow
 def test_a_leader_that_stops_hands_over_its_pool_without_a_wait(site, redis_url):
     site.forks = False  # The leader must get through the whole of an interpreter's exit.
     pool = '{name: burst, provider: local, gpus: "H100:1", max_machines: 2, idle_timeout: 1s}'
@@ -74,6 +75,7 @@ def test_a_leader_that_stops_hands_over_its_pool_without_a_wait(site, redis_url)
     assert not processes_in(site.data / "machines", "agent")
 
 
+@pytest.mark.slow
 def test_a_frozen_leader_is_replaced_and_stands_by_when_it_wakes(site, redis_url):
     site.server_options = QUICK_ELECTION
     leader, _ = site.server("--store", redis_url), site.standby("--store", redis_url)
@@ -141,6 +143,7 @@ def test_work_runs_on_and_writes_fail_while_redis_is_down(site, start_redis):
     wait_until(lambda: health(site.address))
 
 
+@pytest.mark.slow
 def test_an_emptied_store_stops_no_work_and_can_be_restored_under_the_server(site, start_redis):
     redis = start_redis()
     server, client = site.up("--store", redis.url), site.client()

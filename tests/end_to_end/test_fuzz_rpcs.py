@@ -18,8 +18,8 @@ def test_hostile_calls_harm_nobody_else(tmp_path):
     assert run.accepted["Submit"] > 10
 
 
+@pytest.mark.slow
 def test_readings_that_are_not_held_to_their_limits_are_found(tmp_path, monkeypatch):
-    """Any seed finds it. This one does so at once."""
     monkeypatch.setattr(agent_connections, "within_limits", lambda message: message)
     with pytest.raises(Broken, match="not valid JSON"), Fuzzer(tmp_path, seed=26) as run:
         run.round(100, actions=["heartbeat"])

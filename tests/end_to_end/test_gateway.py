@@ -162,6 +162,7 @@ def test_a_service_that_was_scaled_to_zero_answers_at_once(served):
     assert b"scaled to zero" in get(f"{served.url}/services/off/", served.admin).read()
 
 
+@pytest.mark.slow
 def test_a_roll_out_lets_a_slow_stream_finish_and_can_be_rolled_back(served, tmp_path):
     client, url = served.client(), f"{served.url}/services/slow"
 

@@ -67,6 +67,7 @@ def test_exec_runs_in_the_job_and_keeps_its_code_and_its_two_outputs_apart(share
     assert shared_site.gim("exec", job, "--", "no-such-program").returncode == 127
 
 
+@pytest.mark.slow
 def test_both_clients_pass_more_binary_data_than_any_buffer_holds(shared_site, job):
     data = random.Random(0).randbytes(6 * 2**20)
 

@@ -64,6 +64,7 @@ def test_a_checkpoint_follows_an_evicted_job_and_is_downloaded(site, tmp_path):
     assert not (site.folder / "x").exists()
 
 
+@pytest.mark.slow
 def test_every_part_gets_all_parts_files_and_what_one_deletes_stays_deleted(site, tmp_path):
     script = """
         mkdir -p out; n=$(cat out/n || echo 0); seen=$(ls out | xargs)
@@ -124,6 +125,7 @@ def test_files_past_the_limit_fail_the_job_and_stay_on_the_node(site):
     assert_one_line_error(site.gim("download", job.id, "x"), "finished and stored no files")
 
 
+@pytest.mark.slow
 def test_a_job_with_no_folder_on_the_node_is_collected_after_its_agent_restarts(site, tmp_path):
     (gone := tmp_path / "gone").mkdir()
     script = f"echo kept > result; cd {tmp_path}; touch began; until [ -e go ]; do sleep 0.02; done"

@@ -1,5 +1,7 @@
 """A node's fault is not charged to the jobs that are sent to it."""
 
+import pytest
+
 from instance_manager import Workload
 from tests.agent.small_disk import small_disk
 from tests.agent.stand_in import StandIn
@@ -20,6 +22,7 @@ def test_no_job_fails_of_a_full_disk_and_the_node_reopens(site):
         assert site.out("run", "printenv", "GIM_NODE") == "a\n"
 
 
+@pytest.mark.slow
 def test_no_job_fails_of_broken_cuda_and_the_gpus_reopen(site):
     driver = StandIn(site.folder, cards=2)
     site.env |= driver.variables

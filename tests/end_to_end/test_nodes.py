@@ -84,6 +84,7 @@ def test_a_bad_list_of_xids_is_refused(site, flags, error):
     assert_one_line_error(site.gim("agent", *flags.split()), error)
 
 
+@pytest.mark.slow
 def test_a_strict_pool_stops_a_job_that_uses_more_than_it_claimed(site, driver):
     (site.folder / "gim.yaml").write_text("pools: [{name: default, stop_over_claim: true}]\n")
     up_on_the_driver(site, "--config", "gim.yaml")
@@ -96,6 +97,7 @@ def test_a_strict_pool_stops_a_job_that_uses_more_than_it_claimed(site, driver):
     assert (finished.state, "claimed" in finished.reason) == (Workload.FAILED, True)
 
 
+@pytest.mark.slow
 def test_doctor_checks_each_gpu_and_the_connection(site, driver):
     server = site.server()
 
@@ -108,6 +110,7 @@ def test_doctor_checks_each_gpu_and_the_connection(site, driver):
     assert (failed.returncode, "FAILED" in failed.stdout) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_drain_moves_a_service_with_an_endpoint_that_answers_throughout(site):
     site.up()
     client = site.client()
@@ -130,6 +133,7 @@ def test_a_drain_moves_a_service_with_an_endpoint_that_answers_throughout(site):
     assert [status.node.name for status in client.nodes()] == ["b"]
 
 
+@pytest.mark.slow
 def test_a_lease_holds_its_gpus_renews_itself_and_is_released(site):
     site.up()
     client = site.client()
@@ -179,6 +183,7 @@ def test_a_frozen_agent_comes_back_to_the_same_process(site):
     assert (client.show(service).state, client.show(service).ended) == (Workload.RUNNING, [])
 
 
+@pytest.mark.slow
 def test_following_a_log_resumes_after_the_agent_restarts(site):
     site.server()
     agent, client = site.agent("a"), site.client()

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.processes import GIM, assert_one_line_error, until_exists
+from tests.support.slow import slow
 from tests.support.waiting import wait_until
 
 
@@ -115,7 +116,7 @@ def test_a_job_past_its_time_limit_is_stopped(shared_site):
     assert done.returncode == 124
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [slow(signal.SIGINT), signal.SIGTERM])
 def test_interrupting_run_cancels_the_job(shared_site, number):
     name = f"interrupted-{number}"
     command = [*GIM, "run", "--name", name, "--", *until_exists(shared_site.folder / "never")]
@@ -211,7 +212,7 @@ def test_the_parts_of_a_gang_are_told_how_to_meet_or_only_hold_their_nodes(site)
     assert client.wait(job, timeout=30).state == job.SUCCEEDED
 
 
-@pytest.mark.parametrize("kind", ["memory", "redis"])
+@pytest.mark.parametrize("kind", ["memory", slow("redis")])
 def test_other_stores_run_work_and_leave_no_database_file(site, request, kind):
     site.up("--store", "memory://" if kind == "memory" else request.getfixturevalue("redis_url"))
 

@@ -7,6 +7,7 @@ import pytest
 from instance_manager import Workload
 from instance_manager.common import procfs
 from tests.support.processes import Site
+from tests.support.slow import slow
 from tests.support.waiting import wait_until
 
 DEAF = ["sh", "-c", "trap '' TERM; echo $$; sleep 60"]
@@ -67,7 +68,7 @@ def test_max_grace_lets_a_drain_finish(capped_site):
     capped_site.client().uncordon("a")
 
 
-@pytest.mark.parametrize("absence", ["frozen", "down"])
+@pytest.mark.parametrize("absence", ["frozen", slow("down")])
 def test_a_job_that_finished_unseen_does_not_run_again_after_a_drain(site, absence):
     site.server()
     agent, client = site.agent("a"), site.client()

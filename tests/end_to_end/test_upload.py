@@ -189,6 +189,7 @@ def test_an_upload_goes_on_whenever_its_server_is_killed(site, code, monkeypatch
     assert output(client, job) == ""
 
 
+@pytest.mark.slow
 def test_a_gang_and_a_killed_agent_leave_no_copy_behind(site, code):
     site.server()
     flags = "--scratch-dir", (scratch := site.folder / "scratch")
@@ -215,6 +216,7 @@ def test_a_copy_belongs_to_the_jobs_account(shared_site, code):
 
 
 @pytest.mark.programs("apptainer", "docker-registry", "busybox")
+@pytest.mark.slow
 def test_a_container_sees_the_whole_copy(site, code):
     (code / "sub").mkdir()
     with Registry(site.folder / "registry") as registry:

@@ -8,6 +8,7 @@ import pytest
 from instance_manager import InvalidInput, Machine, Provider, ProviderError, check_provider
 from instance_manager.providers.registry import make_provider
 from tests.providers.samples import EC2, fake_cloud, launch_of
+from tests.support.slow import slow
 
 
 @pytest.fixture(params=["local", "command", "ec2", "rack"])
@@ -26,6 +27,9 @@ def provider_and_settings(request, tmp_path, install):
     return request.param, settings
 
 
+@pytest.mark.parametrize(
+    "provider_and_settings", [slow("local"), slow("command"), "ec2", "rack"], indirect=True
+)
 def test_the_provider_keeps_the_contract(provider_and_settings):
     check_provider(*provider_and_settings, gpus="H100:2", timeout=10)
 

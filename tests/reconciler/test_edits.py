@@ -5,9 +5,10 @@ import pytest
 from instance_manager import NoCapacity
 from instance_manager.providers.base import LaunchRefused
 from tests.support.cloud import CloudWorld, pool
+from tests.support.slow import slow
 
 
-@pytest.mark.parametrize(("maximum", "left"), [(3, 2), (2, 1)])
+@pytest.mark.parametrize(("maximum", "left"), [slow(3, 2), (2, 1)])
 def test_settings_that_cannot_launch_cost_a_service_at_most_one_machine(maximum, left):
     world = CloudWorld(pool(max_machines=maximum))
     service = world.serve(gpus=2, replicas=2, min_replicas=1)

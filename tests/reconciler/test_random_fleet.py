@@ -65,7 +65,7 @@ def restart(world, dice):
     world.restart()
 
 
-@pytest.mark.parametrize("seed", seeds(6, quick={0, 1}))
+@pytest.mark.parametrize("seed", seeds(6, quick={1}))
 def test_the_fleet_comes_to_rest_as_configured_and_then_empties(seed):
     dice, world = random.Random(seed), CloudWorld()
     cloud = world.cloud

@@ -187,8 +187,8 @@ def fussy(candidate):
     return "no" if others or is_barred or is_lonely or len(candidate.holders) > 2 else None
 
 
-# The quick seeds have quotas, preemption or neither, each with screening and without, and a filter.
-@pytest.mark.parametrize("seed", seeds(18, quick={0, 1, 2, 3, 8, 13, 17}))
+# The quick seeds have quotas, preemption or neither, screening or none, and a filter.
+@pytest.mark.parametrize("seed", seeds(18, quick={0, 3, 13, 17}))
 def test_plans_are_the_same_without_the_fast_paths(seed):
     fleet = RandomFleet(seed) if seed < 16 else RandomFleet(seed - 16, [Filter("fussy", fussy)])
     for _ in range(STEPS):

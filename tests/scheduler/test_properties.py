@@ -151,7 +151,7 @@ class TwoSchedulers(RuleBasedStateMachine):
             assert len(active) == len(set(active))
 
 
-@pytest.mark.parametrize("examples", [15, slow(60)])
+@pytest.mark.parametrize("examples", [8, slow(60)])
 def test_two_schedulers_keep_every_invariant(examples):
     run_state_machine_as_test(
         TwoSchedulers,

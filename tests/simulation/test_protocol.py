@@ -67,6 +67,7 @@ def fgd_by_definition(nodes, arrivals):
         yield Spot(node.name, tuple(taken))
 
 
+@pytest.mark.slow
 def test_fgd_places_as_its_definition_says():
     arrivals = trace(0, 220)
 

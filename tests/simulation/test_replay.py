@@ -7,7 +7,7 @@ from instance_manager.simulation.baselines import fgd
 from instance_manager.simulation.fleet import scheduler_for
 from instance_manager.simulation.replay import replay
 from instance_manager.simulation.trace import Arrival, Stay, TraceNode
-from tests.support.slow import seeds
+from tests.support.slow import seeds, slow
 
 NODES = [
     TraceNode(f"n{n}", cpus * 1000, 64, gpus, model)
@@ -26,7 +26,7 @@ SHAPES = [
 ]
 
 
-@pytest.mark.parametrize("strategy", ["pack", "fgd"])
+@pytest.mark.parametrize("strategy", ["pack", slow("fgd")])
 @pytest.mark.parametrize("seed", seeds(8, quick=[0]))
 def test_fast_paths_change_no_start_on_a_busy_fleet(seed, strategy):
     draw = random.Random(seed)

@@ -6,6 +6,7 @@ import pytest
 from instance_manager import GimError, InvalidInput
 from instance_manager.simulation.outputs import check_plottable
 from instance_manager.simulation.trace import read_arrivals, read_stays
+from tests.support.slow import slow
 
 NODES = "sn,cpu_milli,memory_mib,gpu,model\nz,8000,1024,2,T4\na,8000,1024,1,A10\n"
 HEADER = "name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec"
@@ -171,7 +172,7 @@ def test_a_name_is_never_written_as_a_formula(site):
     assert "\n'=1+1,'@z,0|1\n" in (site.folder / "p.csv").read_text()
 
 
-@pytest.mark.parametrize(("trace", "flags"), [(WORKLOADS, []), (TIMED, ["--replay"])])
+@pytest.mark.parametrize(("trace", "flags"), [(WORKLOADS, []), slow(TIMED, ["--replay"])])
 def test_the_plot_names_each_strategy(site, trace, flags):
     (site.folder / "w.csv").write_text(trace)
 

@@ -5,6 +5,8 @@ import os
 import re
 import subprocess
 
+import pytest
+
 from instance_manager.slurm.install import install
 from tests.support.waiting import wait_until
 
@@ -22,6 +24,7 @@ echo "$SLURM_JOB_NAME $SLURM_CPUS_ON_NODE $SLURM_MEM_PER_NODE" >&2
 """
 
 
+@pytest.mark.slow
 def test_nextflow_submits_polls_and_kills_its_tasks(site):
     site.up("--pool", "long", "--cpus", "4", "--memory", "8G")
     install(site.folder / "bin")

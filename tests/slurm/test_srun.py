@@ -35,6 +35,7 @@ def srun(flags, script):
     return shlex.join([*SRUN, *flags.split(), "sh", "-c", script])
 
 
+@pytest.mark.slow
 def test_tasks_outlive_the_server_and_an_agent_and_keep_the_grace_period(fleet, tmp_path):
     task = (
         "trap 'echo saved; exit $SLURM_PROCID' TERM; touch up$SLURM_PROCID; "

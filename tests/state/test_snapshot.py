@@ -1,4 +1,5 @@
 from instance_manager.state.snapshot import SnapshotCache, changes_between, claims_on
+from tests.support.slow import slow_on_redis
 from tests.support.world import World
 
 
@@ -43,6 +44,7 @@ def test_changes_name_only_what_changed(world):
     assert changes_between(World().snapshot, world.snapshot) is None
 
 
+@slow_on_redis
 def test_a_cache_that_fell_off_the_feed_loads_afresh(new_storage):
     world = World(new_storage(feed_commits=5))
     cache = SnapshotCache(world.loop.cluster.id, world.storage)

@@ -10,6 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 from gim_storage import ABSENT, EntryAt, NoResetSince, StoreAt, TableUnchanged, TooFarBehind, Write
 from gim_storage.backup import restore_backup, write_backup
+from tests.support.slow import slow, slow_on_redis
 
 FEED_COMMITS = 4
 TABLES = st.sampled_from("ab")
@@ -113,10 +114,11 @@ class Model(RuleBasedStateMachine):
         assert self.store.read({"a": None, "b": None}) == (expected, self.version)
 
 
-def test_random_operations_agree_with_the_model(new_storage, tmp_path):
+@pytest.mark.parametrize("examples", [4, slow(12)])
+def test_random_operations_agree_with_the_model(new_storage, tmp_path, examples):
     paths = (tmp_path / f"backup-{number}" for number in itertools.count())
     quick = settings(
-        max_examples=12,
+        max_examples=examples,
         stateful_step_count=40,
         derandomize=True,
         deadline=None,
@@ -147,6 +149,7 @@ def random_call(rng, version):
 
 
 @pytest.mark.ray
+@slow_on_redis
 def test_random_operations_agree_with_rays_store(storage):
     from ray.autoscaler.v2.instance_manager.storage import InMemoryStorage
 

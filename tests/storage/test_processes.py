@@ -11,6 +11,7 @@ import pytest
 from gim_storage import open_storage
 from tests.storage.workers import BATCH_KEYS, worker
 from tests.support.redis import DURABLE
+from tests.support.slow import slow
 
 
 def last_whole_commit(url):
@@ -21,6 +22,7 @@ def last_whole_commit(url):
     return int(value)
 
 
+@pytest.mark.parametrize("shared_url", ["sqlite", slow("redis")], indirect=True)
 def test_processes_that_create_a_store_together_and_race_lose_no_increment(shared_url):
     with ExitStack() as stack:
         racers = [stack.enter_context(worker("increment", shared_url, 50)) for _ in range(4)]
@@ -39,7 +41,7 @@ def test_a_watcher_sees_another_process_commit(shared_url):
         assert store.changes(0, timeout=60) == ([(1, "t", "n", "1")], 1)
 
 
-@pytest.mark.parametrize("commits", [1, 30])
+@pytest.mark.parametrize("commits", [slow(1), 30])
 def test_a_killed_writer_loses_nothing_acknowledged_and_tears_nothing(shared_url, commits):
     with worker("commit_until_stopped", shared_url) as writer:
         printed = [writer.stdout.readline() for _ in range(commits)]

@@ -12,6 +12,7 @@ import pytest
 import instance_manager
 from instance_manager.v1.workload_pb2 import Part, Readiness
 from tests.agent.harness import is_alive, job, keep, stop
+from tests.support.slow import slow
 from tests.support.waiting import wait_until
 
 HOLD = "echo $$; exec sleep 60"
@@ -22,7 +23,7 @@ def edit_record(agent, attempt_id, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("ending", [slow(signal.SIGINT), signal.SIGKILL])
 def test_running_job_is_adopted_after_a_restart(server, start_agent, ending):
     agent = start_agent(new_interpreter=ending == signal.SIGINT)
     server.assign(job("long", HOLD, gpus=server.uuids, port_variables=["PORT"]))

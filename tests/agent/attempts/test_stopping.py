@@ -12,6 +12,7 @@ from instance_manager.v1.workload_pb2 import Part
 from tests.agent.harness import is_alive, job, stop
 from tests.agent.stand_in import LOST
 from tests.support.processes import until_exists
+from tests.support.slow import slow
 from tests.support.waiting import wait_until
 
 CENTURY = 36_500 * 86_400
@@ -78,7 +79,7 @@ def test_max_grace_survives_a_restart_with_no_word_from_the_server(server, start
     assert server.ended("deaf").exit.code == 137
 
 
-@pytest.mark.parametrize("driver_fails", [False, True])
+@pytest.mark.parametrize("driver_fails", [False, slow(True)])
 def test_overdue_lease_ends_and_its_gpu_stays_out_of_use(server, start_agent, driver, driver_fails):
     start_agent(fake_gpus="", variables=driver.variables, probe_seconds=0.02)
     server.assign(job("lease", None, gpus=driver.uuids[:1]))

@@ -108,6 +108,7 @@ def test_a_missing_program_is_127(node, image):
     assert "'no-such-program' was not found in the container" in status.exit.reason
 
 
+@pytest.mark.slow
 def test_a_stop_signals_once_and_keeps_the_image_until_the_work_has_gone(node, image, machine):
     """The outer shell dies of the signal at once, as a wrapper script does."""
     saver = (
@@ -126,12 +127,14 @@ def test_a_stop_signals_once_and_keeps_the_image_until_the_work_has_gone(node, i
     assert (lines(status), status.exit.code) == (["up", "term", "of the image"], 143)
 
 
+@pytest.mark.slow
 def test_a_command_that_ignores_its_time_limit_is_killed(node, image):
     limits = {"time_limit_seconds": 0.5, "grace_seconds": 0.2}
     status = node.run(job("stubborn", "trap '' TERM; sleep 60", **limits, **image))
     assert status.exit.timed_out
 
 
+@pytest.mark.slow
 def test_a_runtime_that_breaks_is_the_nodes_fault_until_it_is_mended(node, image, machine):
     assert node.run(job("own-255", "echo ERROR: mine; exit 255", **image)).exit.code == 255
     whole = machine.runtime.read_text()

@@ -8,6 +8,7 @@ from instance_manager.common.units import GIB
 from instance_manager.v1.workload_pb2 import Part
 from tests.agent import stand_in
 from tests.agent.harness import job, stop
+from tests.support.slow import slow
 from tests.support.waiting import wait_until
 
 HOLD = "echo $$; exec sleep 60"
@@ -113,7 +114,7 @@ def test_lost_gpu_stays_listed_as_unavailable(server, driver, agent, how):
     [
         (stand_in.EXIT, "code 255"),
         (stand_in.HANG, "does not answer"),
-        (stand_in.DRIVER_NOT_LOADED, "not loaded"),
+        slow(stand_in.DRIVER_NOT_LOADED, "not loaded"),
     ],
 )
 def test_failing_driver_stops_neither_heartbeats_nor_work(

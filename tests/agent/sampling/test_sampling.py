@@ -54,7 +54,9 @@ def test_job_that_ends_before_a_sample_has_its_cpu_time_and_peak_memory(server, 
     assert not server.run(job("never-ran", ["no-such-program"])).HasField("usage")
 
 
-@pytest.mark.parametrize("isolate", [[], pytest.param(["gpus"], marks=needs_cgroups)])
+@pytest.mark.parametrize(
+    "isolate", [[], pytest.param(["gpus"], marks=[needs_cgroups, pytest.mark.slow])]
+)
 def test_exited_children_count_and_shared_pages_count_once(server, start_agent, isolate):
     start_agent(probe_seconds=0.05, isolate=isolate)
     script = f"{python(BURN)}; ({python(BURN)} &); {python(FORKS)}"

@@ -3,6 +3,7 @@ import pytest
 from instance_manager import NoCapacity, ProviderError, Workload, WrongState
 from instance_manager.reconciler.autoscaler.status import PoolStatusReader
 from tests.support.cloud import CloudWorld, pool
+from tests.support.slow import slow
 from tests.support.world import ADMIN, KEY, inventory, submission
 
 
@@ -218,16 +219,17 @@ def test_a_launch_that_creates_nothing_is_replaced_by_exactly_one_machine():
     assert (world.get(job).state, world.cloud.pools()) == (Workload.RUNNING, {"burst": 1})
 
 
-def test_a_broken_image_is_tried_one_machine_at_a_time_and_ever_more_rarely():
+@pytest.mark.parametrize(("seconds", "times"), [(200, [1, 70, 200]), slow(500, [1, 70, 200, 450])])
+def test_a_broken_image_is_tried_one_machine_at_a_time_and_ever_more_rarely(seconds, times):
     world = CloudWorld(pool(), timeouts={"join": "10s"})
     world.boots, launched = False, []
     world.serve(gpus=2, replicas=4)
 
-    for _ in range(500):
+    for _ in range(seconds):
         world.advance(1)
         launched.append(world.cloud.calls["launch"])
 
-    assert [launched.index(count) + 1 for count in (4, 5, 6, 7)] == [1, 70, 200, 450]
+    assert [launched.index(count) + 1 for count in range(4, 4 + len(times))] == times
 
 
 def test_a_machine_short_of_gpus_gets_no_work_and_is_replaced():

@@ -282,10 +282,20 @@ def test_each_page_admits_only_its_callers(fleet):
         assert_admits_only(fleet, {partial(page_refusal, fleet, path, None): allowed}, path)
 
 
-@pytest.mark.parametrize(("name", "allowed", "fields"), RPCS, ids=[row[0] for row in RPCS])
-def test_each_rpc_admits_only_its_callers_by_grpc_and_from_the_page(fleet, name, allowed, fields):
+def rpc_cases():
+    """Each row with its first subject, which is Ada's job, and as a slow case with the others."""
+    for row in RPCS:
+        yield pytest.param(*row, slice(1), id=row[0])
+        if "$" in json.dumps(row[2]):
+            yield pytest.param(*row, slice(1, None), id=f"{row[0]}-others", marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("name", "allowed", "fields", "which"), list(rpc_cases()))
+def test_each_rpc_admits_only_its_callers_by_grpc_and_from_the_page(
+    fleet, name, allowed, fields, which
+):
     method = METHODS[name]
-    for names, related in subjects(fleet, fields):
+    for names, related in subjects(fleet, fields)[which]:
         body = Template(json.dumps(fields)).substitute(names)
         message = json_format.Parse(body, GetMessageClass(method.input_type)())
         callers = callers_in(allowed, related)

@@ -75,6 +75,7 @@ def test_the_page_follows_changes_and_leaves_the_rest_in_place(page, fleet):
     wait_until(lambda: "latecomer" not in page.texts("#lists td"))
 
 
+@pytest.mark.slow
 def test_a_reserved_gpu_shows_as_reserved_on_the_page_and_in_the_metrics(browser, tmp_path):
     with (
         Server(tmp_path, web="127.0.0.1:0") as server,
@@ -97,6 +98,7 @@ def test_a_reserved_gpu_shows_as_reserved_on_the_page_and_in_the_metrics(browser
         assert browser.errors() == []
 
 
+@pytest.mark.slow
 def test_a_wrong_token_is_refused_and_forgotten(browser, fleet):
     browser.open(fleet.url)
     browser.type("#token", "gim_wrong\n")
@@ -104,6 +106,7 @@ def test_a_wrong_token_is_refused_and_forgotten(browser, fleet):
     assert browser.run("return sessionStorage.length") == 0
 
 
+@pytest.mark.slow
 def test_a_pasted_credentials_file_signs_in_until_its_token_is_revoked(browser, fleet):
     file = fleet.token("visitor", "viewer")
     browser.open(fleet.url)
@@ -121,6 +124,7 @@ def test_a_pasted_credentials_file_signs_in_until_its_token_is_revoked(browser, 
     assert load_credentials(file).token not in fleet.daemon.log.read_text()
 
 
+@pytest.mark.slow
 def test_a_standby_says_so_and_serves_its_own_metrics(browser, fleet, tmp_path):
     with Server(tmp_path, store=default_store(fleet.data), web="127.0.0.1:0") as standby:
         browser.sign_in(standby.web_url, fleet.secret)

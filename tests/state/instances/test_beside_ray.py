@@ -10,6 +10,7 @@ from instance_manager.common.channels import call_metadata
 from instance_manager.common.credentials import load_credentials
 from instance_manager.state.instances.lifecycle import TRANSITIONS
 from instance_manager.v1 import instance_pb2, instance_service_pb2
+from tests.support.slow import slow_on_redis
 
 pytestmark = pytest.mark.ray
 
@@ -69,6 +70,7 @@ def test_reads_return_the_callers_class_with_our_own_fields_kept(storage):
     assert ours.get_instances()[0]["a"].registered
 
 
+@slow_on_redis
 def test_random_operations_give_the_same_results_as_rays_instance_storage(storage):
     ours = gim.InstanceStorage("c", storage)
     theirs = rays("instance_storage").InstanceStorage("c", rays("storage").InMemoryStorage())

@@ -300,7 +300,7 @@ def random_request(draw):
 @pytest.mark.parametrize("steps", [30, slow(100)])
 @pytest.mark.parametrize(
     ("seed", "strategy"),
-    [(0, "pack"), (1, "pack"), slow(2, "pack"), slow(3, "pack"), (4, "binpack"), (5, "spread")],
+    [(1, "pack"), *(slow(seed, "pack") for seed in (0, 2, 3)), slow(4, "binpack"), (5, "spread")],
 )
 def test_fast_paths_and_caches_choose_as_a_fresh_chain_does(
     world, monkeypatch, strategy, seed, steps

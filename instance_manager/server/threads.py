@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import sys
 import threading
+import traceback
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from typing import Final
@@ -29,7 +31,7 @@ async def in_thread(
         finally:
             done.set_result(None)
 
-    threading.Thread(target=run, daemon=True).start()
+    (thread := threading.Thread(target=run, daemon=True)).start()
     try:
         yield
     finally:
@@ -38,4 +40,9 @@ async def in_thread(
         _, stuck = await asyncio.wait([asyncio.wrap_future(done)], timeout=_STOP_SECONDS)
         for future in stuck:
             future.cancel()
-            log.warning("a thread did not stop in time, and is left behind")
+            log.warning("a thread did not stop in time, and is left behind%s", _stack_of(thread))
+
+
+def _stack_of(thread: threading.Thread) -> str:
+    frame = sys._current_frames().get(thread.ident or 0)
+    return f" here:\n{''.join(traceback.format_stack(frame)).rstrip()}" if frame else ""

@@ -5,6 +5,7 @@ import pytest
 from instance_manager import Workload
 from instance_manager.common.units import GIB
 from instance_manager.controller.agents.assignments import assignments_for, endpoints_of
+from instance_manager.scheduler.cycle import scale_down
 from instance_manager.scheduler.placement.scorer import Scorer
 from instance_manager.scheduler.placement.scoring import Maxima
 from instance_manager.scheduler.scheduler import Scheduler
@@ -182,6 +183,19 @@ def test_scaling_down_a_spread_does_not_empty_a_node(world):
     world.scale(service, 2)
 
     assert world.nodes_of(service) == ["a", "b"]
+
+
+def test_a_large_scale_down_is_shared_among_passes_and_stays_spread(world, monkeypatch):
+    monkeypatch.setattr(scale_down, "_MOST_SCORES", 200)
+    fleet(world, "abcd")
+    service = world.serve(replicas=40, strategy="spread")
+
+    world.loop.workloads.scale(service, 8, ADMIN)
+    world.loop.run_once()
+    assert sum(bool(replica.stop_cause) for replica in world.get(service).replicas) == 5
+    world.settle()
+
+    assert Counter(world.nodes_of(service)) == dict.fromkeys("abcd", 2)
 
 
 def test_a_service_scales_to_zero_and_back(world):

@@ -13,6 +13,7 @@ from gim_storage import Storage, StorageError, StoreUnavailable
 from instance_manager.common.clock import Clock
 from instance_manager.common.errors import GimError
 from instance_manager.common.isolate import INSTANCE, NODE, TASK, WORKLOAD, Isolate
+from instance_manager.common.pacing import CpuPacer
 from instance_manager.controller.agents.collecting import CollectDeadlines
 from instance_manager.controller.agents.heartbeats import HeartbeatMonitor
 from instance_manager.controller.agents.image_pins import ImagePins
@@ -192,10 +193,12 @@ class ControlLoop:
         self, stop: threading.Event, timed: Callable[[], AbstractContextManager[object]]
     ) -> None:
         """Until `stop` is set and `wake` is called. Changes wake it; the sweep is the backstop."""
-        while not stop.is_set():
+        # Much of a pass's cost is fixed, so a steady stream of events is taken in batches.
+        pacer = CpuPacer(share=0.05, burst_seconds=0.05, longest_interval=0.03)
+        while not stop.wait(pacer.pause()):
             self._woken.clear()
             try:
-                with timed():
+                with pacer.turn(), timed():
                     busy = self.run_once()
                 self._note("pass", ())
             except Exception as error:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Final
 
 from gim_storage import StorageError
+from instance_manager.common.pacing import CpuPacer
 from instance_manager.server.lanes import in_lane
 from instance_manager.state.snapshot import Snapshot, SnapshotCache
 from instance_manager.state.tables import version_of
@@ -49,9 +50,12 @@ class SnapshotWatcher:
     def follow(self, stop: threading.Event, on_change: Callable[[], None]) -> None:
         """Runs in a thread of its own."""
         seen = self.latest
-        while not stop.is_set():
+        # Each snapshot wakes several tasks and threads, so commits in quick succession share one.
+        pacer = CpuPacer(share=0.02, burst_seconds=0.02, longest_interval=0.015)
+        while not stop.wait(pacer.pause()):
             try:
-                snapshot = self._snapshots.wait(seen.version, _WAIT_SECONDS)
+                with pacer.turn():
+                    snapshot = self._snapshots.wait(seen.version, _WAIT_SECONDS)
             except StorageError:
                 stop.wait(_WAIT_SECONDS)  # The election loop reports it.
                 continue

@@ -1,20 +1,14 @@
 """Keeping open pages to a share of the server's time."""
 
 import time
-from typing import Final
 
+from instance_manager.common.pacing import CpuPacer
 from instance_manager.server.lanes import in_lane
 from instance_manager.server.leader.election_loop import ElectionLoop
 from instance_manager.server.leader.leader import Leader
 from instance_manager.server.web.formatting import to_json
 from instance_manager.server.web.lists.workload_lists import ListQuery, lists_of
 from instance_manager.server.web.response_cache import Body, fresh_until
-
-# Of one core, for all lists together.
-_SHARE: Final = 0.2
-# After a quiet spell, this much CPU time may be used without a pause.
-_BURST_SECONDS: Final = 1.0
-_LONGEST_PAUSE_SECONDS: Final = 2.0
 
 
 class PacedLists:
@@ -26,7 +20,7 @@ class PacedLists:
     def __init__(self, election_loop: ElectionLoop) -> None:
         self._election_loop = election_loop
         self._answers: dict[ListQuery, tuple[Body, float]] = {}
-        self._next_turn = 0.0
+        self._pacer = CpuPacer(share=0.2, burst_seconds=1.0, longest_interval=3.0)
 
     async def get(self, query: ListQuery) -> Body:
         """Raises StorageError on a standby, or without the store."""
@@ -40,14 +34,10 @@ class PacedLists:
     def _answer(self, leader: Leader, query: ListQuery) -> Body:
         if known := self._known(query):
             return known
-        time.sleep(max(0, self._next_turn - time.monotonic()))
-        began = time.thread_time()
-        try:
+        time.sleep(self._pacer.pause())
+        with self._pacer.turn():
             body = Body.of(to_json(lists_of(leader).page(query)).encode())
-        finally:
-            spent, now = time.thread_time() - began, time.monotonic()
-            earned = max(self._next_turn, now - _BURST_SECONDS / _SHARE)
-            self._next_turn = min(earned + spent / _SHARE, now + _LONGEST_PAUSE_SECONDS)
+        now = time.monotonic()
         kept = {key: answer for key, answer in self._answers.items() if now < answer[1]}
-        self._answers = kept | {query: (body, fresh_until(spent))}
+        self._answers = kept | {query: (body, fresh_until(self._pacer.last_cost))}
         return body

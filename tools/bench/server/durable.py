@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 
 from instance_manager.client.request import submission_of
-from tools.bench.report import Row, at_least, main
+from tools.bench.report import Row, at_least, main, skipping
 from tools.bench.server.swarm import GPUS, Swarm
 from tools.bench.sites import cpu_seconds, scratch_site
 from tools.release import RELEASE, ROOT, export_release, variables_to_run
@@ -60,18 +60,22 @@ def beside_the_release(released: Path, store: str, rounds: int) -> tuple[float, 
     return statistics.median(rates[ROOT]), statistics.median(rates[released])
 
 
+def rows_on(store: str, name: str, released: Path, quick: bool) -> list[Row]:
+    ours, theirs = beside_the_release(released, store, 3 if quick else 5)
+    rows = [at_least(name, ours, f"commit {RELEASE}", theirs, "/s", TARGET)]
+    if store == "sqlite" or not quick:
+        longer = placements_per_second(ROOT, store, 10)
+        rows.append(at_least("The same with 10x the queue", longer, "8,000 jobs", ours, "/s", 0.5))
+    return rows
+
+
 def measure(quick: bool) -> list[Row]:
-    rows = []
+    rows: list[Row] = []
     with tempfile.TemporaryDirectory() as scratch:
         export_release(released := Path(scratch) / "released")
-        for store, name in (("sqlite", "SQLite"), ("redis", "Redis")):
-            ours, theirs = beside_the_release(released, store, 3 if quick else 5)
-            title = f"Durable placements on {name}"
-            rows.append(at_least(title, ours, f"commit {RELEASE}", theirs, "/s", TARGET))
-            if store == "sqlite" or not quick:
-                longer = placements_per_second(ROOT, store, 10)
-                title = "The same with 10x the queue"
-                rows.append(at_least(title, longer, "8,000 jobs", ours, "/s", 0.5))
+        for store, title in (("sqlite", "SQLite"), ("redis", "Redis")):
+            with skipping(name := f"Durable placements on {title}", rows):
+                rows += rows_on(store, name, released, quick)
     return rows
 
 

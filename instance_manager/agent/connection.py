@@ -27,7 +27,7 @@ from instance_manager.common import channels
 from instance_manager.common.capabilities import NAMED_RESOURCES, STORED_LOGS
 from instance_manager.common.credentials import Credentials, load_credentials
 from instance_manager.common.errors import GimError
-from instance_manager.common.job_variables import JOB_CREDENTIALS
+from instance_manager.common.workloads.variables import JOB_CREDENTIALS
 from instance_manager.v1.agent_pb2 import (
     AgentMessage,
     Assignments,

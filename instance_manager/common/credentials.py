@@ -10,8 +10,8 @@ import yaml
 
 from instance_manager.common.errors import InvalidInput
 from instance_manager.common.files import read_small_file
-from instance_manager.common.job_variables import JOB_CREDENTIALS
 from instance_manager.common.paths import data_folder
+from instance_manager.common.workloads.variables import JOB_CREDENTIALS
 
 CREDENTIALS_VARIABLE = "GIM_CREDENTIALS"
 

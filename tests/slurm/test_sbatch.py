@@ -7,7 +7,7 @@ import pytest
 
 from instance_manager import InvalidInput
 from instance_manager.cli.commands.slurm import script_with_directives
-from instance_manager.common.job_variables import users_variables
+from instance_manager.common.workloads.variables import users_variables
 from instance_manager.slurm import claims, hostlist, ids
 from instance_manager.slurm.__main__ import run
 from instance_manager.slurm.install import install

@@ -8,7 +8,7 @@ from typing import Final
 from instance_manager.agent.containers.mounts import is_within
 from instance_manager.agent.runtime.shares import JAX_FRACTION, NEWER_JAX_FRACTION
 from instance_manager.common.errors import InvalidInput
-from instance_manager.common.job_variables import OWN_VARIABLES, listing, users_variables
+from instance_manager.common.workloads.variables import OWN_VARIABLES, listing, users_variables
 
 _STANDARD_PATH: Final = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # What gim sets only for want of a better value.

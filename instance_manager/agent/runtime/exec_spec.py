@@ -14,8 +14,8 @@ from instance_manager.agent.runtime.state_dir import AttemptRecord
 from instance_manager.agent.runtime.supervisor_protocol import ExecSpec, Interactive, WarnSignal
 from instance_manager.agent.settings import AgentSettings
 from instance_manager.common.errors import PermissionDenied
-from instance_manager.common.job_variables import OWN_VARIABLES, listing, users_variables
 from instance_manager.common.workloads.signals import number_here, target_name
+from instance_manager.common.workloads.variables import OWN_VARIABLES, listing, users_variables
 from instance_manager.v1 import workload_pb2
 from instance_manager.v1.agent_pb2 import Assignment
 from instance_manager.v1.node_pb2 import Gpu

@@ -7,7 +7,7 @@ from typing import Final
 from instance_manager.agent.runtime.supervisor_protocol import ExecSpec
 from instance_manager.agent.runtime.task_protocol import Durable, Kind, Message, TaskRequest
 from instance_manager.agent.supervision.exec_task import ExecTask
-from instance_manager.common.job_variables import OWN_VARIABLES, listing, users_variables
+from instance_manager.common.workloads.variables import OWN_VARIABLES, listing, users_variables
 
 _GPU_LISTS: Final = ("CUDA_VISIBLE_DEVICES", "GIM_GPU_UUIDS")
 

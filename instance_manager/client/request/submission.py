@@ -8,8 +8,8 @@ from pathlib import Path
 from instance_manager.client.request.fields import AutoscaleRequest, WorkloadRequest
 from instance_manager.common import procfs
 from instance_manager.common.errors import InvalidInput
-from instance_manager.common.job_variables import users_variables
 from instance_manager.common.paths import full_path
+from instance_manager.common.workloads.variables import users_variables
 from instance_manager.v1.workload_pb2 import (
     Autoscale,
     Dependency,

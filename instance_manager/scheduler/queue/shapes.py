@@ -13,7 +13,7 @@ from instance_manager.v1.workload_pb2 import WorkloadSpec
 _LEFT_OUT: Final = ("command", "name", "dependencies", "array", "labels")
 
 
-class Shape(NamedTuple):
+class SpecShape(NamedTuple):
     """The part of a spec that says where its replicas fit, and for how long they stay."""
 
     request: Request
@@ -25,7 +25,7 @@ class Shape(NamedTuple):
     simple_strategy: str
 
 
-def shape_of(spec: WorkloadSpec, admin: bool) -> Shape:
+def shape_of(spec: WorkloadSpec, admin: bool) -> SpecShape:
     # Most workloads repeat a few shapes, and serialising is quicker than reading each field.
     (copy := WorkloadSpec()).CopyFrom(spec)
     for field in _LEFT_OUT:
@@ -34,11 +34,11 @@ def shape_of(spec: WorkloadSpec, admin: bool) -> Shape:
 
 
 @functools.lru_cache(maxsize=1024)
-def _shape(serialized: bytes, admin: bool) -> Shape:
+def _shape(serialized: bytes, admin: bool) -> SpecShape:
     spec = WorkloadSpec.FromString(serialized)
     nodes, limit, layers = spec.nodes, spec.max_replicas_per_node, spec.layers
     is_simple = nodes == 1 and not (limit or layers or prefers_cached(spec))
-    return Shape(
+    return SpecShape(
         request_of(spec, admin),
         (nodes, limit, layers, layers and spec.min_gpu_layers),
         longest_run(spec),

@@ -3,7 +3,7 @@ import pytest
 from instance_manager.agent.containers.mounts import hides_image
 from instance_manager.agent.containers.variables import container_variables
 from instance_manager.common.errors import InvalidInput
-from instance_manager.common.job_variables import OWN_VARIABLES, listing
+from instance_manager.common.workloads.variables import OWN_VARIABLES, listing
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from instance_manager.common.job_variables import users_variables
 from instance_manager.common.units import GIB
+from instance_manager.common.workloads.variables import users_variables
 from instance_manager.v1.workload_pb2 import Environment
 from tests.agent.harness import AgentProcess, ScriptedServer, job, keep
 from tests.agent.isolation.machine import Machine

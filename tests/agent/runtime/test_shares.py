@@ -2,8 +2,8 @@ import pytest
 
 from instance_manager.agent.containers.variables import container_variables
 from instance_manager.agent.runtime.shares import jax_variables
-from instance_manager.common.job_variables import OWN_VARIABLES, listing, users_variables
 from instance_manager.common.units import GIB
+from instance_manager.common.workloads.variables import OWN_VARIABLES, listing, users_variables
 
 TOTALS = {"a": 80 * GIB, "b": 40 * GIB}
 

@@ -1,6 +1,6 @@
 import pytest
 
-from instance_manager.common.job_variables import OWN_VARIABLES, listing, users_variables
+from instance_manager.common.workloads.variables import OWN_VARIABLES, listing, users_variables
 
 USERS = {"GIM_CREDENTIALS": "/me.yaml", "PET_NPROC_PER_NODE": "8", "EDITOR": "\udcff"}
 FIRST_RELEASE = {

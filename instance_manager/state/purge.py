@@ -118,6 +118,7 @@ def _purge_workload(storage: Storage, workload: Workload) -> Transaction:
     writes += (LOG_TAILS.delete(log_tail_key(key, *position)) for position in positions)
     if workload.submit_key:
         writes.append(SUBMIT_KEYS.delete(own_name_key(workload.owner, workload.submit_key)))
+    writes += map(SUBMIT_KEYS.delete, workload.update_keys)
     return merged([Transaction(tuple(writes)), _purge_name(storage, workload, key)])
 
 

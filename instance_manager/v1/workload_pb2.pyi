@@ -1432,6 +1432,7 @@ class Workload(google.protobuf.message.Message):
     PROMISED_NODES_FIELD_NUMBER: builtins.int
     VICTIMS_FIELD_NUMBER: builtins.int
     SUBMIT_KEY_FIELD_NUMBER: builtins.int
+    UPDATE_KEYS_FIELD_NUMBER: builtins.int
     FAILED_NODES_FIELD_NUMBER: builtins.int
     RESTART_REVISION_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
@@ -1513,6 +1514,10 @@ class Workload(google.protobuf.message.Message):
         """The attempts that it preempted, each with its workload's id."""
 
     @property
+    def update_keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """For a service: where the idempotency keys of its last few updates are stored."""
+
+    @property
     def failed_nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """For a job: the last few nodes on which its attempts failed, the latest last. Retries prefer
         other nodes.
@@ -1589,6 +1594,7 @@ class Workload(google.protobuf.message.Message):
         promised_nodes: collections.abc.Iterable[builtins.str] | None = ...,
         victims: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         submit_key: builtins.str = ...,
+        update_keys: collections.abc.Iterable[builtins.str] | None = ...,
         failed_nodes: collections.abc.Iterable[builtins.str] | None = ...,
         restart_revision: builtins.int = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
@@ -1604,7 +1610,7 @@ class Workload(google.protobuf.message.Message):
         gpus_idle_announced: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "exit_code", b"exit_code", "former_labels", b"former_labels", "last_scaling", b"last_scaling", "outcome", b"outcome", "revisions", b"revisions", "spec", b"spec", "traffic", b"traffic"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "array_id", b"array_id", "array_index", b"array_index", "array_limit", b"array_limit", "awaits_dependencies", b"awaits_dependencies", "earlier", b"earlier", "earlier_specs", b"earlier_specs", "ended", b"ended", "endpoints", b"endpoints", "exit_code", b"exit_code", "failed_nodes", b"failed_nodes", "finished_at", b"finished_at", "former_labels", b"former_labels", "gpus_idle_announced", b"gpus_idle_announced", "gpus_idle_since", b"gpus_idle_since", "held", b"held", "id", b"id", "kept", b"kept", "last_scaling", b"last_scaling", "member_states", b"member_states", "members", b"members", "outcome", b"outcome", "owed", b"owed", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "promised_nodes", b"promised_nodes", "ready_replicas", b"ready_replicas", "reason", b"reason", "replicas", b"replicas", "requeue_keys", b"requeue_keys", "restart_revision", b"restart_revision", "revision", b"revision", "revisions", b"revisions", "spec", b"spec", "state", b"state", "submit_key", b"submit_key", "submitted_at", b"submitted_at", "traffic", b"traffic", "victims", b"victims", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "_outcome", b"_outcome", "array_id", b"array_id", "array_index", b"array_index", "array_limit", b"array_limit", "awaits_dependencies", b"awaits_dependencies", "earlier", b"earlier", "earlier_specs", b"earlier_specs", "ended", b"ended", "endpoints", b"endpoints", "exit_code", b"exit_code", "failed_nodes", b"failed_nodes", "finished_at", b"finished_at", "former_labels", b"former_labels", "gpus_idle_announced", b"gpus_idle_announced", "gpus_idle_since", b"gpus_idle_since", "held", b"held", "id", b"id", "kept", b"kept", "last_scaling", b"last_scaling", "member_states", b"member_states", "members", b"members", "outcome", b"outcome", "owed", b"owed", "owner", b"owner", "owner_is_admin", b"owner_is_admin", "promised_nodes", b"promised_nodes", "ready_replicas", b"ready_replicas", "reason", b"reason", "replicas", b"replicas", "requeue_keys", b"requeue_keys", "restart_revision", b"restart_revision", "revision", b"revision", "revisions", b"revisions", "spec", b"spec", "state", b"state", "submit_key", b"submit_key", "submitted_at", b"submitted_at", "traffic", b"traffic", "update_keys", b"update_keys", "victims", b"victims", "warnings", b"warnings"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
     @typing.overload

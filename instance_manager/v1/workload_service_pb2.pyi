@@ -61,7 +61,9 @@ class SubmitRequest(google.protobuf.message.Message):
     update_services: builtins.bool
     """Update a live service of the same name, where otherwise the answer is ALREADY_EXISTS."""
     idempotency_key: builtins.str
-    """A repeat of the request with the same key returns what the first made, and stores nothing."""
+    """A repeat of the request with the same key returns what the first made or updated, and stores
+    nothing. The key of a request that only updates lasts for a service's next 31 updates.
+    """
     @property
     def submissions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Submission]: ...
     def __init__(

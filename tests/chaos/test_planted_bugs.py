@@ -6,7 +6,7 @@ from gim_storage.wrapped import WrappedStorage
 from instance_manager.agent.attempts import manager
 from instance_manager.controller import plan_apply
 from instance_manager.controller.cluster import Cluster
-from instance_manager.controller.commands.submit import SubmitKey
+from instance_manager.controller.commands.submit import Submit, SubmitKey
 from instance_manager.controller.election import FencedStorage
 from instance_manager.controller.gateways import Gateways
 from instance_manager.reconciler import drift, reconciler
@@ -40,6 +40,12 @@ def test_a_submit_that_ignores_its_key_is_caught(monkeypatch):
     monkeypatch.setattr(SubmitKey, "of", lambda *given: SubmitKey())
 
     assert_caught("submitted once, and stored as", ["lost_replies"])
+
+
+def test_an_update_that_forgets_its_key_is_caught(monkeypatch):
+    monkeypatch.setattr(Submit, "_give_key_to", lambda *given: Transaction())
+
+    assert_caught("updated twice by one call", ["lost_replies"], acts=["apply"])
 
 
 def test_an_agent_that_forgets_what_it_started_is_caught(monkeypatch):

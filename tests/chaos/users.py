@@ -2,12 +2,14 @@
 it is answered."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from instance_manager.common.errors import GimError, InvalidInput, Unavailable
 from instance_manager.controller.commands.auth import Caller
 from instance_manager.controller.commands.rollback import roll_back
+from instance_manager.controller.commands.submit import UPDATE_KEYS_KEPT
 from tests.chaos.images import IMAGE
 from tests.chaos.processes import CRASH, EXIT_0_ON_SIGTERM
 from tests.chaos.uploads import MISSING_TREE, TREE
@@ -46,6 +48,7 @@ class Users:
         self._world, self._timeline, self._dice = world, world.timeline, world.dice
         self._numbers = itertools.count()
         self._jobs = []
+        self._calls_for = Counter()  # the submits and roll-backs, by the workload's name
         self.unanswered = 0
         self.holders = {}  # by the name of the lease
         self.cleared_gpus = set()
@@ -117,14 +120,18 @@ class Users:
         self._send(what, caller, (spec, environment))
 
     def _send(self, what, caller, given):
-        key = f"key-{next(self._numbers)}"
+        key, name = f"key-{next(self._numbers)}", given[0].name
+        self._calls_for[name] += 1
 
         def change(loop):
             workload = loop.workloads.submit([given], caller, True, key)[0]
+            # A service remembers only so many keys.
+            if self._calls_for[name] <= min(workload.revision, UPDATE_KEYS_KEPT):
+                self._timeline.fail(f"{name} was updated twice by one call")
             ids = list(workload.members) or [workload.id]
             return lambda records: all(records.has_had(i, given[0]) for i in ids)
 
-        self.ask(what, given[0].name, change)
+        self.ask(what, name, change)
 
     def job(self, kind="job", **options):
         dice, name = self._dice, f"job{next(self._numbers)}"
@@ -180,6 +187,7 @@ class Users:
             return lambda records: records.has_had(service.id, service.spec)
 
         if not self._world.is_calm:
+            self._calls_for[name] += 1
             self.ask("roll-back", name, change)
 
     def _apply(self, name, *flags):

@@ -50,6 +50,8 @@ from instance_manager.v1.workload_pb2 import Environment, Labels, Workload, Work
 
 # Each member of an array has its own copy, and cancelling them all must fit one commit.
 MAX_SUBMIT_BYTES: Final = 32 * 2**20
+# A service may be updated without end, so it keeps only the latest keys.
+UPDATE_KEYS_KEPT: Final = 32
 _EVENTS_PER_SUBMIT: Final = 100
 _LAST_ID: Final = "last_workload_id"
 
@@ -183,7 +185,8 @@ class Submit:
         self._first_id = _id_after(self._counter)
         self.created: list[WorkloadSpec] = []
         self._names: dict[str, str] = {}  # given in this submit, for later ones to depend on
-        self._key = ""
+        # Until a workload has taken it. The stored key is forgotten with that workload.
+        self._key, self._only_updates = "", False
         self._former_models: dict[str, Sequence[str]] = {}  # by the id of each updated service
         # For a resubmit: the earlier runs, whose kept files the new ones start from.
         self.resumed: Sequence[Workload] = ()
@@ -194,6 +197,7 @@ class Submit:
         if (again := repeated(self._storage, self._snapshot, key, self._caller))[1]:
             return again
         self._key = key.text
+        self._only_updates = all(live_service(self._storage, each.spec) for each in submissions)
         results = [self._one(submission, update_services) for submission in submissions]
         workloads, transactions = (
             [w for _, w in results],
@@ -202,7 +206,7 @@ class Submit:
         models = {w.id: w.spec.serves for w in workloads if is_service(w)}
         if (claimed := claim_models(self._storage, self._former_models, models)).writes:
             transactions.append(claimed)
-        if self.created and key.text:
+        if key.text and not self._key:
             made = WorkloadIds(ids=[workload.id for workload in workloads], digest=key.digest)
             stored_key = own_name_key(self._caller.name, key.text)
             transactions.append(Transaction((SUBMIT_KEYS.put(stored_key, made),)))
@@ -253,7 +257,6 @@ class Submit:
         members = _members(workload) if spec.array else [workload]
         if spec.keep:
             inherit_kept_files(members, self.resumed)
-        # The key is forgotten with the first workload that it made.
         members[0].submit_key, self._key = self._key, ""
         self.created += [workload.spec] * len(members)
         writes, conditions = [WORKLOADS.put(member.id, member) for member in members], []
@@ -300,7 +303,17 @@ class Submit:
         if draft == record.value:
             return Transaction(), draft
         logged = self._event(draft.id, f"applied, now at revision {draft.revision}")
-        return merged([transaction, save(record, draft, self._now), logged]), draft
+        forgotten = self._give_key_to(draft)
+        return merged([transaction, save(record, draft, self._now), logged, forgotten]), draft
+
+    def _give_key_to(self, service: Workload) -> Transaction:
+        """Without its key, a repeat would undo whatever has been done to the service since. The
+        transaction deletes the key that this one pushes out."""
+        if not (self._key and self._only_updates):
+            return Transaction()
+        keys, self._key = [*service.update_keys, own_name_key(self._caller.name, self._key)], ""
+        service.update_keys[:] = keys[-UPDATE_KEYS_KEPT:]
+        return Transaction(tuple(map(SUBMIT_KEYS.delete, keys[:-UPDATE_KEYS_KEPT])))
 
     def _event(self, workload_id: str, action: str) -> Transaction:
         return event(self._now, self._caller.name, "workload", workload_id, action)

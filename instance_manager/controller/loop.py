@@ -301,7 +301,7 @@ class ControlLoop:
             self._pass_size.current,
             ImagePins(self.cluster.storage),
             self._config.timeouts.collect,
-            self._inbox.owes_logs.keys(),
+            self._inbox.applied_versions,
         )
         self._inbox.drop_spent({n: r for n, r in reports.items() if n not in with_news}, snapshot)
         return transactions

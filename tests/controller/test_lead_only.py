@@ -2,6 +2,7 @@
 
 import pytest
 
+from instance_manager.v1.agent_pb2 import Report
 from instance_manager.v1.workload_pb2 import Part, Workload
 from tests.support.world import World
 
@@ -79,6 +80,21 @@ def test_a_new_leader_hears_from_the_lead_before_it_blames_another_part(world, h
     world.advance(1)
 
     assert world.get(job).state == state
+
+
+def test_a_report_from_before_the_failover_does_not_end_the_wait_for_the_lead(world):
+    job = submit(world)
+    before = world.snapshot.version
+    lead = stop_the_other_part_and_lose_that_commit(world, job)
+
+    # An agent stops listing an attempt once a set of assignments has left it out.
+    world.loop.report(lead, Report(applied_version=before - 1))
+    world.loop.run_once()
+    (status,) = world.attempts[lead].values()
+    status.state, status.exit.code, status.exit.unprompted = Part.ENDED, 0, True
+    world.advance(1)
+
+    assert world.get(job).state == Workload.SUCCEEDED
 
 
 def test_the_wait_for_the_lead_ends_when_its_node_is_lost(world):

@@ -16,8 +16,10 @@ class ReportInbox:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._reports: dict[str, Report] = {}
-        # For each node of which `pending` has given a report: whether it has logs yet to send.
+        # For each node of which `pending` has given a report: whether it has logs yet to send, and
+        # the version of the assignments that it had applied.
         self.owes_logs: dict[str, bool] = {}
+        self.applied_versions: dict[str, int] = {}
 
     def put(self, node: str, report: Report) -> None:
         with self._lock:
@@ -26,7 +28,9 @@ class ReportInbox:
     def pending(self) -> dict[str, Report]:
         with self._lock:
             reports = dict(self._reports)
-        self.owes_logs.update((node, report.owes_logs) for node, report in reports.items())
+        for node, report in reports.items():
+            self.owes_logs[node] = report.owes_logs
+            self.applied_versions[node] = report.applied_version
         return reports
 
     def drop_spent(self, without_news: Mapping[str, Report], snapshot: Snapshot) -> None:
@@ -41,4 +45,4 @@ class ReportInbox:
         if len(self.owes_logs) > 2 * len(snapshot.nodes):
             # A node that is newer than the snapshot still has its report here.
             for node in self.owes_logs.keys() - snapshot.nodes.keys() - self.pending().keys():
-                del self.owes_logs[node]
+                del self.owes_logs[node], self.applied_versions[node]

@@ -1,8 +1,9 @@
 """From agents' reports to changes of workloads."""
 
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from functools import partial
+from types import MappingProxyType
 from typing import Final
 
 from instance_manager.common.isolate import WORKLOAD, Isolate, unisolated
@@ -56,12 +57,12 @@ def report_transactions(
     most: int | None = None,
     pins: ImagePins | None = None,
     collect_seconds: float = Timeouts.collect,
-    heard_from: Container[str] = (),
+    applied_versions: Mapping[str, int] = MappingProxyType({}),
 ) -> tuple[list[Transaction], set[str]]:
     """A transaction for each workload that the reports change, and the nodes that had news.
 
     At most `most` workloads are changed, with owners taking turns. The rest stays news.
-    `heard_from` holds the nodes that have reported to this leader.
+    `applied_versions` has that of each node's latest report to this leader.
     """
     news: defaultdict[str, dict[tuple[str, str], AttemptStatus]] = defaultdict(dict)
     for node, report in reports.items():
@@ -87,7 +88,7 @@ def report_transactions(
         statuses, record, transaction = news[key], snapshot.workloads[key], None
         if len(transactions) != most:
             work = partial(
-                _apply, snapshot, record, statuses, now, pins, collect_seconds, heard_from
+                _apply, snapshot, record, statuses, now, pins, collect_seconds, applied_versions
             )
             transaction = isolate(WORKLOAD, key, work)
         # The reports about a workload that is set aside stay news until they can be applied.
@@ -102,9 +103,9 @@ def _awaits_lead(
     snapshot: Snapshot,
     workload: Workload,
     statuses: Mapping[tuple[str, str], AttemptStatus],
-    heard_from: Container[str],
+    applied_versions: Mapping[str, int],
 ) -> bool:
-    """Whether another part of a `lead_only` job has ended, and its lead's node has yet to report.
+    """Whether another part of a `lead_only` job has ended, and its lead's node has yet to catch up.
 
     That part may have been stopped because the lead had exited, in a commit that the store has
     since lost. Its end would then fail a job that has succeeded.
@@ -112,8 +113,9 @@ def _awaits_lead(
     for replica in filter(is_active, workload.replicas):
         lead, *others = replica.parts
         node = snapshot.nodes.get(lead.node)
-        may_report = node and node.value.state != Node.LOST and lead.node not in heard_from
-        if may_report and lead.state != Part.ENDED:
+        # Until it has this leader's assignments, it leaves out an end that it believes is stored.
+        is_behind = applied_versions.get(lead.node, -1) < loaded_at(snapshot)
+        if is_behind and node and node.value.state != Node.LOST and lead.state != Part.ENDED:
             reported = (statuses.get((replica.attempt_id, part.node)) for part in others)
             if any(status and status.state == Part.ENDED for status in reported):
                 return True
@@ -127,12 +129,12 @@ def _apply(
     now: float,
     pins: ImagePins | None,
     collect_seconds: float,
-    heard_from: Container[str],
+    applied_versions: Mapping[str, int],
 ) -> Transaction | None:
     """`statuses` is by attempt id and node. The transaction is empty if they change nothing, and
     None if they must wait."""
     draft, ended, is_changed = copy_of(record.value), [], False
-    if draft.spec.lead_only and _awaits_lead(snapshot, draft, statuses, heard_from):
+    if draft.spec.lead_only and _awaits_lead(snapshot, draft, statuses, applied_versions):
         return None
     if draft.owed:
         is_changed = take_collect_reports(draft, statuses, now, collect_seconds)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
+import redis
 
 from gim_storage import (
     ABSENT,
@@ -200,3 +201,28 @@ def test_a_sentinel_failover_that_loses_commits_reuses_no_version(start_redis, t
             watching.result()
         assert store.get_all("t")[0] == {"k": (b"kept", kept)}
         assert_history_was_reset(store, lost)
+
+
+def test_a_store_that_knows_of_the_new_primary_never_goes_back_to_the_old(start_redis):
+    """After a failover, the old primary accepts commits until Sentinel demotes it."""
+    replica = start_replica(start_redis, primary := start_redis())
+    sentinel = start_redis(f"sentinel monitor main 127.0.0.1 {primary.port} 1", sentinel=True)
+    wait_until(lambda: any(s["flags"] == "slave" for s in sentinel.client.sentinel_slaves("main")))
+
+    with open_storage(f"redis+sentinel://127.0.0.1:{sentinel.port}/main") as store:
+        with store._link.connection() as slow, store._link.connection():
+            wait_until(lambda: fails_over(sentinel))
+            wait_until(lambda: sentinel.client.sentinel_master("main")["port"] == replica.port)
+            first = store.update("t", "k", b"first").version
+            with pytest.raises(StoreUnavailable, match="replaced"):
+                slow.call("PING")
+
+        assert store.update("t", "k", b"second").version == first + 1
+        assert replica.client.hget("{gim}:table:t", "k").endswith(b"second")
+
+
+def fails_over(sentinel):
+    """Sentinel refuses until it has heard enough of the replica."""
+    with suppress(redis.ResponseError):
+        return sentinel.client.sentinel_failover("main")
+    return False

@@ -59,13 +59,16 @@ class RedisConnection:
             self._raw.send_packed_command([request])
             if blocks_for:
                 self._raw.can_read(timeout=blocks_for)
-            return self._raw.read_response()
+            reply = self._raw.read_response()
         except NoScriptError:
             raise ScriptMissing from None
         except _REFUSALS as error:
             raise explain(error, self._link.settings) from None
         except (redis.RedisError, OSError) as error:
             raise ReplyLost(*explain(error, self._link.settings).args) from None
+        if self._link.is_replaced(self._raw):
+            raise ReplyLost(f"{self._link.settings.server} was replaced during a call; try again.")
+        return reply
 
 
 class Link:
@@ -83,7 +86,7 @@ class Link:
         if self.closed:
             raise closed_error()
         with suppress(IndexError):
-            while not _is_usable(raw := self._idle.pop()):
+            while not _is_usable(raw := self._idle.pop()) or self.is_replaced(raw):
                 raw.disconnect()
             return RedisConnection(self, raw)
         raw = self._client.connection_pool.make_connection()
@@ -93,6 +96,15 @@ class Link:
             raw.disconnect()
             raise explain(error, self.settings) from None
         return RedisConnection(self, raw)
+
+    def is_replaced(self, raw: Any) -> bool:
+        """Whether Sentinel has named another primary since this connection was made.
+
+        The old one carries on for a while. Calls that reached both would reset each in turn.
+        """
+        if self.settings.primary_name is None:
+            return False
+        return bool((raw.host, raw.port) != self._client.connection_pool.master_address)
 
     def give_back(self, raw: Any) -> None:
         self._idle.append(raw)

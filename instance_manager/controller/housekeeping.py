@@ -9,7 +9,7 @@ from instance_manager.controller.commands.reservations import ended_reservations
 from instance_manager.state.events import purge_events
 from instance_manager.state.history import OLDEST_HOUR
 from instance_manager.state.ledger.compaction import compact_ledger
-from instance_manager.state.purge import purge_finished
+from instance_manager.state.purge import purge_finished, unless_newly_needed
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.tables import COUNTERS, HOUR_SECONDS
 from instance_manager.state.transactions import Transaction
@@ -47,6 +47,7 @@ class Housekeeping:
             finished = (
                 purge_finished(self._storage, now, keep, keep_failures) if is_clock_sound else []
             )
+            finished = unless_newly_needed(self._storage, snapshot, finished)
             if not (old := finished or purge_events(self._storage)):
                 self._next_purge = elapsed + _PURGE_SECONDS
             transactions += old

@@ -1,11 +1,13 @@
 """Deleting the work that finished too long ago, a little at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Final
 
 from gim_storage import Storage
+from instance_manager.common.errors import NotFound
 from instance_manager.state.history import OLDEST_HOUR, index_entry, read_finished, written_hours
+from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.tables import (
     ARRAYS,
     COUNTERS,
@@ -32,6 +34,39 @@ from instance_manager.v1.workload_pb2 import Workload
 _ROUND_HOURS: Final = 500
 _ROUND_WORKLOADS: Final = 500
 _ROUND_WRITES: Final = 5_000
+# The counter that each submit rewrites if it depends on work that the purge could take.
+_DEPENDANTS: Final = "dependants"
+
+
+def keep_for_dependant(
+    storage: Storage, snapshot: Snapshot, needed: Collection[str]
+) -> Transaction:
+    """What a submit must commit, so that the work which it depends on is not purged unseen.
+
+    Purged work counts as having ended as its dependants wished. Raises NotFound if some has gone.
+    """
+    if not (keys := sorted(key for key in needed if key not in snapshot.workloads)):
+        return Transaction()
+    found, _ = storage.read({table.name: keys for table in (WORKLOADS, ARRAYS, FINISHED)})
+    if gone := set(keys).difference(*found.values()):
+        raise NotFound(f"there is no workload {min(gone)!r} any more; it finished too long ago")
+    still_there = (
+        table.at(key, entry.version)
+        for table in (ARRAYS, FINISHED)
+        for key, entry in found[table.name].items()
+    )
+    return Transaction((COUNTERS.put(_DEPENDANTS, ""),), tuple(still_there))
+
+
+def unless_newly_needed(
+    storage: Storage, snapshot: Snapshot, purges: list[Transaction]
+) -> list[Transaction]:
+    """The same purges, which now conflict with any dependant that the snapshot lacks."""
+    if not purges:
+        return []
+    seen = min(version_of(COUNTERS.get(storage, _DEPENDANTS)), snapshot.version)
+    unchanged = Transaction((), (COUNTERS.at(_DEPENDANTS, seen),))
+    return [merged([purge, unchanged]) for purge in purges]
 
 
 def purge_finished(

@@ -2,6 +2,7 @@
 
 import pytest
 
+from instance_manager import NotFound
 from instance_manager.controller import dependencies
 from instance_manager.controller.commands.auth import Caller
 from instance_manager.state.tables import FINISHED
@@ -105,6 +106,50 @@ def test_a_failure_that_is_due_for_the_purge_still_breaks_a_new_wait(world, opti
 
     world.settle()
     assert world.get(second).state == Workload.CANCELLED
+
+
+@pytest.fixture(params=[{}, {"array": "0-1"}], ids=["job", "array"])
+def expired_failure(world, request):
+    world.configure(keep_finished="1h")
+    cancel(world, failure := world.queue(**request.param))
+    world.settle()
+    world.clock.now += 2 * 3600
+    return failure
+
+
+def before_the_next_commit(world, monkeypatch, interloper):
+    def commit(*arguments):
+        monkeypatch.setattr(world.storage, "commit", real)
+        interloper()
+        return real(*arguments)
+
+    real = world.storage.commit
+    monkeypatch.setattr(world.storage, "commit", commit)
+
+
+def test_a_submit_that_overtakes_the_purge_of_a_failure_is_cancelled(
+    world, expired_failure, monkeypatch
+):
+    made = []
+    before_the_next_commit(
+        world, monkeypatch, lambda: made.append(world.queue(after=expired_failure))
+    )
+
+    world.settle()
+
+    assert world.get(made[0]).state == Workload.CANCELLED
+    with pytest.raises(NotFound):
+        world.get(expired_failure)
+
+
+def test_a_submit_that_the_purge_of_its_dependency_overtakes_is_refused(
+    world, expired_failure, monkeypatch
+):
+    before_the_next_commit(world, monkeypatch, world.settle)
+
+    with pytest.raises(NotFound, match=f"'{expired_failure}'"):
+        world.queue(after=expired_failure)
+    assert not world.snapshot.workloads
 
 
 def test_a_wait_that_cannot_be_ended_holds_up_no_other_and_is_tried_again(world, monkeypatch):

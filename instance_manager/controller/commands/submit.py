@@ -111,9 +111,16 @@ class Resolved(NamedTuple):
 
 def resolved(
     storage: Storage, snapshot: Snapshot, submissions: Submissions, caller: Caller
-) -> list[Resolved]:
-    """Look up each name once. The specs are changed in place. Raises NotFound."""
-    id_of = functools.cache(lambda reference: find_id(storage, snapshot, reference, caller))
+) -> tuple[list[Resolved], set[str]]:
+    """Look up each name once, and also return the ids that were found. The specs are changed in
+    place. Raises NotFound."""
+    ids = set()
+
+    @functools.cache
+    def id_of(reference: str) -> str:
+        ids.add(key := find_id(storage, snapshot, reference, caller))
+        return key
+
     result, names = [], set()
     for spec, environment in submissions:
         unresolved = []
@@ -126,7 +133,7 @@ def resolved(
         if spec.name:
             names.add(spec.name)
         result.append(Resolved(spec, environment, unresolved))
-    return result
+    return result, ids
 
 
 class SubmitKey(NamedTuple):

@@ -34,6 +34,7 @@ from instance_manager.controller.commands.time_limits import change_time_limit
 from instance_manager.scheduler.queue.policy import QueuePolicy
 from instance_manager.state.events import event
 from instance_manager.state.limits.records import check_earlier_specs
+from instance_manager.state.purge import keep_for_dependant
 from instance_manager.state.snapshot import Snapshot
 from instance_manager.state.specs import checked_spec, distinct_requests
 from instance_manager.state.tables import Record, copy_of
@@ -164,14 +165,16 @@ class WorkloadCommands:
         if with_files := [spec for spec, _ in valid if spec.upload or spec.keep]:
             updated = (self._updated(s, caller) if update_services else None for s in with_files)
             self.check_files(list(zip(with_files, updated, strict=True)), caller)
-        ready = resolved(self._storage, self._cluster.snapshots.get(), valid, caller)
+        ready, needed = resolved(self._storage, self._cluster.snapshots.get(), valid, caller)
 
         def decide(snapshot: Snapshot) -> tuple[Transaction, list[Workload]]:
             submit = self._try(snapshot, caller)
             submit.resumed = resubmitted
             transaction, workloads = submit.decide(ready, update_services, submit_key)
             self._check_room_in_queue(snapshot, caller.name, len(submit.created))
-            return merged([transaction, note_resubmit(resubmitted, workloads[0].id)]), workloads
+            noted = note_resubmit(resubmitted, workloads[0].id)
+            kept = keep_for_dependant(self._storage, snapshot, needed if submit.created else ())
+            return merged([transaction, noted, kept]), workloads
 
         with self._submitting:
             return self._cluster.change(decide)
@@ -209,7 +212,7 @@ class WorkloadCommands:
         for spec, _ in valid:
             del spec.array[:]
         snapshot = self._cluster.snapshots.get()
-        ready = resolved(self._storage, snapshot, valid, caller)
+        ready, _ = resolved(self._storage, snapshot, valid, caller)
         return self._try(snapshot, caller).decide(ready, True, SubmitKey())[1][-1]
 
     def _check_room_in_queue(self, snapshot: Snapshot, owner: str, more: int) -> None:

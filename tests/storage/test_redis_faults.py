@@ -203,26 +203,45 @@ def test_a_sentinel_failover_that_loses_commits_reuses_no_version(start_redis, t
         assert_history_was_reset(store, lost)
 
 
-def test_a_store_that_knows_of_the_new_primary_never_goes_back_to_the_old(start_redis):
-    """After a failover, the old primary accepts commits until Sentinel demotes it."""
+@pytest.fixture
+def watched_pair(start_redis):
+    """A store on a primary, its replica, and a function that promotes that. The old primary stays
+    up, and accepts commits until Sentinel demotes it."""
     replica = start_replica(start_redis, primary := start_redis())
     sentinel = start_redis(f"sentinel monitor main 127.0.0.1 {primary.port} 1", sentinel=True)
-    wait_until(lambda: any(s["flags"] == "slave" for s in sentinel.client.sentinel_slaves("main")))
+
+    def has_begun():
+        with suppress(redis.ResponseError):  # It has yet to hear enough of the replica.
+            return sentinel.client.sentinel_failover("main")
+
+    def fail_over():
+        wait_until(has_begun)
+        wait_until(lambda: sentinel.client.sentinel_master("main")["port"] == replica.port)
 
     with open_storage(f"redis+sentinel://127.0.0.1:{sentinel.port}/main") as store:
-        with store._link.connection() as slow, store._link.connection():
-            wait_until(lambda: fails_over(sentinel))
-            wait_until(lambda: sentinel.client.sentinel_master("main")["port"] == replica.port)
-            first = store.update("t", "k", b"first").version
-            with pytest.raises(StoreUnavailable, match="replaced"):
-                slow.call("PING")
-
-        assert store.update("t", "k", b"second").version == first + 1
-        assert replica.client.hget("{gim}:table:t", "k").endswith(b"second")
+        yield store, primary, replica, fail_over
 
 
-def fails_over(sentinel):
-    """Sentinel refuses until it has heard enough of the replica."""
-    with suppress(redis.ResponseError):
-        return sentinel.client.sentinel_failover("main")
-    return False
+def test_a_store_that_knows_of_the_new_primary_never_goes_back_to_the_old(watched_pair):
+    store, _, replica, fail_over = watched_pair
+    with store._link.connection() as slow, store._link.connection():
+        fail_over()
+        first = store.update("t", "k", b"first").version
+        with pytest.raises(StoreUnavailable, match="replaced"):
+            slow.call("PING")
+
+    assert store.update("t", "k", b"second").version == first + 1
+    assert replica.client.hget("{gim}:table:t", "k").endswith(b"second")
+
+
+def test_a_store_leaves_a_replaced_primary_that_still_answers(watched_pair):
+    store, primary, replica, fail_over = watched_pair
+    primary.client.execute_command("ACL SETUSER default -slaveof -replicaof")
+    fail_over()
+
+    def commit_reaches_the_new_primary():
+        store.update("t", "k", b"v")
+        return replica.client.hexists("{gim}:table:t", "k")
+
+    wait_until(commit_reaches_the_new_primary)
+    assert primary.client.role()[0] == b"master"

@@ -1,6 +1,7 @@
 """Connections to Redis. redis-py's own retries are off: they would apply a commit twice."""
 
 import os
+import threading
 from contextlib import suppress
 from typing import Any, Final, Self
 
@@ -17,6 +18,7 @@ from gim_storage._redis.settings import Settings
 
 # redis-py counts every connection ever made against this cap.
 _MAX_CONNECTIONS: Final = 2**62
+_ASK_SENTINEL_SECONDS: Final = 0.25
 # Errors that are Redis's own answer, though redis-py files the last two under connection errors.
 _REFUSALS: Final = (redis.ResponseError, redis.AuthenticationError, redis.BusyLoadingError)
 
@@ -76,10 +78,16 @@ class Link:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.closed = False
+        self._closed = threading.Event()
         self._idle: list[Any] = []
         self._sentinels: list[Any] = []
         self._client = self._make_client()
+        if self._sentinels:
+            threading.Thread(target=self._follow_sentinel, name="sentinel", daemon=True).start()
+
+    @property
+    def closed(self) -> bool:
+        return self._closed.is_set()
 
     def connection(self) -> RedisConnection:
         """Lend a live connection. If this raises, no command was sent."""
@@ -98,10 +106,7 @@ class Link:
         return RedisConnection(self, raw)
 
     def is_replaced(self, raw: Any) -> bool:
-        """Whether Sentinel has named another primary since this connection was made.
-
-        The old one carries on for a while. Calls that reached both would reset each in turn.
-        """
+        """Whether Sentinel has named another primary since this connection was made."""
         if self.settings.primary_name is None:
             return False
         return bool((raw.host, raw.port) != self._client.connection_pool.master_address)
@@ -117,8 +122,15 @@ class Link:
                 self._idle.pop().disconnect()
 
     def close(self) -> None:
-        self.closed = True
+        self._closed.set()
         self.drop_idle()
+
+    def _follow_sentinel(self) -> None:
+        """A replaced primary accepts commits for about ten seconds, and then loses them. This has a
+        thread of its own so that a Sentinel that hangs holds up no call."""
+        while not self._closed.wait(_ASK_SENTINEL_SECONDS):
+            with suppress(redis.RedisError, OSError):
+                self._client.connection_pool.get_master_address()
         for sentinel in self._sentinels:
             sentinel.close()
 

@@ -82,11 +82,18 @@ class Session:
             for task in tasks:
                 (self._folder / f"release-{task}").touch()
         self._await_end()
-        if record := self._await(lambda _: True):
-            states = {record.SUCCEEDED: "COMPLETED", record.CANCELLED: "CANCELLED"}
+        self._sacct()
+
+    def _sacct(self):
+        """It asks again if a failover has undone the job's end meanwhile."""
+        while record := self._await(lambda _: False):
             said = self._slurm("sacct", "-nXP", "--name", self.name, "-o", "JobID,State").split()
-            self._expect("sacct", said[:1], [f"{record.id}|{states.get(record.state, 'FAILED')}"])
-            self.tally["jobs were found by sacct"] += 1
+            if self._await(lambda _: True) == record:
+                states = {record.SUCCEEDED: "COMPLETED", record.CANCELLED: "CANCELLED"}
+                state = states.get(record.state, "FAILED")
+                self._expect("sacct", said[:1], [f"{record.id}|{state}"])
+                self.tally["jobs were found by sacct"] += 1
+                return
 
     def _submit(self, command, **options):
         def submit():

@@ -120,20 +120,23 @@ def _purge_hour(
 ) -> Iterator[Transaction]:
     """An array has succeeded if all of its remaining members have. A member that did not succeed
     therefore only leaves the history, and its record stays until the whole array goes."""
-    is_array_kept: dict[str, bool] = {}
+    is_array_kept, postponed = dict[str, bool](), set[str]()
     for key, workload in read_finished(storage, ids):
         unlisted = finished_in(hour).delete(key)
         if workload is None:
             yield Transaction((FINISHED.delete(key), unlisted))
             continue
-        if workload.finished_at > cutoff or (
-            keep_failures and workload.state != Workload.SUCCEEDED
-        ):
+        is_needed = keep_failures and workload.state != Workload.SUCCEEDED
+        if workload.finished_at > cutoff or is_needed or workload.array_id in postponed:
             continue
         if (array_id := workload.array_id) and array_id not in is_array_kept:
             array = ARRAYS.get(storage, array_id)
             members = _expired_members(storage, array.value.ids[:], cutoff) if array else None
-            if members is not None and not (members and keep_failures):
+            if members and keep_failures:
+                # Only its listed members can bring a later round back to it.
+                postponed.add(array_id)
+                continue
+            if members is not None:
                 yield _purge_array(storage, workload, members, hour)
                 return
             is_array_kept[array_id] = bool(array)

@@ -150,6 +150,23 @@ def test_an_array_has_failed_for_as_long_as_it_is_known(world, last_ends_at_once
     assert {table: keys for table in left if (keys := world.storage.get_all(table)[0])} == {}
 
 
+def test_a_failed_array_whose_last_member_expires_during_a_wait_is_still_purged(world):
+    world.configure(keep_finished="10m")
+    array = world.submit(array="0-1")
+    world.exit(f"{array}_0", 1)
+    let_pass(world, 300)
+    world.exit(f"{array}_1", 0)
+    let_pass(world, 400)
+    running = world.submit()
+
+    world.clock.now += 300
+    world.queue(after=running)  # Until it has been read, no failure may be purged.
+    world.settle()
+    let_pass(world, 60)
+
+    assert [world.storage.get_all(table)[0] for table in (FINISHED.name, "arrays")] == [{}, {}]
+
+
 def test_a_damaged_record_in_the_history_hides_no_other_and_is_purged_in_its_turn(world):
     damaged, sound = finish(world), finish(world)
     world.storage.update(FINISHED.name, damaged, b"\xff")

@@ -25,6 +25,8 @@ class Services:
     def signalled(self, process):
         """A failover may lose a commit, and a clock that jumps moves a deadline."""
         world, now = self._world, self._timeline.now
+        if not process.is_supervised:  # Its agent stops it at once, leaving or not.
+            return
         if (deadline := self._deadlines.get(process.attempt_id)) is None:
             return
         is_busy = world.gateways.has_request_on(process.attempt_id)

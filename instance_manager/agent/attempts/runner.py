@@ -182,16 +182,18 @@ class AttemptRunner:
         Return None if it never ran, in which case it can still be started."""
         if self.record.boot_id != self._dependencies.boot_id:
             return await self._finish("the machine restarted while it ran")
+        is_starting = False
         if not self.record.is_lease:
             is_supervised = await self._supervisor.attach()
-            if not is_supervised and not self._state_dir.has_run(self.record.attempt_id):
+            is_starting = not self._state_dir.has_run(self.record.attempt_id)
+            if is_starting and not is_supervised:
                 await self._processes.release()
                 with contextlib.suppress(OSError):  # The next restart comes to the same answer.
                     await asyncio.to_thread(self._state_dir.forget, self.record.attempt_id)
                 return None
         if self.record.kill_at is not None:
             self.stop()
-        return await self._follow(began=True)
+        return await self._follow(began=True, is_starting=is_starting)
 
     async def fail(self, error: Exception) -> AttemptStatus:
         """End the attempt after `start` or `adopt` raised an error that nothing expected.
@@ -243,14 +245,15 @@ class AttemptRunner:
                 enforcer.cancel()
         return None if self.record.is_lease else ending.result()
 
-    async def _follow(self, began: bool) -> AttemptStatus:
+    async def _follow(self, began: bool, is_starting: bool = False) -> AttemptStatus:
+        """`is_starting` is for an adopted supervisor that had yet to start the command."""
         left = await self._until_ended(began)
         if self.record.is_lease:
             return await self._finish("", 0)
         if left:
             amended = await self._amend(left)
             return await self._finish_with(amended, overwrite=amended != left)
-        if not began and self._supervisor.start is None:
+        if (is_starting or not began) and self._supervisor.start is None:
             error = OSError("its supervisor died before starting it")
             return await self._finish_with(start_failure(self._dependencies, error))
         return await self._finish("its supervisor died, so its exit code is unknown")

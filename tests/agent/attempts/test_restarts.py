@@ -136,6 +136,19 @@ def test_survivors_of_a_dead_supervisor_hold_the_claim(server, start_agent):
     assert not is_alive(pid) and not status.exit.HasField("code")
 
 
+def test_an_adopted_supervisor_that_dies_before_the_start_is_the_nodes_fault(server, start_agent):
+    """As on a full disk, which refuses the start record."""
+    agent = start_agent()
+    server.assign(job("early", HOLD))
+    server.running("early")
+    supervisor = agent.supervisor("early")
+    server.restart(agent, (agent.data_dir / "attempts/early/start.json").unlink)
+
+    os.kill(supervisor, signal.SIGKILL)
+
+    assert server.ended("early").exit.node_fault
+
+
 @pytest.mark.parametrize("trouble", ["reboot", "reused PID"])
 def test_process_that_only_has_an_attempts_pid_is_left_alone(server, start_agent, trouble):
     agent = start_agent()

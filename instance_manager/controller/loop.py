@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Final
 
-from gim_storage import Storage, StorageError, StoreUnavailable
+from gim_storage import OutcomeUnknown, Storage, StorageError, StoreUnavailable
 from instance_manager.common.clock import Clock
 from instance_manager.common.errors import GimError
 from instance_manager.common.isolate import INSTANCE, NODE, TASK, WORKLOAD, Isolate
@@ -145,6 +145,7 @@ class ControlLoop:
         self._woken = threading.Event()
         self._problems: dict[str, frozenset[str]] = {}
         self._inbox = ReportInbox()
+        self._joins_in_doubt: set[str] = set()
 
     def only_schedule(self) -> None:
         """For the simulator: leave out every stage but scheduling."""
@@ -168,9 +169,14 @@ class ControlLoop:
             raise refusal
 
     def join_all(self, joins: Sequence[Join]) -> list[GimError | None]:
-        refusals = join_all(self.cluster, joins)
+        try:
+            refusals = join_all(self.cluster, joins, self._joins_in_doubt)
+        except OutcomeUnknown:
+            self._joins_in_doubt.update(join.name for join in joins)
+            raise
         for join, refusal in zip(joins, refusals, strict=True):
             if not refusal:
+                self._joins_in_doubt.discard(join.name)
                 self.heard(join.name)
         return refusals
 

@@ -3,7 +3,7 @@
 import hmac
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
 from typing import Final, NamedTuple
 
@@ -62,9 +62,15 @@ class Join(NamedTuple):
 _Entries = Mapping[str, VersionedValue]
 
 
-def join_all(cluster: Cluster, joins: Sequence[Join]) -> list[GimError | None]:
+def join_all(
+    cluster: Cluster, joins: Sequence[Join], in_doubt: Container[str] = ()
+) -> list[GimError | None]:
     """Create each node, or update it if the key is the one that created it. Returns each one's
-    refusal, if any. They share reads and commits, as a whole fleet may arrive at once."""
+    refusal, if any. They share reads and commits, as a whole fleet may arrive at once.
+
+    An earlier join of the nodes `in_doubt` may yet be stored. Their records are written even if
+    nothing has changed, so that it then conflicts.
+    """
     refusals: list[GimError | None] = [None] * len(joins)
     left = {}
     for position, join in enumerate(joins):
@@ -93,6 +99,8 @@ def join_all(cluster: Cluster, joins: Sequence[Join]) -> list[GimError | None]:
             try:
                 if (transaction := _decide(snapshot, join, owners, removed, now)).writes:
                     transactions[position] = transaction
+                elif join.name in in_doubt:
+                    transactions[position] = save_node(snapshot, node_named(snapshot, join.name))
             except GimError as refusal:
                 refusals[position] = refusal
             except Exception as error:

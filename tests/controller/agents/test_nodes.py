@@ -1,5 +1,6 @@
 import pytest
 
+from gim_storage import OutcomeUnknown
 from instance_manager import AlreadyExists, InvalidInput, Workload
 from instance_manager.controller.agents.heartbeats import HeartbeatMonitor
 from instance_manager.controller.agents.registration import Join
@@ -135,3 +136,24 @@ def test_nodes_that_join_together_share_a_commit_and_still_never_a_name_or_a_gpu
 
     assert list(map(type, refusals)) == [type(None)] * 2 + [AlreadyExists] * 2
     assert (sorted(world.snapshot.nodes), world.storage.get_version()) == (["a", "b"], before + 1)
+
+
+def test_a_join_that_is_stored_late_does_not_replace_a_newer_one(world, monkeypatch):
+    def hold_back(*arguments):
+        on_its_way.append(arguments)
+        raise OutcomeUnknown("no answer")
+
+    on_its_way, well, full = [], inventory("a"), inventory("a")
+    full.trouble = "its disk is full"
+    world.loop.join("a", KEY, well)
+    with monkeypatch.context() as patch, pytest.raises(OutcomeUnknown):
+        patch.setattr(world.storage, "commit", hold_back)
+        world.loop.join("a", KEY, full)
+
+    world.loop.join("a", KEY, well)
+    world.storage.commit(*on_its_way[0])
+    version = world.snapshot.version
+    world.loop.join("a", KEY, well)
+
+    assert world.snapshot.nodes["a"].value.inventory == well
+    assert world.snapshot.version == version

@@ -15,7 +15,8 @@ def usage_is_complete_only_since_the_release_last_led(fleet: Fleet) -> None:
     def restart_and_run(code: Path, project: str) -> None:
         fleet.stop("server")
         fleet.start_server(code)
-        fleet.gim(code, "run", "--gpus", "A100:1", "--project", project, "true")
+        # A shorter job's charge would wait for the next sweep, which may be the release's.
+        fleet.gim(code, "run", "--gpus", "A100:1", "--project", project, "sleep", "1")
 
     fleet.client.submit(fleet.work("long"), name="long", gpus="H100:1", project="long")
     fleet.wait_until_running("long")

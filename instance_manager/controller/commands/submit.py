@@ -16,7 +16,6 @@ from instance_manager.controller.commands.models import claim_models
 from instance_manager.controller.commands.resubmit import inherit_kept_files
 from instance_manager.scheduler.queue.policy import QueuePolicy
 from instance_manager.state.events import event
-from instance_manager.state.formats import format_for_specs
 from instance_manager.state.limits.maxima import MAX_SUBMISSIONS
 from instance_manager.state.limits.records import check_earlier_specs
 from instance_manager.state.request_mix import learn
@@ -232,8 +231,7 @@ class Submit:
             (COUNTERS.at(_LAST_ID, version_of(self._counter)),),
         )
         learned = learn(self._storage, self._first_id - 1, self.created)
-        formats = Transaction(format_for_specs(submission.spec for submission in submissions))
-        return merged([counted, learned, formats, *transactions] if transactions else []), workloads
+        return merged([counted, learned, *transactions] if transactions else []), workloads
 
     def _one(self, submission: Resolved, update_services: bool) -> tuple[Transaction, Workload]:
         check_cancelled()

@@ -33,6 +33,7 @@ from instance_manager.controller.commands.submit import (
 from instance_manager.controller.commands.time_limits import change_time_limit
 from instance_manager.scheduler.queue.policy import QueuePolicy
 from instance_manager.state.events import event
+from instance_manager.state.formats import format_for_specs
 from instance_manager.state.limits.records import check_earlier_specs
 from instance_manager.state.purge import keep_for_dependant
 from instance_manager.state.snapshot import Snapshot
@@ -166,6 +167,7 @@ class WorkloadCommands:
             updated = (self._updated(s, caller) if update_services else None for s in with_files)
             self.check_files(list(zip(with_files, updated, strict=True)), caller)
         ready, needed = resolved(self._storage, self._cluster.snapshots.get(), valid, caller)
+        formats = Transaction(format_for_specs(spec for spec, _ in valid))
 
         def decide(snapshot: Snapshot) -> tuple[Transaction, list[Workload]]:
             submit = self._try(snapshot, caller)
@@ -174,7 +176,8 @@ class WorkloadCommands:
             self._check_room_in_queue(snapshot, caller.name, len(submit.created))
             noted = note_resubmit(resubmitted, workloads[0].id)
             kept = keep_for_dependant(self._storage, snapshot, needed if submit.created else ())
-            return merged([transaction, noted, kept]), workloads
+            marked = [formats] if transaction.writes else []
+            return merged([transaction, noted, kept, *marked]), workloads
 
         with self._submitting:
             return self._cluster.change(decide)
